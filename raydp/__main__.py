@@ -1,0 +1,3 @@
+from raydp.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""Pure functions on records: speed, scaling, and which trial to take."""

@@ -1,0 +1,30 @@
+"""The `raydp` command. Each command imports what it needs when it runs, so `--help` answers at once."""
+
+from typing import Annotated
+
+import typer
+
+import raydp
+from raydp.cli import sweep, ui, verify
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command()(sweep.sweep)
+app.command()(verify.verify)
+app.command()(ui.ui)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"raydp {raydp.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """On how many devices, at what batch size and learning rate, should this PyTorch model train?"""
+
+
+def main() -> None:
+    app(prog_name="raydp")

@@ -1,0 +1,71 @@
+"""What all commands share: their usual arguments, their output and their exit status."""
+
+import contextlib
+import json
+import math
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from raydp.errors import InputError, StorageError
+
+if TYPE_CHECKING:
+    from raydp.driver.plan import Plan
+
+JobArgument = Annotated[str, typer.Argument(metavar="JOB", help="A job file, or a built-in job such as lenet.")]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[KEY=VALUE]...", help="lr=0.1 fixes a setting; devices=1,2 makes an axis."),
+]
+Address = Annotated[
+    str | None, typer.Option(help="A Ray head's HOST:PORT, or auto. Default: RAY_ADDRESS, or else a private Ray.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document, and nothing else, on stdout.")]
+
+
+def load_plan(job: str, overrides: list[str] | None, address: str | None) -> "Plan":
+    from raydp.driver.plan import make_plan
+    from raydp.job.job import load_job
+
+    local = (address or os.environ.get("RAY_ADDRESS") or "local") == "local"
+    return make_plan(load_job(job, overrides or ()), data_is_local=local)
+
+
+@contextlib.contextmanager
+def working() -> Iterator[None]:
+    """Turns known errors into a message and an exit status, and keeps stdout for the result alone.
+
+    Ray relays whatever a replica prints, some of it from C++, so the file descriptor itself is moved.
+    """
+    sys.stdout.flush()
+    stdout = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    except (InputError, StorageError) as error:
+        print(error, file=sys.stderr)
+        raise typer.Exit(2 if isinstance(error, InputError) else 1) from None
+    except KeyboardInterrupt as interruption:
+        raise typer.Exit(getattr(interruption, "exit_status", 130)) from None
+    finally:
+        sys.stdout.flush()
+        os.dup2(stdout, 1)
+        os.close(stdout)
+
+
+def show(as_json: bool, document: Any, lines: Iterable[str]) -> None:
+    """The result, on stdout. With `--json` the lines go to stderr."""
+    print("\n".join(lines), file=sys.stderr if as_json else sys.stdout, flush=True)
+    if as_json:
+        print(json.dumps(_finite(document), indent=2, allow_nan=False), flush=True)
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_finite, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,37 @@
+"""`raydp ui`"""
+
+import os
+import socket
+import sys
+from typing import Annotated
+
+import typer
+
+from raydp.cli.common import working
+from raydp.errors import InputError
+from raydp.secrets import without_passwords
+
+
+def ui(port: Annotated[int, typer.Option(min=1, max=65535, help="The port on 127.0.0.1.")] = 5000) -> None:
+    """Serve the results in MLflow's UI, to this machine alone."""
+    with working():
+        from raydp.tracking.location import is_server, runs_link, tracking_uri, ui_command
+
+        if is_server(tracking_uri()):
+            raise InputError(
+                f"MLFLOW_TRACKING_URI names a server, which has its own UI: {without_passwords(tracking_uri())}"
+            )
+        command, environment = ui_command(port)
+        try:
+            socket.create_server(("127.0.0.1", port)).close()
+        except OSError as error:
+            raise InputError(f"--port: cannot listen on {port} ({error.strerror}). Choose another.") from None
+        from raydp.tracking.recovery import recover
+        from raydp.tracking.store import Store
+
+        store = Store()
+        recover(store, print)
+        if latest := next(store.sweeps(), None):
+            print(f"The latest sweep: {runs_link(store.uri, latest.info.experiment_id, latest.info.run_id, port)}")
+        print(f"Serving {store.uri} at http://127.0.0.1:{port}. Ctrl-C ends it.")
+    os.execve(sys.executable, command, environment)

@@ -1,0 +1,26 @@
+"""`raydp verify`"""
+
+from typing import Annotated
+
+import typer
+
+from raydp.cli.common import Address, AsJson, JobArgument, Overrides, load_plan, show, working
+
+
+def verify(
+    job: JobArgument,
+    overrides: Overrides = None,
+    steps: Annotated[int, typer.Option(min=1, help="How many steps to compare, besides the epoch's last.")] = 3,
+    address: Address = None,
+    as_json: AsJson = False,
+) -> None:
+    """Check that a job's model trains the same on several devices as on one."""
+    with working():
+        plan = load_plan(job, overrides, address)
+        from raydp.driver.verify import run_verify
+
+        checks = run_verify(plan, address, steps)
+    equivalent = all(check.equivalent for check in checks)
+    document = {"equivalent": equivalent, "checks": [check.as_json() for check in checks]}
+    show(as_json, document, [line for check in checks for line in check.lines()])
+    raise typer.Exit(0 if equivalent else 1)

@@ -1,0 +1,1 @@
+"""Ray: connecting, placing replicas, keeping them warm, and noticing when they fail."""

@@ -1,0 +1,97 @@
+"""Joins the user's cluster, or starts a private Ray that talks to nothing but loopback."""
+
+import contextlib
+import logging
+import os
+import signal
+import socket
+import threading
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import ray
+from ray._private import node, ray_constants
+
+from raydp.errors import InputError
+from raydp.offline import stop_calls_home
+from raydp.secrets import without_passwords
+
+
+@contextlib.contextmanager
+def connect(address: str | None) -> Iterator[bool]:
+    """Yields whether the cluster is private. A connection that the caller already has is used, and left open."""
+    stop_calls_home()
+    if ray.is_initialized():
+        yield False
+        return
+    address = address or os.environ.get("RAY_ADDRESS") or "local"
+    with contextlib.ExitStack() as stack:
+        stack.callback(ray.shutdown)
+        if address == "local":
+            stack.enter_context(loopback_only())
+            # No replica can use a prestarted worker, as each needs its own environment.
+            _init("local", include_dashboard=False, _system_config={"enable_worker_prestart": False})
+        else:
+            _check_reachable(address)
+            try:
+                _init(address)
+            except (ConnectionError, RuntimeError, ray.exceptions.AuthenticationError) as error:
+                raise InputError(f"address: cannot join the Ray cluster at {address}: {error}") from None
+        yield address == "local"
+
+
+@contextlib.contextmanager
+def loopback_only() -> Iterator[None]:
+    """For a Ray head that is started from this process.
+
+    Its API server asks the cloud metadata addresses where it runs, even with usage stats and the dashboard
+    off, and no setting stops that. Nothing here needs that server, so it is not started.
+    """
+    with (
+        mock.patch.object(node.Node, "start_api_server", lambda *_, **__: None),
+        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+        _variable(ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR, "0"),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def _variable(name: str, value: str) -> Iterator[None]:
+    before = os.environ.get(name)
+    os.environ[name] = value
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[name]
+        else:
+            os.environ[name] = before
+
+
+def _init(address: str, **options: Any) -> None:
+    """Ray would replace the handler of SIGTERM with one that exits with no word to MLflow."""
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        ray.init(address, logging_level=logging.ERROR, **options)
+    finally:
+        if in_main_thread and handler is not None:
+            signal.signal(signal.SIGTERM, handler)
+
+
+def _check_reachable(address: str) -> None:
+    """Left to itself, Ray retries a wrong address for minutes."""
+    if address == "auto":
+        return
+    host, _, port = address.rpartition(":")
+    if "://" in address or not port.isdigit():
+        raise InputError(
+            f"address: {without_passwords(address)} is not a head node's HOST:PORT, such as 10.0.0.1:6379. "
+            "To run on a cluster elsewhere, use `ray job submit --working-dir . -- raydp sweep JOB`. "
+            "To run on this machine, unset RAY_ADDRESS or pass --address local."
+        )
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+    except (OSError, OverflowError) as error:
+        raise InputError(f"address: no Ray cluster answers at {address} ({error}).") from None

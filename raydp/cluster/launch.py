@@ -1,0 +1,88 @@
+"""Starts a replica's process on a node, and checks that it runs the driver's software."""
+
+import re
+import threading
+import time
+
+import ray
+from ray.util.placement_group import placement_group
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from raydp.cluster.actor import RemoteReplica, versions
+from raydp.cluster.messages import Kind
+from raydp.cluster.placement import Node
+from raydp.cluster.team import POLL_SECONDS, START_SECONDS, Cancelled, Member, Team, TeamError
+from raydp.errors import InputError
+from raydp.offline import NO_CALLS_HOME
+
+RESERVE_SECONDS = 15.0
+
+
+def start(node: Node, kind: Kind) -> Member:
+    bundle = dict(kind.bundle)
+    reservation = placement_group([bundle], bundle_label_selector=[{"ray.io/node-id": node.id}])
+    actor = RemoteReplica.options(
+        num_cpus=bundle.pop("CPU", 0),
+        num_gpus=bundle.pop("GPU", 0),
+        resources=bundle,
+        scheduling_strategy=PlacementGroupSchedulingStrategy(reservation),
+        runtime_env={"env_vars": _environment(kind)},
+    ).remote(kind)
+    return Member(actor, reservation, node, kind)
+
+
+def _environment(kind: Kind) -> dict[str, str]:
+    variables = {
+        **NO_CALLS_HOME,
+        **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(kind.threads)),
+        "MALLOC_ARENA_MAX": "1",  # only the main arena can be told to keep its memory
+        "PYTHONHASHSEED": "0",  # a vocabulary made from a set comes out the same on every replica
+    }
+    if kind.accelerator == "cuda":
+        variables["RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES"] = "1"
+    elif kind.mesh:
+        variables |= {"PJRT_DEVICE": "TPU", "RAY_EXPERIMENTAL_NOSET_TPU_VISIBLE_CHIPS": "1"}
+        variables["ENABLE_RUNTIME_UPTIME_TELEMETRY"] = "0"
+    elif kind.accelerator == "xla":
+        variables |= {"PJRT_DEVICE": "CPU", "NPROC": str(kind.threads), "TPU_SKIP_MDS_QUERY": "1"}
+    return variables | dict(kind.env)
+
+
+def await_start(team: Team, cancelled: threading.Event) -> None:
+    """Waits for new replicas' processes, and refuses any whose software is not the driver's."""
+    asked = {member.actor.versions.remote(): rank for rank, member in enumerate(team.members) if not member.versions}
+    began = time.monotonic()
+    while asked:
+        if cancelled.is_set():
+            raise Cancelled
+        ready, _ = ray.wait(list(asked), timeout=POLL_SECONDS)
+        for answer in ready or list(asked)[:1]:
+            member, name = team.members[asked[answer]], team.name(asked[answer])
+            member.usable = False
+            if ready:
+                del asked[answer]
+                member.versions = _versions_of(answer, name)
+            elif time.monotonic() - began > START_SECONDS or (
+                time.monotonic() - began > RESERVE_SECONDS and not member.reservation.wait(1)
+            ):
+                raise TeamError("lost", f"{name} did not start: its node is gone, or another job took it.")
+            member.usable = True
+
+
+def _versions_of(answer: "ray.ObjectRef[dict[str, str]]", name: str) -> dict[str, str]:
+    try:
+        theirs = ray.get(answer)
+    except ray.exceptions.RayError as error:
+        if isinstance(error, ray.exceptions.RuntimeEnvSetupError) or re.search(
+            r"NotFoundError|ImportError", str(error)
+        ):
+            cause = str(error).strip().splitlines()[-1]
+            raise InputError(
+                f"{name} cannot start ({cause}). Install raydp on every node, or use a runtime env."
+            ) from None
+        raise TeamError("lost", f"{name} died as it started.") from None
+    for package, ours in versions().items():
+        parts = 2 if package == "python" else 3
+        if ours.partition("+")[0].split(".")[:parts] != theirs[package].partition("+")[0].split(".")[:parts]:
+            raise InputError(f"{name} has {package} {theirs[package]}, but the driver has {ours}. Make them the same.")
+    return theirs

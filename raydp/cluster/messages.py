@@ -1,0 +1,38 @@
+"""What the driver and a replica's actor say to each other, besides training's events."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from raydp.settings import Accelerator, Settings
+from raydp.workloads.source import Source
+
+
+@dataclass(frozen=True)
+class Kind:
+    """What is fixed when a replica's process starts. A warm replica serves only trials of its kind."""
+
+    accelerator: Accelerator
+    threads: int
+    bundle: tuple[tuple[str, float], ...]
+    env: tuple[tuple[str, str], ...]
+    mesh: tuple[int, int, int] | None  # on TPUs: local rank, chips on this host, and hosts
+
+
+@dataclass(frozen=True)
+class Assignment:
+    source: Source
+    settings: Settings
+
+
+@dataclass(frozen=True)
+class Raised:
+    """An exception on a replica. `peer` ones are an echo of a failure elsewhere."""
+
+    blame: Literal["input", "workload", "memory", "peer"]
+    text: str
+
+
+@dataclass(frozen=True)
+class Stack:
+    text: str
+    waiting: bool  # for its peers, so it is not the one that hangs

@@ -1,0 +1,239 @@
+"""Replicas that stay warm from trial to trial, each in a placement group on the node chosen for it."""
+
+import threading
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+import ray
+from ray._private.state import available_resources_per_node
+from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
+
+from raydp.cluster.connection import connect
+from raydp.cluster.inventory import Growth, Inventory, find_growth, live_nodes
+from raydp.cluster.launch import await_start, start
+from raydp.cluster.messages import Kind
+from raydp.cluster.placement import Layout, Need, Node, Resources, place
+from raydp.cluster.team import POLL_SECONDS, Cancelled, Member, Team
+
+SETTLE_SECONDS = 1.0  # Ray's count of free resources lags behind a release
+SUSPECT_SECONDS = 30.0  # Ray lists a lost node as alive for a while
+
+
+class Unavailable(Exception):
+    """The devices did not come in time."""
+
+
+@contextmanager
+def open_pool(address: str | None, tell: Callable[[str], None]) -> Iterator["Pool"]:
+    with connect(address) as private:
+        pool = Pool(Inventory(Growth() if private else find_growth()), tell)
+        try:
+            yield pool
+        finally:
+            pool.close()
+
+
+class Pool:
+    """Safe to use from one thread per running trial."""
+
+    def __init__(self, inventory: Inventory, tell: Callable[[str], None]) -> None:
+        self.inventory, self._tell = inventory, tell
+        self.cancelled = threading.Event()
+        self._lock = threading.RLock()
+        self._idle: list[Member] = []
+        self._teams: list[Team] = []
+        self._suspected: dict[str, float] = {}
+        self._given_up: set[Need] = set()
+        self._released_at = 0.0
+
+    @contextmanager
+    def team(self, need: Need, timeout: float) -> Iterator[Team]:
+        team = self._wait_for(need, timeout)
+        try:
+            await_start(team, self.cancelled)
+            team.introduce()
+            yield team
+        finally:
+            self._take_back(team)
+
+    def keep_only(self, needs: Sequence[Need]) -> None:
+        """Releases the idle replicas that none of `needs` would use, so that an autoscaler can drop their nodes."""
+        with self._lock:
+            wanted: Counter[tuple[Node, Kind]] = Counter()
+            nodes = live_nodes()
+            for need in set(needs):
+                layout = place(need, nodes, warm=self._warm())
+                wanted |= Counter(zip(layout.nodes, _kinds(need, layout), strict=True)) if layout else Counter()
+            for member in list(self._idle):
+                wanted[member.node, member.kind] -= 1
+                if wanted[member.node, member.kind] < 0:
+                    self._release(member)
+
+    def close(self) -> None:
+        self.cancelled.set()
+        with self._lock:
+            for member in [*self._idle, *self._busy()]:
+                self._release(member)
+
+    def shares_nodes_with_others(self, team: Team) -> bool:
+        """Whether another Ray job holds a core or a device on one of the team's nodes."""
+        with self._lock:
+            if time.monotonic() - self._released_at < SETTLE_SECONDS:
+                return False
+            taken = self._taken_by_others({member.node for member in team.members})
+        return any(amount > 0.49 for node in taken.values() for amount in node.values())
+
+    def _wait_for(self, need: Need, timeout: float) -> Team:
+        deadline = time.monotonic() + timeout
+        demand = None
+        try:
+            while not self.cancelled.is_set():
+                with self._lock:
+                    if team := self._assemble(need, timeout):
+                        self._given_up.discard(need)
+                        return team
+                    if self._teams:  # waiting for our own trials is not waiting for the cluster
+                        deadline = time.monotonic() + timeout
+                    elif need in self._given_up or time.monotonic() > deadline:
+                        self._given_up.add(need)
+                        raise Unavailable(
+                            f"{need.describe()} did not become free within timeout_seconds ({timeout:g})."
+                        )
+                    if demand is None and (not self._teams or not place(need, live_nodes())):
+                        self._tell(f"Waiting up to {timeout:g} s for {need.describe()}.")
+                        demand = self._ask_for(need)
+                    elif demand and ray.wait([demand.ready()], timeout=0)[0]:
+                        remove_placement_group(demand)
+                        demand, self._released_at = None, time.monotonic()
+                time.sleep(POLL_SECONDS)
+            raise Cancelled
+        finally:
+            if demand:
+                remove_placement_group(demand)
+
+    def _ask_for(self, need: Need) -> PlacementGroup:
+        """A pending placement group is how an autoscaler learns of demand. Unlike a request, it ends with the job."""
+        for member in list(self._idle):
+            self._release(member)
+        layout = place(need, self.inventory.nodes)
+        device = need.device(layout.nodes[0] if layout else Node("", "", {}))
+        devices = -(-need.devices // (layout.sharing if layout else 1))
+        if not need.devices_per_node:
+            return placement_group([device] * devices, "PACK")
+        counts = Counter(rank // need.devices_per_node for rank in range(devices)).values()
+        return placement_group(
+            [{name: each * count for name, each in device.items()} for count in counts], "STRICT_SPREAD"
+        )
+
+    def _assemble(self, need: Need, timeout: float) -> Team | None:
+        nodes = live_nodes()
+        for member in [member for member in self._idle if member.node not in nodes]:
+            self._release(member)
+        occupied = {member.node.id for member in self._busy()}
+        if need.resource == "TPU":  # a mesh takes its host's chips from the first on
+            nodes = [node for node in nodes if node.id not in occupied]
+        avoid = occupied | {node for node, until in self._suspected.items() if time.monotonic() < until}
+        free = _less({node.id: node.resources for node in nodes}, _held(self._busy()))
+        layout = place(need, nodes, free, avoid, self._warm())
+        if layout and None in self._match(need, layout):
+            time.sleep(max(0.0, self._released_at + SETTLE_SECONDS - time.monotonic()))
+            free = _less(free, self._taken_by_others(set(nodes)))
+            layout = place(need, nodes, free, avoid, self._warm())
+        if layout is None:
+            return None
+        matches = self._match(need, layout)
+        self._idle = [member for member in self._idle if member not in matches]
+        team = Team([member for member in matches if member], layout.sharing, timeout, self.cancelled)
+        members = []
+        for match, node, kind in zip(matches, layout.nodes, _kinds(need, layout), strict=True):
+            if match is None:
+                self._make_room(node, kind, free[node.id], team.members)
+                match = start(node, kind)
+                team.members.append(match)
+            members.append(match)
+        team.members = members
+        for other in self._teams:
+            if {member.node for member in other.members} & set(layout.nodes):
+                team.contended = other.contended = True
+        self._teams.append(team)
+        return team
+
+    def _match(self, need: Need, layout: Layout) -> list[Member | None]:
+        """A warm replica for each rank that has one."""
+        warm = defaultdict(list)
+        for member in self._idle:
+            warm[member.node, member.kind].append(member)
+        places = zip(layout.nodes, _kinds(need, layout), strict=True)
+        matches = [warm[key].pop(0) if warm[key] else None for key in places]
+        return [None] * len(matches) if need.resource == "TPU" and None in matches else matches
+
+    def _make_room(self, node: Node, kind: Kind, free: dict[str, float], members: list[Member]) -> None:
+        for member in [member for member in self._idle if member.node == node]:
+            left = _less({node.id: free}, _held([*members, *self._idle]))[node.id]
+            if kind.mesh or any(left.get(name, 0) < amount - 1e-6 for name, amount in kind.bundle):
+                self._release(member)
+
+    def _take_back(self, team: Team) -> None:
+        with self._lock:
+            self._teams.remove(team)
+            survivors = {member.node for member in team.members if member.usable}
+            for member in team.members:
+                if not member.usable and member.node not in survivors:
+                    self._suspected[member.node.id] = time.monotonic() + SUSPECT_SECONDS
+            warm = [member for member in team.members if member.usable and member.seat]
+            self._idle = [*warm, *self._idle]
+            for member in team.members:
+                if member not in warm:
+                    self._release(member)
+
+    def _release(self, member: Member) -> None:
+        if member in self._idle:
+            self._idle.remove(member)
+        if ray.is_initialized():
+            ray.kill(member.actor)
+            remove_placement_group(member.reservation)
+        self._released_at = time.monotonic()
+
+    def _busy(self) -> list[Member]:
+        return [member for team in self._teams for member in team.members]
+
+    def _warm(self) -> Counter[str]:
+        return Counter(member.node.id for member in self._idle)
+
+    def _taken_by_others(self, nodes: set[Node]) -> dict[str, dict[str, float]]:
+        available = available_resources_per_node()
+        totals = {node.id: {name: node.resources.get(name, 0) for name in ("CPU", "GPU", "TPU")} for node in nodes}
+        in_use = _less(totals, {node.id: available.get(node.id, node.resources) for node in nodes})
+        return _less(in_use, _held([*self._idle, *self._busy()]))
+
+
+def _held(members: Sequence[Member]) -> dict[str, dict[str, float]]:
+    held: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
+    for member in members:
+        for name, amount in member.kind.bundle:
+            held[member.node.id][name] += amount
+    return held
+
+
+def _less(have: Mapping[str, Resources], taken: Mapping[str, Resources]) -> dict[str, dict[str, float]]:
+    return {
+        node: {name: max(0.0, amount - taken.get(node, {}).get(name, 0)) for name, amount in amounts.items()}
+        for node, amounts in have.items()
+    }
+
+
+def _kinds(need: Need, layout: Layout) -> list[Kind]:
+    sizes = Counter(layout.nodes)
+    return [
+        Kind(
+            need.accelerator,
+            max(1, need.cpus(node) // (1 if need.resource == "CPU" else layout.sharing)),
+            tuple(sorted(need.bundle(node, layout.sharing).items())),
+            need.env,
+            (local_rank, size, len(sizes)) if need.resource == "TPU" else None,
+        )
+        for node, size in sizes.items()
+        for local_rank in range(size)
+    ]

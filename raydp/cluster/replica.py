@@ -1,0 +1,121 @@
+"""What lives in a replica's process from one trial to the next: its device, its data and its group."""
+
+import gc
+import os
+import socket
+import time
+from collections.abc import Callable, Iterator
+
+import psutil
+import ray
+import torch
+
+from raydp.cluster import backend
+from raydp.cluster.messages import Assignment, Kind, Raised
+from raydp.collectives.distributed import StoreServer
+from raydp.collectives.meeting import Meeting
+from raydp.collectives.protocol import Collective, CollectiveError, Solo
+from raydp.errors import InputError
+from raydp.events import Compared, Event, Progress
+from raydp.records import Seat
+from raydp.training import loop, tpu, verification
+from raydp.training.devices import open_device
+from raydp.training.export import export_model
+from raydp.training.task import Task
+from raydp.training.trainer import Trainer
+from raydp.workloads.loading import explain, load_workload
+
+
+class Replica:
+    """Each public generator is a call that the driver can make."""
+
+    def __init__(self, kind: Kind, stop_requested: Callable[[], bool]) -> None:
+        self._address = ray.util.get_node_ip_address()
+        if interface := interface_of(self._address):
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
+        if kind.mesh:
+            tpu.join_mesh(*kind.mesh)
+        self.device = open_device(kind.accelerator, kind.threads, _own_gpu() if kind.accelerator == "cuda" else 0)
+        self._stop_requested = stop_requested
+        self._store = StoreServer(self._address)
+        self._group: tuple[str, Collective] | None = None
+        self._task: tuple[object, Task, float] | None = None
+        torch.optim.SGD([torch.zeros(1)])  # the first optimizer imports torch's compiler, which takes seconds
+        gc.collect()
+        gc.freeze()  # or each full collection walks all of torch, in the middle of a timed step
+
+    def introduce(self) -> Iterator[tuple[Seat, int]]:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        node_id = ray.get_runtime_context().get_node_id()
+        seat = Seat(socket.gethostname(), self._address, node_id, self.device.name, self.device.threads, cores)
+        yield seat, self._store.port
+
+    def load(self, assignment: Assignment) -> Iterator[float]:
+        """Yields how long loading took, also when that was in an earlier trial."""
+        self.task(assignment)
+        assert self._task
+        yield self._task[2]
+
+    def train(self, meeting: Meeting, assignment: Assignment, checkpoint: bytes | None) -> Iterator[Event]:
+        trainer = Trainer(self.task(assignment), assignment.settings, self.group(meeting))
+        try:
+            for event in loop.train(trainer, checkpoint, self._stop_requested):
+                if meeting.rank == 0:
+                    yield event
+        finally:
+            trainer.close()
+
+    def verify(self, meeting: Meeting, assignment: Assignment, steps: int) -> Iterator[Progress | Compared]:
+        for event in verification.verify(self.task(assignment), assignment.settings, self.group(meeting), steps):
+            if meeting.rank == 0:
+                yield event
+
+    def export(self, assignment: Assignment, weights: bytes) -> Iterator[bytes]:
+        yield export_model(self.task(assignment), assignment.settings, weights, assignment.source.files)
+
+    def task(self, assignment: Assignment) -> Task:
+        settings = assignment.settings
+        samples = settings.data, settings.train_samples, settings.test_samples
+        key = assignment.source, repr(settings.args), samples, settings.loader_workers
+        if self._task is None or self._task[0] != key:
+            self._task = None  # its data goes before the next one's comes
+            began = time.monotonic()
+            task = Task(load_workload(assignment.source, settings), self.device, settings.loader_workers)
+            self._task = key, task, time.monotonic() - began
+        gc.collect()  # the last trial's model, before this one's memory is measured
+        return self._task[1]
+
+    def group(self, meeting: Meeting) -> Collective:
+        if meeting.size == 1:
+            return Solo()
+        if self._group is None or self._group[0] != meeting.name:
+            self.leave_group()
+            self._group = meeting.name, backend.join(meeting, self.device)
+        return self._group[1]
+
+    def leave_group(self) -> None:
+        group, self._group = self._group, None
+        if group:
+            group[1].close()
+
+
+def raised(error: BaseException) -> Raised:
+    if isinstance(error, CollectiveError):
+        return Raised("peer", str(error))
+    if isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
+        phrase in str(error) for phrase in ("can't allocate memory", "RESOURCE_EXHAUSTED")
+    ):
+        return Raised("memory", str(error).partition("\n")[0][:300])
+    return Raised("input" if isinstance(error, InputError) else "workload", explain(error))
+
+
+def interface_of(address: str) -> str | None:
+    interfaces = psutil.net_if_addrs().items()
+    return next((str(name) for name, entries in interfaces if any(each.address == address for each in entries)), None)
+
+
+def _own_gpu() -> int:
+    """Replicas see all of a node's GPUs, as NCCL's fastest paths need that."""
+    assigned = str(ray.get_gpu_ids()[0])
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return visible.split(",").index(assigned) if visible else int(assigned)

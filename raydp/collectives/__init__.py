@@ -1,0 +1,1 @@
+"""How replicas exchange tensors: the `Collective` protocol and its back ends."""

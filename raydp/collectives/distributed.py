@@ -1,0 +1,85 @@
+"""Gloo and NCCL, as torch.distributed process groups of our own, apart from its global default group."""
+
+import socket
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from raydp.collectives.meeting import Meeting
+from raydp.collectives.protocol import Collective, CollectiveError, Wait
+
+
+class StoreServer:
+    """Where a group's ranks find each other. It listens on one address, not on all as torch would."""
+
+    def __init__(self, address: str) -> None:
+        listener = socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
+        self.port: int = listener.getsockname()[1]
+        self._store = dist.TCPStore(
+            address, self.port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
+
+
+def _store(meeting: Meeting, purpose: str) -> dist.Store:
+    client = dist.TCPStore(meeting.store_address, meeting.store_port, timeout=meeting.timeout)
+    return dist.PrefixStore(f"{meeting.name}/{purpose}", client)
+
+
+def _blaming_peers(call: Callable[[], Any]) -> Any:
+    try:
+        return call()
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        raise CollectiveError(str(error).partition("\n")[0]) from None
+
+
+class Distributed:
+    """A `Collective` over a process group. `host` is a second one, where that group cannot take CPU tensors."""
+
+    def __init__(self, group: Any, host: Collective | None = None) -> None:
+        self.group = group
+        self.rank: int = group.rank()
+        self.size: int = group.size()
+        self._host = host
+
+    @property
+    def host(self) -> Collective:
+        return self._host or self
+
+    def allreduce(self, tensor: torch.Tensor) -> None:
+        self.start_allreduce(tensor)()
+
+    def start_allreduce(self, tensor: torch.Tensor) -> Wait:
+        work = self.group.allreduce([torch.view_as_real(tensor) if tensor.is_complex() else tensor])
+        return lambda: _blaming_peers(work.wait)
+
+    def broadcast(self, tensor: torch.Tensor) -> None:
+        options = dist.BroadcastOptions()
+        options.rootRank = 0
+        _blaming_peers(self.group.broadcast([tensor.view(-1).view(torch.uint8)], options).wait)
+
+    def close(self) -> None:
+        """Drops the connections, which is also how peers learn that this rank has given up."""
+        if self._host:
+            self.group.abort()
+            self._host.close()
+        self.group = None
+
+
+def gloo_group(meeting: Meeting) -> Any:
+    backend: Any = dist.ProcessGroupGloo
+    options = backend._Options()
+    options._timeout = meeting.timeout
+    # Left alone, Gloo resolves the host's name, which Debian maps to 127.0.1.1.
+    options._devices = [backend.create_device(hostname=meeting.own_address)]
+    return _blaming_peers(lambda: backend(_store(meeting, "gloo"), meeting.rank, meeting.size, options))
+
+
+def nccl(meeting: Meeting, host: Collective) -> Collective:
+    backend: Any = dist.ProcessGroupNCCL
+    options = backend.Options(is_high_priority_stream=True)  # or buckets queue behind backward's kernels
+    options._timeout = meeting.timeout
+    return Distributed(backend(_store(meeting, "nccl"), meeting.rank, meeting.size, options), host)

@@ -1,0 +1,22 @@
+"""How the driver tells a replica which group to join. It needs no torch."""
+
+from dataclasses import dataclass
+from datetime import timedelta
+
+
+@dataclass(frozen=True)
+class Meeting:
+    """One rank's invitation. A `name` serves one group, so no group sees another's keys in the store."""
+
+    name: str
+    collective: str
+    rank: int
+    size: int
+    own_address: str
+    store_address: str
+    store_port: int
+    timeout_seconds: float
+
+    @property
+    def timeout(self) -> timedelta:
+        return timedelta(seconds=self.timeout_seconds)

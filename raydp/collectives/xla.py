@@ -1,0 +1,44 @@
+"""Collectives for XLA tensors: XLA's own on TPUs, and one that goes through host memory."""
+
+import torch
+
+from raydp.collectives.protocol import Collective, Wait
+
+
+class Staged:
+    """For XLA's CPU device, where every native allreduce silently returns the rank's own value."""
+
+    def __init__(self, host: Collective) -> None:
+        self.host, self.rank, self.size = host, host.rank, host.size
+
+    def allreduce(self, tensor: torch.Tensor) -> None:
+        staged = _on_host(tensor)
+        self.host.allreduce(staged)
+        tensor.copy_(staged)
+
+    def start_allreduce(self, tensor: torch.Tensor) -> Wait:
+        return lambda: self.allreduce(tensor)
+
+    def broadcast(self, tensor: torch.Tensor) -> None:
+        staged = _on_host(tensor)
+        self.host.broadcast(staged)
+        tensor.copy_(staged)
+
+    def close(self) -> None:
+        self.host.close()
+
+
+class Native(Staged):
+    """The allreduce is part of the step's graph, and the compiler overlaps it with compute."""
+
+    def allreduce(self, tensor: torch.Tensor) -> None:
+        import torch_xla.core.xla_model as xm
+
+        xm.all_reduce(xm.REDUCE_SUM, [tensor], pin_layout=False)
+
+
+def _on_host(tensor: torch.Tensor) -> torch.Tensor:
+    import torch_xla
+
+    torch_xla.sync()  # or what `tensor` shares with the rest of the step is computed twice
+    return tensor.cpu()

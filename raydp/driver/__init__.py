@@ -1,0 +1,1 @@
+"""What each command does: planning trials, running them on the pool, and recording them."""

@@ -1,0 +1,48 @@
+"""What is stored with a sweep so that it can be understood, and run again, later."""
+
+import json
+import subprocess
+from importlib import metadata
+
+import yaml
+
+from raydp.cluster.actor import versions
+from raydp.cluster.inventory import Inventory
+from raydp.driver.plan import Plan
+from raydp.secrets import redacted
+
+
+def provenance_tags(plan: Plan) -> dict[str, str]:
+    tags = {"workload": plan.job.workload, "code_digest": plan.source.digest}
+    if commit := _git(plan, "rev-parse", "HEAD"):
+        changed = bool(_git(plan, "status", "--porcelain", "--untracked-files=no"))
+        tags |= {"mlflow.source.git.commit": commit, "mlflow.source.git.dirty": str(changed).lower()}
+    return tags
+
+
+def sweep_tags(plan: Plan) -> dict[str, str]:
+    packages = versions() | {"mlflow": metadata.version("mlflow")}
+    return provenance_tags(plan) | {f"version.{name}": version for name, version in packages.items()}
+
+
+def sweep_files(plan: Plan, inventory: Inventory) -> dict[str, bytes]:
+    nodes = [
+        {
+            "host": node.host,
+            "resources": {name: amount for name, amount in node.resources.items() if not name.startswith("node:")},
+        }
+        for node in inventory.live
+    ]
+    return {
+        "job.yaml": yaml.safe_dump(redacted(plan.job.resolved()), sort_keys=False, allow_unicode=True).encode(),
+        "hardware.json": json.dumps({"nodes": nodes}, indent=1).encode(),
+    }
+
+
+def _git(plan: Plan, *arguments: str) -> str:
+    folder = plan.source.folder or plan.job.folder
+    try:
+        done = subprocess.run(["git", "-C", str(folder), *arguments], capture_output=True, text=True, timeout=10)
+    except (OSError, subprocess.TimeoutExpired):
+        return ""
+    return done.stdout.strip() if done.returncode == 0 else ""

@@ -1,0 +1,91 @@
+"""Runs a sweep's trials, `max_concurrent` at a time, and records each as it ends."""
+
+import contextlib
+import queue
+import threading
+from collections.abc import Sequence
+
+from raydp.analysis.best import best_trial
+from raydp.cluster.pool import Pool
+from raydp.cluster.team import Cancelled
+from raydp.driver.checkpoints import Checkpoints
+from raydp.driver.fitting import Fitted
+from raydp.driver.trial import TrialRun
+from raydp.errors import StorageError
+from raydp.records import RESULTS, TrialRecord
+from raydp.report.progress import Display
+from raydp.tracking.sweep_log import SweepLog
+
+
+class Runner:
+    """Each running trial has a thread. The main thread only waits, so a signal always finds it free."""
+
+    def __init__(
+        self, pool: Pool, log: SweepLog, checkpoints: Checkpoints, display: Display, tags: dict[str, str]
+    ) -> None:
+        self._pool, self._log, self._checkpoints, self._display, self._tags = pool, log, checkpoints, display, tags
+        self.records: dict[str, TrialRecord] = {}
+        self.best_weights: dict[str, bytes] = {}  # of the best trial so far alone
+        self._running: dict[str, TrialRun] = {}
+        self._ended: queue.SimpleQueue[tuple[TrialRun, TrialRecord | BaseException]] = queue.SimpleQueue()
+
+    def run(self, trials: Sequence[Fitted], at_once: int) -> None:
+        for fitted in trials:
+            if fitted.obstacle:
+                self._log.trial_began(fitted.trial, self._tags)
+                self._record(TrialRecord(fitted.trial, "skipped", fitted.obstacle))
+        waiting = [fitted for fitted in trials if not fitted.obstacle]
+        try:
+            while waiting or self._running:
+                while waiting and len(self._running) < at_once:
+                    self._start(waiting.pop(0))
+                self._collect()
+                if waiting and at_once == 1:
+                    self._pool.keep_only([fitted.need for fitted in waiting])
+                elif self._running and not waiting:
+                    self._pool.keep_only([])
+        except BaseException:
+            self._pool.cancelled.set()
+            for run in self._running.values():
+                with contextlib.suppress(StorageError):
+                    self._record(run.record("interrupted"))
+            raise
+
+    def _start(self, fitted: Fitted) -> None:
+        run = self._running[fitted.trial.key] = TrialRun(
+            fitted, self._pool, self._log, self._checkpoints, self._display
+        )
+        self._log.trial_began(fitted.trial, self._tags)
+
+        def work() -> None:
+            try:
+                self._ended.put((run, run.run()))
+            except Cancelled:
+                pass
+            except BaseException as error:
+                self._ended.put((run, error))
+
+        threading.Thread(target=work, name="raydp-trial", daemon=True).start()
+
+    def _collect(self) -> None:
+        run, outcome = self._next_ended()
+        if isinstance(outcome, BaseException):
+            raise outcome
+        key = run.trial.key
+        self._record(outcome, run.weights)
+        del self._running[key]
+        if outcome.status in RESULTS:
+            run.discard_checkpoints()
+        if best_trial([*(self.records[other] for other in self.best_weights), outcome]) is outcome:
+            self.best_weights = {key: run.weights}
+
+    def _next_ended(self) -> tuple[TrialRun, TrialRecord | BaseException]:
+        while True:
+            # A signal may reach another thread, and is then handled only when this one wakes.
+            with contextlib.suppress(queue.Empty):
+                return self._ended.get(timeout=0.1)
+
+    def _record(self, record: TrialRecord, weights: bytes = b"") -> None:
+        self.records[record.trial.key] = record
+        self._log.trial_ended(record, weights)
+        self._display.trial_ended(record)

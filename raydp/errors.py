@@ -1,0 +1,23 @@
+"""The errors that raydp explains instead of showing a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """The job, the command or the workload is wrong, and the message says how to fix it."""
+
+
+class StorageError(OSError):
+    """Results cannot be written. What was written before is intact."""
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the choice nearest to `word`, or else all of them."""
+    options = sorted(choices)
+    spelling = word.lower().replace("-", "_")
+    nearest = difflib.get_close_matches(spelling, options, n=1)
+    nearest = nearest or [option for option in options if option.startswith(spelling)]
+    if nearest:
+        return f"Did you mean {nearest[0]}?"
+    return f"Choose from: {', '.join(options)}." if options else "There are none."

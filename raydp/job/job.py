@@ -1,0 +1,145 @@
+"""A checked job, and its expansion into the settings of each trial."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from raydp.errors import InputError
+from raydp.job.document import Document, Key, read_document
+from raydp.job.overrides import overridden
+from raydp.job.schema import TRIAL_KEYS, Fault, checked, checked_axis, conflicts
+from raydp.secrets import redacted
+from raydp.settings import Settings
+
+MAX_TRIALS = 10_000
+
+
+class Job:
+    """What to sweep. Takes a job file's keys: `Job(workload="lenet", sweep={"devices": [1, 2]})`.
+
+    Raises `InputError` if one of them is wrong. Paths start from the working directory.
+    """
+
+    def __init__(self, **keys: Any) -> None:
+        self._spec = JobSpec(Document(keys, {(): "Job"}), Path.cwd())
+
+    @classmethod
+    def load(cls, path: str | PathLike[str], *overrides: str) -> "Job":
+        """Reads a job file, or a built-in job by name, with overrides such as `"lr=0.1"`."""
+        job = cls.__new__(cls)
+        job._spec = load_job(path, overrides)
+        return job
+
+    def __repr__(self) -> str:
+        return f"Job({', '.join(f'{key}={value!r}' for key, value in self._spec.resolved().items())})"
+
+
+class JobSpec:
+    """The inside of a `Job`, which is free to change between releases."""
+
+    def __init__(
+        self, document: Document, folder: Path, reference: str | None = None, overrides: Sequence[str] = ()
+    ) -> None:
+        self._origins = document.origins
+        self.folder = folder
+        self.reference = reference  # how the command line names this job
+        self._overrides = overrides
+        self.axes: dict[str, list[Any]] = {}
+        self._keys: dict[str, Any] = {}
+        for key, value in document.content.items():
+            with self._located(key):
+                self._keys[key] = checked(key, value)
+        for key, values in self._keys.pop("sweep", {}).items():
+            with self._located("sweep", key):
+                self.axes[key] = checked_axis(key, values)
+        if "workload" not in self._keys:
+            raise self.error("workload", "is missing. Name a built-in one, such as lenet, or my_model.py:build.")
+        self.workload: str = self._keys["workload"]
+        self.name: str = self._keys.get("name") or Path(reference or self.workload.partition(":")[0]).stem
+        self.max_concurrent: int = self._keys.get("max_concurrent", 1)
+        self.storage: str | None = self._keys.get("storage")
+        if (count := math.prod(map(len, self.axes.values()))) > MAX_TRIALS:
+            raise self.error("sweep", f"makes {count:,} trials, and the most is {MAX_TRIALS:,}. Shorten an axis.")
+        self.grid = [self.settings(point) for point in self._points()]
+
+    def settings(self, point: Mapping[str, Any]) -> Settings:
+        """The job's settings at one value of each axis."""
+        values = {key: value for key, value in self._keys.items() if key in TRIAL_KEYS}
+        for key in sorted(point, key=lambda key: "." in key):
+            group, dot, member = key.partition(".")
+            if dot:
+                values[group] = values.get(group, {}) | {member: point[key]}
+            elif key in ("args", "env"):
+                values[key] = values.get(key, {}) | point[key]
+            else:
+                values[key] = point[key]
+        settings = Settings(**values)
+        for fault in conflicts(settings):
+            raise self.error(fault.setting, fault.problem)
+        return settings
+
+    def _points(self) -> Iterator[dict[str, Any]]:
+        """The grid in running order.
+
+        Axes that need new actors or new data change least often. Device counts change with every
+        trial, back and forth, so that a machine that drifts does not favour one of them.
+        """
+        costly = ("accelerator", "env", "cpus_per_device", "args", "data")
+        others = sorted(self.axes.keys() - {"devices"}, key=list(self.axes).index)
+        others.sort(key=lambda key: key.partition(".")[0] not in costly)
+        counts = [{"devices": count} for count in self.axes.get("devices", [])] or [{}]
+        for turn, values in enumerate(itertools.product(*(self.axes[key] for key in others))):
+            for count in reversed(counts) if turn % 2 else counts:
+                yield dict(zip(others, values, strict=True)) | count
+
+    def path(self, text: str) -> Path:
+        return self.folder / Path(text).expanduser()
+
+    def resolved(self) -> dict[str, Any]:
+        """A job file that runs this job again, with defaults written out and secrets hidden."""
+        fixed = {key: value for key, value in vars(Settings()).items() if value is not None} | self._keys
+        fixed = {key: value for key, value in fixed.items() if key not in self.axes or key in ("args", "env")}
+        return dict(redacted({"name": self.name, "workload": self.workload} | fixed | {"sweep": self.axes}))
+
+    def shown_overrides(self) -> list[str]:
+        pairs = (override.partition("=")[::2] for override in self._overrides)
+        return [f"{name}={redacted(value, name)}" for name, value in pairs]
+
+    def error(self, setting: str, problem: str) -> InputError:
+        """An error that names where `setting` was written."""
+        return self._error(("sweep", setting) if setting in self.axes else tuple(setting.split(".", 1)), problem)
+
+    def _error(self, key: Key, problem: str) -> InputError:
+        origin = next(self._origins[key[:end]] for end in range(len(key), -1, -1) if key[:end] in self._origins)
+        return InputError(f"{origin}: {'.'.join(map(str, key))}: {problem}")
+
+    @contextmanager
+    def _located(self, *key: str) -> Iterator[None]:
+        try:
+            yield
+        except Fault as fault:
+            raise self._error(key, fault.problem) from None
+
+
+def load_job(reference: str | PathLike[str], overrides: Sequence[str] = ()) -> JobSpec:
+    path = Path(reference).expanduser()
+    if not path.is_file():
+        known = _built_in_jobs()
+        if str(reference) not in known:
+            raise InputError(f"{reference}: no such job file. The built-in jobs are {', '.join(sorted(known))}.")
+        path = known[str(reference)]
+    return JobSpec(overridden(read_document(path), overrides), path.absolute().parent, str(reference), overrides)
+
+
+def as_spec(job: Job | str | PathLike[str]) -> JobSpec:
+    return job._spec if isinstance(job, Job) else load_job(job)
+
+
+def _built_in_jobs() -> dict[str, Path]:
+    package = Path(__file__).parents[1]
+    folder = package / "jobs" if (package / "jobs").is_dir() else package.parent / "jobs"  # a wheel, or a checkout
+    return {path.stem: path for path in folder.glob("*.yaml")}

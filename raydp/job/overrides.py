@@ -1,0 +1,87 @@
+"""`key=value` on the command line: one value fixes a setting, and several make it an axis."""
+
+import copy
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from raydp.errors import InputError
+from raydp.job.document import Document, Key, parse, scalar
+
+_RIVALS = {"batch_size": "batch_per_device", "batch_per_device": "batch_size"}
+
+
+def overridden(document: Document, overrides: Sequence[str]) -> Document:
+    content, origins = copy.deepcopy(document.content), dict(document.origins)
+    for group in ("sweep", "args", "env"):
+        if content.get(group) is None:
+            content[group] = {}
+        if not isinstance(content[group], dict):
+            return document  # checking it gives the better message
+    seen: set[str] = set()
+    for override in overrides:
+        name, equals, text = override.partition("=")
+        name = name.removeprefix("sweep.")
+        if not name or not equals or not text:
+            raise InputError(f"command line: {name or override!r} is not key=value, as in lr=0.1 or devices=1,2.")
+        if name in seen:
+            raise InputError(f"command line: {name} is given twice. For an axis, write {name}=A,B.")
+        seen.add(name)
+        rival = _RIVALS.get(name)
+        if rival and rival not in seen:
+            content.pop(rival, None)
+            content["sweep"].pop(rival, None)
+        origins[_set(content, name, _values(name, text))] = "command line"
+    return Document(content, origins)
+
+
+def _set(content: dict[str, Any], name: str, values: list[Any]) -> Key:
+    if len(values) > 1:
+        content["sweep"][name] = values
+        return ("sweep", name)
+    content["sweep"].pop(name, None)
+    group, dot, member = name.partition(".")
+    if dot and group in ("args", "env", "search"):
+        if not isinstance(content.get(group), dict):
+            content[group] = {}
+        content[group][member] = values[0]
+        return (group, member)
+    content[name] = values[0]
+    return (name,)
+
+
+def _values(name: str, text: str) -> list[Any]:
+    values = []
+    for item in _split(text):
+        if not item:
+            raise InputError(f"command line: {name} has an empty value between its commas.")
+        values.append(parse(item, f"command line: {name}", (name,))[0] if item[0] in "[{'\"" else scalar(item, (name,)))
+    if len(values) == 1 and isinstance(values[0], list) and not name.startswith("args."):
+        values = values[0] or [[]]
+    return [_from_here(name, value) for value in values]
+
+
+def _split(text: str) -> list[str]:
+    """Cuts at the commas that are outside brackets and quotes."""
+    items, depth, quote = [""], 0, ""
+    for character in text:
+        if quote:
+            quote = "" if character == quote else quote
+        elif character in "'\"" and (depth or not items[-1].strip()):
+            quote = character
+        elif character == "," and depth <= 0:
+            items.append("")
+            continue
+        else:
+            depth += (character in "[{") - (character in "]}")
+        items[-1] += character
+    return [item.strip() for item in items]
+
+
+def _from_here(name: str, value: Any) -> Any:
+    """A path on the command line starts from the working directory, not from the job file."""
+    if name in ("data", "storage", "workload") and isinstance(value, str):
+        path = value.rpartition(":")[0] if name == "workload" else value
+        if path and "://" not in path and (name == "storage" or Path(path).exists()):
+            return str(Path(path).expanduser().absolute()) + value.removeprefix(path)
+    return value

@@ -1,0 +1,168 @@
+"""What a job may say, and errors that give the place, the value, the rule and the remedy."""
+
+import functools
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import fields
+from typing import Annotated, Any, get_type_hints
+
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, TypeAdapter, ValidationError
+
+from raydp.errors import did_you_mean
+from raydp.secrets import redacted
+from raydp.settings import Settings
+
+
+class Fault(Exception):
+    """A broken rule, with the setting that it concerns. The job adds where that was written."""
+
+    def __init__(self, setting: str, problem: str) -> None:
+        self.setting, self.problem = setting, problem
+
+
+def _not_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+def _finite(value: float) -> float:
+    if not math.isfinite(value):
+        raise ValueError("should be a finite number")
+    return value
+
+
+def _variables(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    for name in value:
+        if not re.fullmatch(r"[A-Za-z_]\w*", str(name), re.ASCII):
+            raise ValueError(f"has {name!r}, which is not the name of an environment variable")
+    return {name: str(item) if isinstance(item, int | float) else item for name, item in value.items()}
+
+
+def _whole(**limits: Any) -> Any:
+    return Annotated[int, Field(**limits), BeforeValidator(_not_boolean)]
+
+
+def _real(**limits: Any) -> Any:
+    return Annotated[float, Field(**limits), BeforeValidator(_not_boolean), AfterValidator(_finite)]
+
+
+_COUNT = _whole(ge=1, le=2**40)
+_TEXT = Annotated[str, Field(min_length=1)]
+
+# The rest of a trial's settings need nothing beyond their type in `Settings`.
+_TRIAL_RULES: dict[str, Any] = {
+    "args": dict[str, JsonValue],
+    "env": Annotated[dict[str, str], BeforeValidator(_variables)],
+    "data": _TEXT | None,
+    "devices": _whole(ge=1, le=2**16),
+    "epochs": _whole(ge=1, le=10**6),
+    "seed": _whole(ge=0, lt=2**32),
+    "loader_workers": _whole(ge=0, le=256) | None,
+    "max_restarts": _whole(ge=0),
+    "lr": _real(gt=0),
+    "momentum": _real(ge=0, lt=1),
+    "weight_decay": _real(ge=0),
+    "warmup_epochs": _real(ge=0),
+    "grad_clip": _real(gt=0) | None,
+    "checkpoint_seconds": _real(gt=0),
+    "timeout_seconds": _real(ge=1, le=10**6),
+    **dict.fromkeys(("train_samples", "test_samples", "cpus_per_device", "devices_per_node"), _COUNT | None),
+    **dict.fromkeys(("batch_size", "batch_per_device", "micro_batch", "base_batch_size", "max_steps"), _COUNT | None),
+}
+_JOB_RULES: dict[str, Any] = {
+    "name": Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f]*$")],
+    "workload": _TEXT,
+    "sweep": dict[str, Any],
+    "max_concurrent": _whole(ge=1, le=1024),
+    "storage": _TEXT | None,
+}
+TRIAL_KEYS = tuple(field.name for field in fields(Settings))
+
+_OTHER_NAMES = {
+    "learning_rate": "lr",
+    "model": "workload",
+    "dataset": "data",
+    "batch": "batch_size",
+    "steps": "max_steps",
+    **dict.fromkeys(("gpus", "num_gpus", "num_workers", "workers", "replicas", "world_size"), "devices"),
+}
+
+
+@functools.cache
+def _adapter(setting: str) -> TypeAdapter[Any]:
+    return TypeAdapter((get_type_hints(Settings) | _TRIAL_RULES | _JOB_RULES)[setting])
+
+
+def checked(setting: str, value: Any) -> Any:
+    """`value` in the type that `setting` takes. `args.NAME` and `env.NAME` are settings too."""
+    group, dot, member = setting.partition(".")
+    if dot and member and group in ("args", "env"):
+        return checked(group, {member: value})[member]
+    if setting not in TRIAL_KEYS and setting not in _JOB_RULES:
+        advice = did_you_mean(_OTHER_NAMES.get(setting, setting), (*TRIAL_KEYS, *_JOB_RULES))
+        raise Fault(setting, f"unknown key {'' if setting.isascii() else ascii(setting)}".strip() + f". {advice}")
+    if value is None and setting in ("args", "env", "sweep"):
+        return {}
+    try:
+        return _adapter(setting).validate_python(value)
+    except ValidationError as error:
+        rule = re.sub(r"^(Input|String|Value error,) |, unable to .*", "", error.errors()[0]["msg"])
+        rule = rule.replace("a valid dictionary", "`key: value` lines, indented below it")
+        shown = "an empty value" if value is None else repr(redacted(value, setting))[:80]
+        advice = ""
+        if isinstance(value, list) and setting in TRIAL_KEYS:
+            advice = " To try each of them, put it under `sweep:`."
+        elif isinstance(value, str) and "," in value:
+            advice = " Write decimals with a point, and several values as [a, b] under `sweep:`."
+        raise Fault(setting, f"{shown} {rule}.{advice}") from None
+
+
+def checked_axis(setting: str, values: Any) -> list[Any]:
+    if setting in _JOB_RULES:
+        raise Fault(setting, "holds for the whole sweep, so it cannot be an axis.")
+    results = [checked(setting, value) for value in (values if isinstance(values, list | tuple) else [values])]
+    if not results:
+        raise Fault(setting, "an axis needs at least one value.")
+    seen = set()
+    for value in results:
+        if (text := repr(redacted(value, setting))) in seen:
+            raise Fault(setting, f"{text} is listed twice. To repeat a trial, make `seed` an axis.")
+        seen.add(text)
+    return results
+
+
+def conflicts(settings: Settings) -> Iterator[Fault]:
+    """The rules that span several settings."""
+    if settings.batch_size and settings.batch_per_device:
+        yield Fault("batch_per_device", "cannot be set with batch_size, the global batch. Keep one.")
+    if settings.lr_scaling != "none" and not settings.base_batch_size:
+        yield Fault("lr_scaling", f"{settings.lr_scaling} needs base_batch_size, the batch that lr was tuned at.")
+    if settings.optimizer != "sgd" and (settings.momentum or settings.nesterov):
+        setting = "momentum" if settings.momentum else "nesterov"
+        yield Fault(setting, f"applies to sgd alone, and optimizer is {settings.optimizer}. Remove it.")
+    if settings.nesterov and not settings.momentum:
+        yield Fault("nesterov", "needs momentum above 0.")
+    if settings.warmup_epochs > settings.epochs:
+        yield Fault("warmup_epochs", f"{settings.warmup_epochs:g} is more than epochs ({settings.epochs}).")
+    if problem := accelerator_conflict(settings):
+        yield problem
+
+
+def accelerator_conflict(settings: Settings) -> Fault | None:
+    accelerator = settings.accelerator
+    if accelerator == "auto":
+        return None
+    needed = {"nccl": "cuda", "xla": "xla"}.get(settings.collective, accelerator)
+    if needed != accelerator:
+        return Fault("collective", f"{settings.collective} needs accelerator {needed}, not {accelerator}. Use auto.")
+    if accelerator == "xla" and settings.precision in ("fp16", "fp64", "tf32"):
+        return Fault("precision", f"{settings.precision} is not available on xla. Use fp32 or bf16.")
+    if accelerator == "cpu" and settings.precision == "tf32":
+        return Fault("precision", "tf32 needs a CUDA GPU. Use fp32.")
+    if accelerator == "xla" and settings.compile:
+        return Fault("compile", "xla compiles every step by itself. Remove it.")
+    return None

@@ -1,0 +1,28 @@
+"""Keeps credentials out of what is printed and stored."""
+
+import re
+from typing import Any
+
+HIDDEN = "***"
+_SECRET_NAME = re.compile(
+    r"secret|passw|credential|apikey|(^|[_.-])(token|pass|pwd|auth|authorization)($|[_.-])|[_.-]key($|_id$)",
+    re.IGNORECASE,
+)
+_URI_PASSWORD = re.compile(r"(://[^/:@\s]*:)[^\s]*@")
+_QUERY_SECRET = re.compile(r"([?&;][\w-]*(?:secret|passw|pwd|token|key|sig)[\w-]*=)[^&;\s]+", re.IGNORECASE)
+
+
+def without_passwords(text: str) -> str:
+    """`text` with the password of any URI in it hidden."""
+    return _QUERY_SECRET.sub(rf"\1{HIDDEN}", _URI_PASSWORD.sub(rf"\1{HIDDEN}@", text))
+
+
+def redacted(value: Any, name: str = "") -> Any:
+    """A copy of nested settings in which text under a name like `HF_TOKEN` is hidden."""
+    if isinstance(value, dict):
+        return {key: redacted(item, str(key)) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [redacted(item, name) for item in value]
+    if isinstance(value, str):
+        return HIDDEN if _SECRET_NAME.search(name) else without_passwords(value)
+    return value

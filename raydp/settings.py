@@ -1,0 +1,85 @@
+"""One trial's settings, as a replica reads them. Their rules are in `job/schema.py`."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Accelerator = Literal["cpu", "cuda", "xla"]
+Precision = Literal["fp32", "tf32", "fp64", "bf16", "fp16"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    args: dict[str, Any] = field(default_factory=dict)
+    data: str | None = None
+    train_samples: int | None = None
+    test_samples: int | None = None
+    loader_workers: int | None = None
+
+    accelerator: Accelerator | Literal["auto"] = "auto"
+    devices: int = 1
+    cpus_per_device: int | None = None
+    devices_per_node: int | None = None
+    share_devices: bool = False
+    collective: Literal["auto", "gloo", "nccl", "xla"] = "auto"
+    env: dict[str, str] = field(default_factory=dict)
+
+    batch_size: int | None = None
+    batch_per_device: int | None = None
+    micro_batch: int | None = None
+
+    lr: float = 0.01
+    lr_scaling: Literal["none", "linear", "sqrt"] = "none"
+    base_batch_size: int | None = None
+    warmup_epochs: float = 0.0
+    schedule: Literal["constant", "step", "cosine"] = "constant"
+
+    optimizer: Literal["sgd", "adam", "adamw"] = "sgd"
+    momentum: float = 0.0
+    nesterov: bool = False
+    weight_decay: float = 0.0
+    grad_clip: float | None = None
+
+    precision: Precision = "fp32"
+    deterministic: bool = False
+    compile: bool = False
+
+    epochs: int = 1
+    max_steps: int | None = None
+    seed: int = 0
+
+    checkpoint_seconds: float = 300.0
+    timeout_seconds: float = 600.0
+    max_restarts: int = 3
+
+    @property
+    def global_batch(self) -> int:
+        if self.batch_per_device:
+            return self.batch_per_device * self.devices
+        return self.batch_size or 128
+
+    @property
+    def effective_lr(self) -> float:
+        """The peak learning rate, after `lr_scaling`."""
+        exponent = {"none": 0.0, "linear": 1.0, "sqrt": 0.5}[self.lr_scaling]
+        return float(self.lr * (self.global_batch / (self.base_batch_size or self.global_batch)) ** exponent)
+
+    def params(self) -> dict[str, Any]:
+        """The settings under their command-line names, with `batch_size` always the global batch."""
+        flat = {name: value for name, value in vars(self).items() if value is not None}
+        for group in ("args", "env"):
+            flat |= {f"{group}.{name}": value for name, value in flat.pop(group).items()}
+        return flat | {"batch_size": self.global_batch}
+
+    def labels(self, axes: Iterable[str]) -> dict[str, str]:
+        """What tells this trial from the others of its sweep, as short text."""
+        values = vars(self) | self.params()
+        chosen = {"devices": self.devices, "batch": self.global_batch, "lr": self.lr}
+        chosen |= {axis: values.get(axis) for axis in axes if axis not in ("batch_size", *chosen)}
+        texts = {name: value if isinstance(value, str) else json.dumps(value) for name, value in chosen.items()}
+        return {name: text if len(text) <= 60 else text[:59] + "…" for name, text in texts.items()}
+
+
+# These decide how a trial is looked after, never what it computes or how fast.
+OPERATIONAL = frozenset({"checkpoint_seconds", "timeout_seconds", "max_restarts"})

@@ -1,0 +1,116 @@
+"""Updates that wait on disk for MLflow. Whoever holds a sweep's outbox is its one driver."""
+
+import dataclasses
+import itertools
+import json
+import shutil
+import threading
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from raydp.errors import StorageError
+from raydp.home import home, write_atomically
+
+FORMAT = 1
+SWEEP = ""  # in place of a trial's key, the parent run
+
+Point = tuple[str, float, int]  # metric, value, step
+
+
+@dataclass(frozen=True)
+class Update:
+    """A change to one run. Applying it twice is the same as applying it once."""
+
+    run: str
+    name: str = ""
+    params: dict[str, str] = field(default_factory=dict)
+    tags: dict[str, str] = field(default_factory=dict)
+    points: list[Point] = field(default_factory=list)  # dropped where the metric has that step already
+    figures: dict[str, float] = field(default_factory=dict)  # logged where they are not the metric's last value
+    status: str = ""
+    time_ms: int = field(default_factory=lambda: int(time.time() * 1000))
+
+
+@dataclass(frozen=True)
+class Letter:
+    path: Path
+    update: Update
+
+    @property
+    def files(self) -> Path:
+        return self.path.with_suffix(".files")
+
+
+class Taken(Exception):
+    """Another process holds the outbox."""
+
+
+def outboxes() -> list[str]:
+    """The sweeps that have one."""
+    return sorted(path.name for path in (home() / "outbox").glob("*") if path.is_dir())
+
+
+class Outbox:
+    def __init__(self, sweep_id: str) -> None:
+        self.sweep_id = sweep_id
+        self.folder = home() / "outbox" / sweep_id
+        self.folder.parent.mkdir(parents=True, exist_ok=True)
+        self._lock = FileLock(self.folder.with_suffix(".lock"), thread_local=False)
+        try:
+            self._lock.acquire(timeout=0)  # the kernel frees it however the process ends
+        except Timeout:
+            raise Taken from None
+        self.folder.mkdir(exist_ok=True)
+        last = max((int(path.stem) for path in self.folder.glob("[0-9]*")), default=0)
+        self._numbers = itertools.count(last + 1)
+        self._writing = threading.Lock()
+
+    def put(self, update: Update, files: Mapping[str, bytes] | None = None) -> None:
+        with self._writing:
+            letter = Letter(self.folder / f"{next(self._numbers):09}.json", update)
+            try:
+                for name, content in (files or {}).items():
+                    write_atomically(letter.files / name, content)
+                write_atomically(letter.path, json.dumps({"format": FORMAT, **dataclasses.asdict(update)}).encode())
+            except OSError as error:
+                shutil.rmtree(letter.files, ignore_errors=True)
+                raise StorageError(f"Cannot write results under {home()}: {error.strerror}.") from None
+
+    def waiting(self) -> int:
+        return len(list(self.folder.glob("*.json")))
+
+    def letters(self, limit: int = 500) -> list[Letter]:
+        """The oldest first."""
+        with self._writing:
+            paths = sorted(self.folder.glob("*.json"))[:limit]
+        letters = []
+        for path in paths:
+            try:
+                content = json.loads(path.read_bytes())
+                if content.pop("format") <= FORMAT:
+                    letters.append(Letter(path, Update(**content)))
+            except (ValueError, KeyError, TypeError):  # cut short by a power failure
+                self.set_aside(Letter(path, Update(SWEEP)))
+        return letters
+
+    def remove(self, letter: Letter) -> None:
+        letter.path.unlink()
+        shutil.rmtree(letter.files, ignore_errors=True)
+
+    def set_aside(self, letter: Letter) -> Path:
+        """Keeps an update that can never be delivered, where it does not hold up the others."""
+        folder = home() / "undelivered" / self.sweep_id
+        folder.mkdir(parents=True, exist_ok=True)
+        for path in (letter.path, letter.files):
+            if path.exists():
+                path.rename(folder / f"{letter.update.time_ms}-{path.name}")
+        return folder
+
+    def close(self) -> None:
+        if not self.waiting():
+            shutil.rmtree(self.folder, ignore_errors=True)
+        self._lock.release()

@@ -1,0 +1,158 @@
+"""The MLflow store: opening it, and reading back what sweeps wrote."""
+
+import functools
+import json
+import re
+import tempfile
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TypeVar
+
+from filelock import FileLock
+from mlflow import MlflowClient
+from mlflow.entities import Run
+from mlflow.exceptions import MlflowException
+from pydantic import TypeAdapter
+
+from raydp.errors import InputError
+from raydp.home import home, write_atomically
+from raydp.records import TrialRecord
+from raydp.secrets import without_passwords
+from raydp.tracking.location import is_server, tracking_uri
+
+FORMAT = 1
+PARENT_TAG = "mlflow.parentRunId"
+KIND_TAG = "raydp.kind"
+TRIAL_TAG = "raydp.trial"
+HOME_TAG = "raydp.home"
+HEARTBEAT_TAG = "raydp.heartbeat"
+RECORD_FILE = "trial.json"
+WEIGHTS_FILE = "weights.pt"
+LOCKED_SECONDS = 120.0
+
+T = TypeVar("T")
+
+
+@functools.cache
+def _records() -> TypeAdapter[TrialRecord]:
+    return TypeAdapter(TrialRecord)
+
+
+def encode_record(record: TrialRecord) -> bytes:
+    return json.dumps({"format": FORMAT, **_records().dump_python(record)}, indent=1).encode()
+
+
+def decode_record(content: bytes) -> TrialRecord:
+    fields = json.loads(content)
+    if fields.pop("format") > FORMAT:
+        raise InputError("This sweep was written by a newer raydp. Upgrade to read it.")
+    return _records().validate_python(fields)
+
+
+class Store:
+    """Calls here wait for the store and fail if it does. They are made before and after training, never during."""
+
+    def __init__(self) -> None:
+        self._uri = tracking_uri()
+        self.uri = without_passwords(self._uri)
+        try:
+            home().mkdir(parents=True, exist_ok=True)
+            # Two commands that both find no database would both run its migrations.
+            with FileLock(home() / "store.lock"):
+                if not (home() / "id").exists():
+                    write_atomically(home() / "id", uuid.uuid4().hex.encode())
+                self.client: MlflowClient = self.patiently(lambda: MlflowClient(self._uri))
+                self.patiently(lambda: self.client.search_experiments(max_results=1))
+        except OSError as error:
+            raise InputError(f"RAYDP_HOME: cannot write to {home()}: {error.strerror}.") from None
+        self.home_id = (home() / "id").read_text()
+
+    def patiently(self, call: Callable[[], T]) -> T:
+        """Waits out a locked database. Any other failure is put to the user."""
+        deadline = time.monotonic() + LOCKED_SECONDS
+        while True:
+            try:
+                return call()
+            except InputError:
+                raise
+            except Exception as error:
+                if "database is locked" not in str(error) or time.monotonic() > deadline:
+                    cause = without_passwords(str(error).strip().partition("\n")[0])[:400]
+                    raise InputError(f"MLFLOW_TRACKING_URI: cannot use {self.uri}: {cause}") from None
+                time.sleep(0.5)
+
+    def experiment(self, name: str) -> str:
+        """The id of the job's experiment, made if need be."""
+
+        def find_or_make() -> str:
+            found = self.client.get_experiment_by_name(name)
+            if found is None:
+                # Without a location, artifacts would go to ./mlruns. A server has its own.
+                location = None if is_server(self._uri) else (home() / "artifacts" / uuid.uuid4().hex[:12]).as_uri()
+                try:
+                    return str(self.client.create_experiment(name, location))
+                except MlflowException:
+                    if (found := self.client.get_experiment_by_name(name)) is None:
+                        raise
+            if found.lifecycle_stage != "active":
+                raise InputError(f"name: the experiment {name} was deleted in MLflow. Restore it, or use another name.")
+            return str(found.experiment_id)
+
+        return self.patiently(find_or_make)
+
+    def find_sweep(self, job_name: str | None, sweep_id: str | None) -> Run:
+        """The one named, or else the job's latest, or else the latest of all."""
+        if sweep_id:
+            query = f"attributes.run_id = '{sweep_id}'" if re.fullmatch(r"[0-9a-f]{32}", sweep_id) else None
+            found = self.patiently(lambda: next(self.sweeps(query), None)) if query else None
+        else:
+            found = self.patiently(lambda: next(self.sweeps(job_name=job_name), None))
+        if found is None:
+            raise InputError(
+                f"There is no sweep {sweep_id or f'of {job_name}' if sweep_id or job_name else ''} in {self.uri}."
+            )
+        return found
+
+    def sweeps(self, query: str | None = None, job_name: str | None = None) -> Iterator[Run]:
+        """The latest first."""
+        if job_name:
+            experiments = [found] if (found := self.client.get_experiment_by_name(job_name)) else []
+        else:
+            experiments = list(self.client.search_experiments(max_results=5000))
+        query = " and ".join(filter(None, (f"tags.`{KIND_TAG}` = 'sweep'", query)))
+        return self._search([experiment.experiment_id for experiment in experiments], query)
+
+    def trial_runs(self, experiment_id: str, sweep_id: str) -> dict[str, Run]:
+        runs = self._search([experiment_id], f"tags.`{PARENT_TAG}` = '{sweep_id}'")
+        return {run.data.tags[TRIAL_TAG]: run for run in runs if TRIAL_TAG in run.data.tags}
+
+    def records(self, sweep: Run) -> dict[str, TrialRecord]:
+        """By run id, for the trials that have come to an end."""
+        runs = self.patiently(lambda: self.trial_runs(sweep.info.experiment_id, sweep.info.run_id))
+        files = {run.info.run_id: self.artifact(run.info.run_id, RECORD_FILE) for run in runs.values()}
+        return {run_id: decode_record(content) for run_id, content in files.items() if content}
+
+    def weights_without_model(self, key: str, sweep_id: str) -> bytes | None:
+        """The weights of a trial that an earlier driver ran, unless it logged their model too."""
+        run = self.trial_runs(self.client.get_run(sweep_id).info.experiment_id, sweep_id)[key]
+        outputs = self.client.get_run(run.info.run_id).outputs
+        return None if outputs and outputs.model_outputs else self.artifact(run.info.run_id, WEIGHTS_FILE)
+
+    def artifact(self, run_id: str, name: str) -> bytes | None:
+        def download() -> bytes | None:
+            if not any(file.path == name for file in self.client.list_artifacts(run_id)):
+                return None
+            with tempfile.TemporaryDirectory() as folder:
+                return Path(self.client.download_artifacts(run_id, name, folder)).read_bytes()
+
+        return self.patiently(download)
+
+    def _search(self, experiment_ids: list[str], query: str) -> Iterator[Run]:
+        token = None
+        while experiment_ids:
+            page = self.client.search_runs(experiment_ids, query, max_results=1000, page_token=token)
+            yield from page
+            if not (token := page.token):
+                return

@@ -1,0 +1,81 @@
+"""Which samples each replica takes at each step. Nothing is padded or dropped, for any device count."""
+
+import hashlib
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+
+def seed_for(*key: int) -> int:
+    """A 32-bit seed that depends on `key` alone, so no generator's state has to be carried or saved."""
+    return int.from_bytes(hashlib.blake2b(struct.pack(f"<{len(key)}q", *key), digest_size=4).digest(), "little")
+
+
+def sample_order(samples: int, seed: int, epoch: int) -> torch.Tensor:
+    # NumPy promises that RandomState's streams never change.
+    return torch.from_numpy(np.random.RandomState([seed, epoch]).permutation(samples))
+
+
+def even_part(whole: range, rank: int, size: int) -> range:
+    """One of `size` consecutive parts of `whole`. Lower ranks get the remainder."""
+    each, remainder = divmod(len(whole), size)
+    start = rank * each + min(rank, remainder)
+    return whole[start : start + each + (rank < remainder)]
+
+
+@dataclass(frozen=True)
+class Share:
+    """A replica's part of one global batch. Ranges are positions in the epoch's order."""
+
+    step: int
+    batch: range
+    pieces: tuple[range, ...]  # one forward and backward pass each; none if the replica gets nothing
+
+
+@dataclass(frozen=True)
+class Batches:
+    samples: int
+    batch_size: int
+    micro_batch: int | None
+    rank: int
+    size: int
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return -(-self.samples // self.batch_size)
+
+    def share(self, step: int) -> Share:
+        start = step % self.steps_per_epoch * self.batch_size
+        batch = range(start, min(start + self.batch_size, self.samples))
+        return Share(step, batch, self._pieces(batch, self.rank))
+
+    def _pieces(self, batch: range, rank: int) -> tuple[range, ...]:
+        if self.micro_batch is None:
+            part = even_part(batch, rank, self.size)
+            return (part,) if part else ()
+        starts = even_part(batch[:: self.micro_batch], rank, self.size)
+        return tuple(range(start, min(start + self.micro_batch, batch.stop)) for start in starts)
+
+    @property
+    def uneven(self) -> bool:
+        """Whether some replicas get more of a full batch than others."""
+        batch = self.share(0).batch
+        first, last = (sum(map(len, self._pieces(batch, rank))) for rank in (0, self.size - 1))
+        return first != last
+
+    @property
+    def has_lone_sample(self) -> bool:
+        """Whether any replica ever gets a piece of one sample."""
+        batches = (self.share(step).batch for step in (0, self.steps_per_epoch - 1))
+        return any(
+            len(piece) == 1 for batch in batches for rank in range(self.size) for piece in self._pieces(batch, rank)
+        )
+
+    def evaluation_pieces(self, samples: int) -> Iterator[range]:
+        """This replica's part of a held-out set, in pieces no larger than training's."""
+        length = min(self.micro_batch or -(-self.batch_size // self.size), self.batch_size)
+        for start in even_part(range(0, samples, length), self.rank, self.size):
+            yield range(start, min(start + length, samples))

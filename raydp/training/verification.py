@@ -1,0 +1,167 @@
+"""Checks a group's steps against one replica's, and finds out why when they differ.
+
+Rank 0 also keeps a replica that trains alone. Before each step that one is given the group's weights, so
+rounding cannot build up, and what is left above it is a fault.
+"""
+
+import copy
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from raydp.collectives.protocol import Collective, Solo, gather
+from raydp.events import Cause, Compared, Difference, Progress
+from raydp.settings import Settings
+from raydp.training.batches import even_part, sample_order
+from raydp.training.measures import weighted
+from raydp.training.normalisation import batch_norms
+from raydp.training.task import Task
+from raydp.training.trainer import Trainer
+
+# Of a tensor's size. In fp32, a ReLU input that rounds across zero changes a gradient by far more than an ulp.
+TOLERANCES = {"fp64": 1e-9, "fp32": 2e-3}
+
+
+def verify(task: Task, settings: Settings, collective: Collective, steps: int) -> Iterator[Progress | Compared]:
+    """Compares the first `steps` steps, and the epoch's last, where the batch is short."""
+    precision = _exact_precision(task, settings, collective)
+    settings = dataclasses.replace(settings, precision=precision, compile=False)
+    group = Trainer(task, settings, collective)
+    alone = None
+    if collective.rank == 0:
+        single = dataclasses.replace(settings, devices=1, batch_size=settings.global_batch, batch_per_device=None)
+        alone = Trainer(task, single, Solo())
+    per_epoch = group.batches.steps_per_epoch
+    tolerance = TOLERANCES[precision]
+    differences: list[Difference] = []
+    fault = None
+    for step in sorted({*range(min(steps, settings.epochs * per_epoch)), per_epoch - 1}):
+        found = _compare_step(group, alone, step)
+        differences += found
+        # From equal gradients the update is the same code, but in fp32 Adam blows up a gradient that is all rounding.
+        judged = (each for each in found if precision == "fp64" or each.kind != "parameter")
+        fault = next((each for each in judged if each.size > tolerance), None)
+        if gather(collective, [alone is not None and (fault is not None or not found)]).any():
+            break
+        yield Progress(step)
+    kinds = dict.fromkeys(each.kind for each in differences)
+    largest = (max((each for each in differences if each.kind == kind), key=lambda each: each.size) for kind in kinds)
+    causes = tuple(_causes(alone, collective.size, fault, tolerance)) if alone and fault else ()
+    group.close()
+    yield Compared(precision, tolerance, len({each.step for each in differences}), tuple(largest), fault, causes)
+
+
+def _compare_step(group: Trainer, alone: Trainer | None, step: int) -> list[Difference]:
+    """Empty on all ranks but the first, and there too if one replica's own step is not finite."""
+    if alone:
+        alone.load_state(copy.deepcopy(group.state()))
+    tally, _ = group.step(*next(group.shares(range(step, step + 1))))
+    if alone is None:
+        return []
+    expected, _ = alone.step(*next(alone.shares(range(step, step + 1))))
+    if not all(value.isfinite().all() for value in (expected, *alone.model.parameters())):
+        return []
+    return list(_differences(step, _tensors(alone, expected), _tensors(group, tally)))
+
+
+def _exact_precision(task: Task, settings: Settings, collective: Collective) -> Any:
+    """fp64, unless the device or the workload cannot run in it."""
+    failed = task.device.lazy
+    if not failed:
+        try:
+            model = task.new_model(dataclasses.replace(settings, precision="fp64")).eval()
+            inputs, targets = task.example(2, "fp64")
+            total, _ = weighted(task.measure(task.workload.loss, "fp64")(model(inputs), targets), 2)
+            failed = total.dtype != torch.float64 or any(_rounds(leaf) for leaf in tree_leaves(model(inputs)))
+        except Exception:  # a fault that is not fp64's will show again in fp32
+            failed = True
+    return "fp32" if gather(collective, [failed]).any() else "fp64"
+
+
+def _rounds(value: Any) -> bool:
+    return torch.is_tensor(value) and value.is_floating_point() and value.dtype != torch.float64
+
+
+def _tensors(trainer: Trainer, tally: torch.Tensor) -> dict[str, dict[str, torch.Tensor | None]]:
+    parameters = dict(reversed(list(trainer.model.named_parameters())))  # nearest the loss first
+    return {
+        "loss": {"loss": tally[0] / tally[1] if tally[1] else tally[0]},
+        "gradient": {name: parameter.grad for name, parameter in parameters.items()},
+        "parameter": dict(parameters),
+        "buffer": dict(trainer.model.named_buffers()),
+    }
+
+
+@torch.no_grad()
+def _differences(
+    step: int, expected: dict[str, dict[str, torch.Tensor | None]], found: dict[str, dict[str, torch.Tensor | None]]
+) -> Iterator[Difference]:
+    for kind, tensors in expected.items():
+        # A gradient that should be zero, such as that of a bias before a normalisation, is all rounding.
+        floor = 1e-3 * max((_norm(tensor) for tensor in tensors.values() if tensor is not None), default=0.0)
+        for name, tensor in tensors.items():
+            other = found[kind][name]
+            if tensor is None or other is None:
+                yield Difference(step, kind, name, float(tensor is not other))
+            else:
+                yield Difference(step, kind, name, _distance(tensor, other, floor))
+
+
+def _norm(tensor: torch.Tensor) -> float:
+    return float(torch.linalg.vector_norm(_numbers(tensor).nan_to_num(0.0, 0.0, 0.0)))
+
+
+def _numbers(tensor: torch.Tensor) -> torch.Tensor:
+    tensor = tensor.detach().cpu()
+    return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).double()
+
+
+def _distance(expected: torch.Tensor, found: torch.Tensor, floor: float = 0.0) -> float:
+    first, second = _numbers(expected), _numbers(found)
+    gap = float(torch.linalg.vector_norm(torch.where(first == second, 0.0, first - second)))
+    return gap / max(_norm(expected), floor, 1e-30) if gap == gap else float("inf")
+
+
+@torch.no_grad()
+def _causes(alone: Trainer, devices: int, fault: Difference, tolerance: float) -> Iterator[Cause]:
+    """Small experiments on the batch at which the two parted."""
+    task, precision = alone.task, alone.settings.precision
+    feed, share = task.feeds["train"], alone.batches.share(fault.step)
+    order = sample_order(feed.samples, alone.settings.seed, fault.step // alone.batches.steps_per_epoch)
+    whole = share.pieces[0]
+
+    def run(piece: range, seed: int, training: bool) -> tuple[torch.Tensor, torch.Tensor]:
+        (batch,) = feed.batches(order, [piece], 0)
+        task.seed(seed)
+        inputs, targets = task.prepare(batch, precision, training=training)
+        outputs = copy.deepcopy(alone.model).train(training)(inputs)
+        total, weight = weighted(alone.loss(outputs, targets), len(piece))
+        leaves = [leaf for leaf in tree_leaves(outputs) if torch.is_tensor(leaf) and leaf.dim() and leaf.numel()]
+        return torch.stack([_numbers(total), _numbers(torch.as_tensor(weight))]), torch.cat(
+            [leaf[0].flatten() for leaf in leaves] or [total[None]]
+        )
+
+    def differ(first: torch.Tensor, second: torch.Tensor) -> bool:
+        return first.shape != second.shape or _distance(first, second) > tolerance / 10
+
+    fixed_pieces = alone.settings.micro_batch is not None
+    if batch_norms(alone.model) and not fixed_pieces:
+        yield "batch_norm"
+    if differ(run(whole, 0, True)[0][0], run(whole, 0, True)[0][0]):
+        yield "unseeded"
+        return
+    if not fixed_pieces and differ(run(whole, 0, True)[0][0], run(whole, 1, True)[0][0]):
+        yield "randomness"
+    if not fixed_pieces and len(whole) > 1 and not differ(run(whole, 0, False)[1], run(whole, 1, False)[1]):
+        parts = [run(part, 0, False) for rank in range(devices) if (part := even_part(whole, rank, devices))]
+        tally, first_output = run(whole, 0, False)
+        pooled = torch.stack([part for part, _ in parts]).sum(0)
+        if differ(first_output, parts[0][1]):
+            yield "mixed_samples"
+        elif differ(tally[0] / tally[1], pooled[0] / pooled[1]):
+            yield "loss"
+    if fault.kind == "buffer" and (fixed_pieces or not batch_norms(alone.model)):
+        yield "state"

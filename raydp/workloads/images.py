@@ -1,0 +1,87 @@
+"""The built-in image data, kept as uint8, and the changes made to whole batches of it."""
+
+import random
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.utils.data import Subset, TensorDataset
+
+from raydp.errors import InputError
+from raydp.workloads.archives import ARCHIVES, load_archive, recognise
+
+
+@dataclass(frozen=True)
+class Images:
+    """Data sets of `(uint8 image, class index)`. `shape` is channels, height and width."""
+
+    train: Any
+    test: Any
+    shape: tuple[int, int, int]
+    classes: int
+
+
+def load_images(data: str, size: int = 32) -> Images:
+    """`fashion-mnist`, `mnist`, `cifar10`, a folder with the files of one of those, or an image folder.
+
+    An image folder has `train/CLASS/*` and `test/CLASS/*` (or `val/`); its images are cropped to `size`.
+    """
+    folder = None if data in ARCHIVES else Path(data)
+    if folder and not folder.is_dir():
+        raise InputError(f"data: {data} is not a folder on this node, nor one of {', '.join(ARCHIVES)}.")
+    archive = recognise(folder) if folder else ARCHIVES[data]
+    if archive is None:
+        return _image_folder(Path(data), size)
+    tensors = [torch.from_numpy(array) for array in load_archive(archive, folder)]
+    _, channels, height, width = tensors[0].shape
+    return Images(TensorDataset(*tensors[:2]), TensorDataset(*tensors[2:]), (channels, height, width), 10)
+
+
+def synthetic_images(shape: tuple[int, int, int], classes: int, samples: int) -> Images:
+    """Noise with random labels, for throughput. A few hundred images repeat to make up an epoch."""
+    generator = torch.Generator().manual_seed(0)
+    images = torch.randint(256, (768, *shape), dtype=torch.uint8, generator=generator)
+    labels = torch.randint(classes, (768,), generator=generator)
+    repeats: Any = torch.arange(samples) % 512
+    train = Subset(TensorDataset(images[:512], labels[:512]), repeats)
+    return Images(train, TensorDataset(images[512:], labels[512:]), shape, classes)
+
+
+def _image_folder(folder: Path, size: int) -> Images:
+    from torchvision import datasets, transforms
+
+    held_out = next((folder / name for name in ("test", "val") if (folder / name).is_dir()), None)
+    if not (folder / "train").is_dir() or held_out is None:
+        raise InputError(
+            f"data: {folder} has neither the files of {', '.join(ARCHIVES)}, "
+            "nor train/CLASS/ and test/CLASS/ folders of images."
+        )
+    decode = transforms.Compose([transforms.Resize(size), transforms.CenterCrop(size), transforms.PILToTensor()])
+    try:
+        train, test = (datasets.ImageFolder(path, decode) for path in (folder / "train", held_out))
+    except FileNotFoundError as error:
+        raise InputError(f"data: {folder}: {error}") from None
+    if different := set(train.classes) ^ set(test.classes):
+        raise InputError(f"data: {folder}: only one of train/ and {held_out.name}/ has {sorted(different)[0]}/.")
+    for dataset in (train, test):  # listed class by class, the first `train_samples` would be of one class
+        random.Random(0).shuffle(dataset.samples)
+    return Images(train, test, (3, size, size), len(train.classes))
+
+
+def to_unit_range(images: torch.Tensor) -> torch.Tensor:
+    return images / 255
+
+
+def crop_and_flip(images: torch.Tensor, padding: int = 4) -> torch.Tensor:
+    """Shifts each image of a batch by up to `padding` pixels, filling with zeros, and mirrors half of them."""
+    count, _, height, width = images.shape
+    device = images.device
+    top, left = torch.randint(2 * padding + 1, (2, count, 1), device=device)
+    rows = top + torch.arange(height, device=device)
+    columns = left + torch.arange(width, device=device)
+    columns = torch.where(torch.rand(count, 1, device=device) < 0.5, columns.flip(1), columns)
+    padded = F.pad(images, (padding,) * 4).permute(0, 2, 3, 1)
+    each = torch.arange(count, device=device)[:, None, None]
+    return padded[each, rows[:, :, None], columns[:, None, :]].permute(0, 3, 1, 2).contiguous()

@@ -1,0 +1,42 @@
+"""The reference LeNet: 129,068 parameters on Fashion-MNIST."""
+
+import torch.nn.functional as F
+from torch import nn
+
+from raydp.workloads.images import crop_and_flip, load_images, synthetic_images, to_unit_range
+from raydp.workloads.workload import Workload
+
+
+def lenet_model(shape: tuple[int, int, int] = (1, 28, 28), classes: int = 10) -> nn.Module:
+    channels, height, width = shape
+    pooled = [((side - 2) // 2 - 4) // 2 for side in (height, width)]
+    model = nn.Sequential(
+        nn.Conv2d(channels, 20, 3),
+        nn.ReLU(inplace=True),
+        nn.AvgPool2d(2),
+        nn.Conv2d(20, 50, 5),
+        nn.ReLU(inplace=True),
+        nn.AvgPool2d(2),
+        nn.Flatten(),
+        nn.Linear(50 * pooled[0] * pooled[1], 128),
+        nn.ReLU(inplace=True),
+        nn.Linear(128, classes),
+    )
+    for name, parameter in model.named_parameters():
+        if name.endswith("weight"):
+            nn.init.normal_(parameter, std=0.01)
+        else:
+            nn.init.zeros_(parameter)
+    return model
+
+
+def lenet(data: str = "fashion-mnist", augment: bool = False) -> Workload:
+    images = synthetic_images((1, 28, 28), 10, 60_000) if data == "synthetic" else load_images(data, 28)
+    return Workload(
+        model=lambda: lenet_model(images.shape, images.classes),
+        train=images.train,
+        test=images.test,
+        loss=F.cross_entropy,
+        augment=crop_and_flip if augment else None,
+        transform=to_unit_range,
+    )

@@ -1,0 +1,54 @@
+"""torchvision's ResNets: 18 layers for small images, and 50 for ImageNet's."""
+
+from collections.abc import Callable
+
+import torch.nn.functional as F
+import torchvision
+from torch import nn
+
+from raydp.workloads.images import Images, crop_and_flip, load_images, synthetic_images, to_unit_range
+from raydp.workloads.workload import Workload
+
+
+def resnet18_model(channels: int = 1, classes: int = 10, dropout: float = 0.0) -> nn.Module:
+    """With a 3×3 stride-1 stem and no max-pool, as the usual stem leaves 7×7 of a small image."""
+    model: nn.Module = torchvision.models.resnet18(num_classes=classes)
+    model.conv1 = _stem(channels, size=3, stride=1)
+    model.maxpool = nn.Identity()
+    if dropout:
+        model.avgpool = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Dropout(dropout))
+    return model
+
+
+def resnet50_model(channels: int = 3, classes: int = 1000) -> nn.Module:
+    model: nn.Module = torchvision.models.resnet50(num_classes=classes)
+    if channels != 3:
+        model.conv1 = _stem(channels, size=7, stride=2)
+    return model
+
+
+def _stem(channels: int, size: int, stride: int) -> nn.Module:
+    stem = nn.Conv2d(channels, 64, size, stride, padding=size // 2, bias=False)
+    nn.init.kaiming_normal_(stem.weight, mode="fan_out", nonlinearity="relu")
+    return stem
+
+
+def resnet18(data: str = "fashion-mnist", augment: bool = False, dropout: float = 0.0) -> Workload:
+    images = synthetic_images((1, 28, 28), 10, 60_000) if data == "synthetic" else load_images(data, 32)
+    return _classifier(lambda: resnet18_model(images.shape[0], images.classes, dropout), images, augment)
+
+
+def resnet50(data: str = "synthetic", augment: bool = False) -> Workload:
+    images = synthetic_images((3, 224, 224), 1000, 1_281_167) if data == "synthetic" else load_images(data, 224)
+    return _classifier(lambda: resnet50_model(images.shape[0], images.classes), images, augment)
+
+
+def _classifier(model: Callable[[], nn.Module], images: Images, augment: bool) -> Workload:
+    return Workload(
+        model=model,
+        train=images.train,
+        test=images.test,
+        loss=F.cross_entropy,
+        augment=crop_and_flip if augment else None,
+        transform=to_unit_range,
+    )

@@ -1,0 +1,185 @@
+"""Finds a workload's code and takes a snapshot of it, without running it or importing torch."""
+
+import ast
+import hashlib
+import importlib.util
+import sys
+import tokenize
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from raydp.errors import InputError, did_you_mean
+
+BUILT_IN = {"lenet": "lenet:lenet", "resnet18": "resnet:resnet18", "resnet50": "resnet:resnet50"}
+DEFAULT_DATA = {"lenet": "fashion-mnist", "resnet18": "fashion-mnist", "resnet50": "synthetic"}
+BUILT_IN_DATA = ("fashion-mnist", "mnist", "cifar10", "synthetic")
+MAX_SHIPPED_BYTES = 32 * 2**20
+
+
+@dataclass(frozen=True)
+class SourceFile:
+    path: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Source:
+    """Which function makes the workload, with the user's modules that travel to the replicas."""
+
+    module: str
+    function: str
+    digest: str  # changes when the code does
+    folder: str | None = None
+    files: dict[str, SourceFile] = field(default_factory=dict, compare=False)  # by module name
+    required: frozenset[str] = frozenset()
+    accepted: frozenset[str] | None = None  # None where the signature cannot be read, or takes any name
+
+    def argument_fault(self, names: Iterable[str]) -> tuple[str, str] | None:
+        """The setting that does not fit the function's signature, and why."""
+        given = set(names)
+        for name in sorted(given - self.accepted) if self.accepted is not None else ():
+            if name == "data":
+                return "data", f"{self.function}() has no `data` argument to receive it."
+            advice = did_you_mean(name, (self.accepted or frozenset()) - {"data"})
+            return f"args.{name}", f"{self.function}() has no such argument. {advice}"
+        for name in sorted(self.required - given):
+            return "args", f"{self.function}() needs {name}. Set {'data' if name == 'data' else f'args.{name}'}."
+        return None
+
+
+def find_source(workload: str, folder: Path) -> Source:
+    """`workload` is a built-in name, `file.py:function` relative to `folder`, or `package.module:function`."""
+    if workload in BUILT_IN:
+        module, function = BUILT_IN[workload].split(":")
+        here = Path(__file__).parent
+        texts = [_read(here / f"{name}.py").text for name in (module, "images")]
+        return _described(f"{__package__}.{module}", function, texts[0], _digest(texts))
+    location, colon, function = workload.rpartition(":")
+    if not colon or not function.isidentifier():
+        if workload.endswith(".py"):
+            raise InputError(f"name the function too, as in {workload}:build.")
+        advice = did_you_mean(workload, BUILT_IN)
+        raise InputError(f"{workload!r} is neither built in nor of the form my_model.py:build. {advice}")
+    if location.endswith(".py"):
+        path = (folder / Path(location).expanduser()).resolve()
+        if not path.is_file():
+            raise InputError(f"{path} does not exist. The path starts from the job file's folder.")
+        return _shipped(path, function)
+    if not all(part.isidentifier() for part in location.split(".")):
+        raise InputError(f"{location!r} is neither a .py file nor the name of a module.")
+    for root in (folder, Path.cwd()):
+        if files := _closure(root, [location]):
+            return _snapshot(location, function, root, files)
+    return _installed(location, function)
+
+
+def _shipped(path: Path, function: str) -> Source:
+    root, module = path.parent, path.stem
+    while (root / "__init__.py").is_file() and root.name.isidentifier():  # so that relative imports work
+        root, module = root.parent, f"{root.name}.{module}"
+    if module in sys.stdlib_module_names or not all(part.isidentifier() for part in module.split(".")):
+        module = "raydp_workload"
+    main = _read(path)
+    imports = list(_imports(main))
+    files = _closure(path.parent, imports) | _closure(root, [module, *imports]) | {module: main}
+    return _snapshot(module, function, path.parent, files)
+
+
+def _snapshot(module: str, function: str, folder: Path, files: dict[str, SourceFile]) -> Source:
+    if module not in files:
+        raise InputError(f"there is no module {module} in {folder}.")
+    digest = _digest(f"{name}\n{files[name].text}" for name in sorted(files))
+    return _described(module, function, files[module].text, digest, str(folder), files)
+
+
+def _installed(module: str, function: str) -> Source:
+    spec = importlib.util.find_spec(module.partition(".")[0])
+    if spec is None:
+        raise InputError(f"the module {module} is neither installed nor beside the job file.")
+    paths = [path for root in spec.submodule_search_locations or () for path in sorted(Path(root).rglob("*.py"))]
+    paths = paths or [Path(spec.origin or "")]
+    return Source(module, function, _digest(repr(path.read_bytes()) for path in paths if path.is_file()))
+
+
+def _closure(root: Path, imports: Iterable[str]) -> dict[str, SourceFile]:
+    """The modules under `root` that `imports` lead to. A package is taken whole."""
+    files: dict[str, SourceFile] = {}
+    waiting, seen, size = list(imports), set(sys.stdlib_module_names) | {"raydp"}, 0
+    while waiting:
+        top = waiting.pop().partition(".")[0]
+        if top in seen:
+            continue
+        seen.add(top)
+        for path in _module_paths(root, top):
+            parts = path.relative_to(root).with_suffix("").parts
+            file = files[".".join(parts[:-1] if parts[-1] == "__init__" else parts)] = _read(path)
+            waiting += _imports(file, strict=path.parent == root)
+            if (size := size + len(file.text)) > MAX_SHIPPED_BYTES:
+                raise InputError(f"imports over {MAX_SHIPPED_BYTES >> 20} MiB of code. Install {top} on the nodes.")
+    return files
+
+
+def _module_paths(root: Path, name: str) -> list[Path]:
+    is_package = (root / name / "__init__.py").is_file()
+    if not is_package and (root / f"{name}.py").is_file():
+        return [root / f"{name}.py"]
+    if not is_package and (root / name).is_dir():
+        installed = importlib.util.find_spec(name) if name not in sys.modules else None
+        if installed and installed.origin:  # Python prefers it to a folder that has no __init__.py
+            return []
+    paths = sorted((root / name).rglob("*.py"))
+    return [path for path in paths if all(part.isidentifier() for part in path.relative_to(root).parts[:-1])]
+
+
+def _read(path: Path) -> SourceFile:
+    try:
+        with tokenize.open(path) as file:
+            return SourceFile(str(path), file.read())
+    except (OSError, SyntaxError, UnicodeDecodeError) as error:
+        raise InputError(f"{path} cannot be read: {error}.") from None
+
+
+def _imports(file: SourceFile, strict: bool = True) -> Iterator[str]:
+    try:
+        tree = ast.parse(file.text, file.path)
+    except SyntaxError as error:
+        if strict:
+            raise InputError(f"{file.path}:{error.lineno}: {error.msg}\n    {(error.text or '').strip()}") from None
+        return
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            yield node.module
+
+
+def _described(
+    module: str,
+    function: str,
+    text: str,
+    digest: str,
+    folder: str | None = None,
+    files: dict[str, SourceFile] | None = None,
+) -> Source:
+    """Adds what the function's `def` says about its arguments, so that a wrong one is caught early."""
+    functions = {node.name: node for node in ast.parse(text).body if isinstance(node, ast.FunctionDef)}
+    definition = functions.get(function)
+    if definition is None and function not in text and "import *" not in text:
+        raise InputError(f"{module} has no function {function}. {did_you_mean(function, functions)}")
+    if definition is None or definition.decorator_list:
+        return Source(module, function, digest, folder, files or {})
+    signature = definition.args
+    positional = [argument.arg for argument in signature.args]
+    keywords = dict(zip((argument.arg for argument in signature.kwonlyargs), signature.kw_defaults, strict=True))
+    required = positional[: len(positional) - len(signature.defaults)]
+    required += [name for name, default in keywords.items() if default is None]
+    accepted = None if signature.kwarg else frozenset([*positional, *keywords])
+    return Source(module, function, digest, folder, files or {}, frozenset(required), accepted)
+
+
+def _digest(texts: Iterable[str]) -> str:
+    digest = hashlib.sha256()
+    for text in texts:
+        digest.update(text.encode())
+    return digest.hexdigest()[:16]

@@ -1,0 +1,68 @@
+"""The one description of a model, its data and its loss, for users' workloads and built-in ones alike."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, IterableDataset
+
+from raydp.errors import InputError
+
+Measure = Callable[[Any, Any], torch.Tensor | tuple[torch.Tensor, torch.Tensor | float]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    """A model, its data and its loss.
+
+    model: makes a fresh `nn.Module`, which is called as `model(input)`.
+    train, test, validation: map-style data sets of `(input, target)`; either may be nested tuples or dicts.
+    loss: `loss(output, target)` gives the batch's mean, one value per sample, or `(sum, weight)`.
+    score: used in place of accuracy, in the same forms as `loss`; `higher_is_better` says which way.
+    collate: turns a list of samples into `(input, target)`.
+    augment: changes a batch of inputs on the device, in training only.
+    transform: changes a batch of inputs on the device, after `augment`, in training and evaluation.
+    optimizer: `optimizer(model, lr)` makes the optimizer, in place of the job's.
+    """
+
+    model: Callable[[], nn.Module]
+    train: Any
+    test: Any
+    loss: Measure
+    validation: Any = None
+    score: Measure | None = None
+    higher_is_better: bool = True
+    collate: Callable[[list[Any]], tuple[Any, Any]] | None = None
+    augment: Callable[[Any], Any] | None = None
+    transform: Callable[[Any], Any] | None = None
+    optimizer: Callable[[nn.Module, float], torch.optim.Optimizer] | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.model, nn.Module) or not callable(self.model):
+            raise InputError("Workload: model must make a fresh module for each trial: model=lambda: Net().")
+        if isinstance(self.loss, type):
+            raise InputError(f"Workload: loss is a class. Pass an instance: loss={self.loss.__name__}().")
+        for name in ("loss", "score", "collate", "augment", "transform", "optimizer"):
+            member = getattr(self, name)
+            if not callable(member) and (member is not None or name == "loss"):
+                raise InputError(f"Workload: {name} must be a function, not {type(member).__name__}.")
+        if not self.higher_is_better and self.score is None:
+            raise InputError("Workload: higher_is_better describes score, and there is no score.")
+        for name in ("train", "test", "validation"):
+            if (dataset := getattr(self, name)) is not None or name != "validation":
+                _check_dataset(name, dataset)
+
+
+def _check_dataset(name: str, dataset: Any) -> None:
+    if isinstance(dataset, DataLoader):
+        raise InputError(f"Workload: {name} is a DataLoader. Pass its .dataset: raydp makes the batches.")
+    indexable = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+    if not indexable or isinstance(dataset, IterableDataset | torch.Tensor | Mapping | str):
+        raise InputError(
+            f"Workload: {name} must be a map-style data set of (input, target), such as "
+            f"TensorDataset(inputs, targets), not {type(dataset).__name__}."
+        )
+    if len(dataset) == 0:
+        raise InputError(f"Workload: {name} has no samples.")
