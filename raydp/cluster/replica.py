@@ -37,18 +37,18 @@ class Replica:
             tpu.join_mesh(*kind.mesh)
         self.device = open_device(kind.accelerator, kind.threads, _own_gpu() if kind.accelerator == "cuda" else 0)
         self._stop_requested = stop_requested
-        self._store = StoreServer(self._address)
+        self._store = StoreServer(self._address, _session_folder())
         self._group: tuple[str, Collective] | None = None
         self._task: tuple[object, Task, float] | None = None
         torch.optim.SGD([torch.zeros(1)])  # the first optimizer imports torch's compiler, which takes seconds
         gc.collect()
         gc.freeze()  # or each full collection walks all of torch, in the middle of a timed step
 
-    def introduce(self) -> Iterator[tuple[Seat, int]]:
+    def introduce(self) -> Iterator[tuple[Seat, str | tuple[str, int]]]:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         node_id = ray.get_runtime_context().get_node_id()
         seat = Seat(socket.gethostname(), self._address, node_id, self.device.name, self.device.threads, cores)
-        yield seat, self._store.port
+        yield seat, self._store.location
 
     def load(self, assignment: Assignment) -> Iterator[float]:
         """Yields how long loading took, also when that was in an earlier trial."""
@@ -112,6 +112,11 @@ def raised(error: BaseException) -> Raised:
 def interface_of(address: str) -> str | None:
     interfaces = psutil.net_if_addrs().items()
     return next((str(name) for name, entries in interfaces if any(each.address == address for each in entries)), None)
+
+
+def _session_folder() -> str:
+    context = ray.get_runtime_context()
+    return f"{context.get_temp_dir()}/{context.get_session_name()}"
 
 
 def _own_gpu() -> int:

@@ -1,6 +1,5 @@
 """The replicas of one trial: calls to all of them at once, and whose fault it is when one fails."""
 
-import dataclasses
 import threading
 import time
 import uuid
@@ -45,7 +44,7 @@ class Member:
     node: Node
     kind: Kind
     seat: Seat | None = None
-    store_port: int = 0
+    store: str | tuple[str, int] = ""
     versions: dict[str, str] = field(default_factory=dict)
     group: tuple[object, str] | None = None  # who was in its last group, and that group's name
     usable: bool = True
@@ -73,8 +72,8 @@ class Team:
 
     def introduce(self) -> None:
         if not all(member.seat for member in self.members):
-            for member, (seat, port) in zip(self.members, self.call("introduce"), strict=True):
-                member.seat, member.store_port = seat, port
+            for member, (seat, store) in zip(self.members, self.call("introduce"), strict=True):
+                member.seat, member.store = seat, store
 
     def load(self, assignment: Assignment) -> None:
         """Loading may take long, but no replica may take `timeout` longer than the first to finish."""
@@ -96,12 +95,11 @@ class Team:
                 name = last[1]
             for member in self.members:
                 member.group = identity, name
-        first = self.seats[0].address
         # The driver's timer fires first, as only it can tell which rank hangs. The collective's is a backstop.
         backstop = self.timeout + 30
-        meeting = Meeting(name, collective, 0, len(self.members), first, first, self.members[0].store_port, backstop)
         meetings = [
-            dataclasses.replace(meeting, rank=rank, own_address=seat.address) for rank, seat in enumerate(self.seats)
+            Meeting(name, collective, rank, len(self.members), seat.address, self.members[0].store, backstop)
+            for rank, seat in enumerate(self.seats)
         ]
         for _, event in self._events(method, [(each, *arguments) for each in meetings], self.timeout):
             yield event

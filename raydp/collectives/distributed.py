@@ -1,5 +1,6 @@
 """Gloo and NCCL, as torch.distributed process groups of our own, apart from its global default group."""
 
+import ipaddress
 import socket
 from collections.abc import Callable
 from typing import Any
@@ -12,19 +13,29 @@ from raydp.collectives.protocol import Collective, CollectiveError, Wait
 
 
 class StoreServer:
-    """Where a group's ranks find each other. It listens on one address, not on all as torch would."""
+    """Where the ranks of a group that this process leads find each other.
 
-    def __init__(self, address: str) -> None:
+    On loopback that is a folder, as torch's TCP store asks DNS for the name of every address it meets.
+    Elsewhere the store listens on one address, not on all as torch would.
+    """
+
+    def __init__(self, address: str, folder: str) -> None:
+        if ipaddress.ip_address(address).is_loopback:
+            self.location: str | tuple[str, int] = folder
+            return
         listener = socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
-        self.port: int = listener.getsockname()[1]
-        self._store = dist.TCPStore(
-            address, self.port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+        self.location = address, listener.getsockname()[1]
+        self._server = dist.TCPStore(
+            *self.location, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
         )
 
 
 def _store(meeting: Meeting, purpose: str) -> dist.Store:
-    client = dist.TCPStore(meeting.store_address, meeting.store_port, timeout=meeting.timeout)
-    return dist.PrefixStore(f"{meeting.name}/{purpose}", client)
+    if isinstance(meeting.store, str):
+        store = dist.FileStore(f"{meeting.store}/raydp-{meeting.name}-{purpose}", meeting.size)
+        store.set_timeout(meeting.timeout)
+        return store
+    return dist.PrefixStore(f"{meeting.name}/{purpose}", dist.TCPStore(*meeting.store, timeout=meeting.timeout))
 
 
 def _blaming_peers(call: Callable[[], Any]) -> Any:

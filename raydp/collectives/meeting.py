@@ -13,8 +13,7 @@ class Meeting:
     rank: int
     size: int
     own_address: str
-    store_address: str
-    store_port: int
+    store: str | tuple[str, int]  # a folder, or an address and a port
     timeout_seconds: float
 
     @property

@@ -112,7 +112,7 @@ class Display:
             self._bars.remove_task(running.bar)
 
     def _time_left(self) -> str:
-        """A waiting trial is taken to last as long as those with its device count did, or else like the running ones."""
+        """A waiting trial is taken to last as long as others with its device count, or else the running ones."""
         paces = [(running, pace) for running in self._running.values() if (pace := running.pace())]
         typical = statistics.fmean(pace for _, pace in paces)
         seconds = sum(pace * (1 - running.step / running.started.total_steps) for running, pace in paces)

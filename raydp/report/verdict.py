@@ -11,7 +11,7 @@ _CAUSES: dict[Cause, str] = {
     "batch_norm": "BatchNorm normalises each replica's share of the batch by itself.",
     "randomness": "Randomness (dropout or augmentation) is drawn for each replica's share.",
     "mixed_samples": "The model's output for one sample depends on the other samples of its batch.",
-    "loss": "The loss is not a mean over samples. If it is a sum, a token mean or has class weights, return (sum, weight).",
+    "loss": "The loss is not a mean over samples. For a sum, a token mean or class weights, return (sum, weight).",
     "unseeded": "Randomness comes from a generator that raydp does not seed. Draw from torch, numpy.random or random.",
     "state": "The model keeps state in a buffer that each replica updates from its own share.",
 }

@@ -25,6 +25,7 @@ class Device:
 
     target = torch.device("cpu")
     data_target = torch.device("cpu")  # where batches are gathered and transformed
+    is_host = True  # reading a result costs nothing
     bucket_bytes = 4 * 2**20
     fused_optimizers = False
     lazy = False  # operations are traced and run later, so a step has no parts to time
@@ -91,6 +92,7 @@ class Device:
 
 
 class Cuda(Device):
+    is_host = False
     bucket_bytes = 25 * 2**20
     fused_optimizers = True
     tunes_per_shape = True
@@ -150,6 +152,7 @@ class Cuda(Device):
 class Xla(Device):
     """Batches are made on the host, so that every step is the same graph."""
 
+    is_host = False
     bucket_bytes = 2**62
     lazy = True
     tunes_per_shape = True

@@ -71,7 +71,7 @@ class Gradients:
         wide = any(parameter.dtype == torch.float64 for parameter in self.parameters)
         self._dtype = torch.float64 if wide else torch.float32
         # On a CPU the flags ride in the last bucket. Elsewhere, reading them there would stall the device.
-        self._flags_in_bucket = device.target.type == "cpu"
+        self._flags_in_bucket = device.is_host
         self._buckets = self._make_buckets() if collective.size > 1 else []
         self._bucket_of = {id(each): bucket for bucket in self._buckets[:-1] for each in bucket.parameters}
         self._hooks = [

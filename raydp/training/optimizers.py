@@ -38,7 +38,7 @@ def make_optimizer(model: nn.Module, task: Task, settings: Settings) -> torch.op
 
 
 def rate_factor(settings: Settings, step: int, steps_per_epoch: int) -> float:
-    """The learning rate at `step`, as a part of its peak. `max_steps` cuts a schedule short, and does not squeeze it."""
+    """The learning rate at `step`, as a part of its peak. `max_steps` cuts a schedule, and does not squeeze it."""
     total = settings.epochs * steps_per_epoch
     warmup = round(settings.warmup_epochs * steps_per_epoch)
     if step < warmup:

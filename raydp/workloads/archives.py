@@ -6,6 +6,7 @@ import http.client
 import io
 import json
 import pickle
+import sys
 import tarfile
 import urllib.request
 import zlib
@@ -22,6 +23,7 @@ from raydp.errors import InputError
 from raydp.home import home, write_atomically
 
 CACHE_FORMAT = 1
+PREFIXES = ("/usr", sys.prefix)  # `make` unpacks Debian's package into the environment, which needs no root
 Arrays = tuple[NDArray[Any], ...]  # training images and labels, then test images and labels
 _ARRAY_FILES = ("train-images.npy", "train-labels.npy", "test-images.npy", "test-labels.npy")
 _UNREADABLE = (OSError, EOFError, zlib.error, tarfile.TarError, http.client.HTTPException)
@@ -34,7 +36,7 @@ class Archive:
     decode: Callable[[list[bytes]], Arrays]
     url: str
     downloads: tuple[str, ...]
-    system_folder: Path | None = None
+    packaged: bool = False  # by Debian
 
 
 def _decode_idx(files: list[bytes]) -> Arrays:
@@ -50,10 +52,10 @@ def _decode_cifar(files: list[bytes]) -> Arrays:
     return np.concatenate(images[:-1]), np.concatenate(labels[:-1]), images[-1], labels[-1]
 
 
-def _idx_archive(name: str, url: str, checksums: tuple[str, ...], system_folder: Path | None = None) -> Archive:
+def _idx_archive(name: str, url: str, checksums: tuple[str, ...], packaged: bool = False) -> Archive:
     files = [f"{split}-{kind}-ubyte" for split in ("train", "t10k") for kind in ("images-idx3", "labels-idx1")]
     downloads = tuple(f"{file}.gz" for file in files)
-    return Archive(name, dict(zip(files, checksums, strict=True)), _decode_idx, url, downloads, system_folder)
+    return Archive(name, dict(zip(files, checksums, strict=True)), _decode_idx, url, downloads, packaged)
 
 
 FASHION_MNIST = _idx_archive(
@@ -65,7 +67,7 @@ FASHION_MNIST = _idx_archive(
         "8181f5470baa50b63fa0f6fddb340f0a",
         "15d484375f8d13e6eb1aabb0c3f46965",
     ),
-    Path("/usr/share/datasets/fashion-mnist"),
+    packaged=True,
 )
 MNIST = _idx_archive(
     "mnist",
@@ -124,12 +126,13 @@ def recognise(folder: Path) -> Archive | None:
 
 
 def _fetch(archive: Archive) -> list[bytes]:
-    if archive.system_folder and any(_paths(archive, archive.system_folder)):
-        return _checked(archive, _folder_files(archive, archive.system_folder), str(archive.system_folder))
+    for prefix in PREFIXES if archive.packaged else ():
+        if any(_paths(archive, folder := Path(prefix, "share/datasets", archive.name))):
+            return _checked(archive, _folder_files(archive, folder), str(folder))
     try:
         return _checked(archive, _downloaded_files(archive), archive.url)
     except InputError as error:
-        package = " install Debian's dataset-fashion-mnist, or" if archive.system_folder else ""
+        package = " install Debian's dataset-fashion-mnist, or" if archive.packaged else ""
         raise InputError(
             f"{error} {archive.name} is not on this node and could not be downloaded:{package} "
             f"put {', '.join(archive.downloads)} in a folder and set data to it."
