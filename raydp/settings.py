@@ -75,7 +75,7 @@ class Settings:
     def labels(self, axes: Iterable[str]) -> dict[str, str]:
         """What tells this trial from the others of its sweep, as short text."""
         values = vars(self) | self.params()
-        chosen = {"devices": self.devices, "batch": self.global_batch, "lr": self.lr}
+        chosen: dict[str, Any] = {"devices": self.devices, "batch": self.global_batch, "lr": self.lr}
         chosen |= {axis: values.get(axis) for axis in axes if axis not in ("batch_size", *chosen)}
         texts = {name: value if isinstance(value, str) else json.dumps(value) for name, value in chosen.items()}
         return {name: text if len(text) <= 60 else text[:59] + "…" for name, text in texts.items()}

@@ -53,7 +53,7 @@ def scaling(records: Sequence[TrialRecord]) -> dict[str, Scaling]:
             settings = record.trial.settings
             conditions = family(settings), record.hardware, record.seats[0].threads, record.versions.get("torch")
             families[conditions][settings.devices, "contended" in record.caveats].append(record)
-    results = {}
+    results: dict[str, Scaling] = {}
     for groups in families.values():
         fewest = min((devices for devices, contended in groups if not contended), default=None)
         if fewest is None or (fewest > 1 and len(groups) == 1):

@@ -5,10 +5,11 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import ray
 from ray._private.state import available_resources_per_node
-from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
+from ray.util.placement_group import placement_group, remove_placement_group
 
 from raydp.cluster.connection import connect
 from raydp.cluster.inventory import Growth, Inventory, find_growth, live_nodes
@@ -113,7 +114,7 @@ class Pool:
             if demand:
                 remove_placement_group(demand)
 
-    def _ask_for(self, need: Need) -> PlacementGroup:
+    def _ask_for(self, need: Need) -> Any:
         """A pending placement group is how an autoscaler learns of demand. Unlike a request, it ends with the job."""
         for member in list(self._idle):
             self._release(member)

@@ -6,7 +6,7 @@ import uuid
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import ray
 from ray.util.placement_group import PlacementGroup
@@ -124,7 +124,7 @@ class Team:
                 ready, _ = ray.wait(list(running), timeout=POLL_SECONDS)
                 if not ready and not failures and time.monotonic() - heard_at > self._patience:
                     raise self._hang(sorted(running.values()), self._patience)
-                for stream in ready:
+                for stream in cast(list[Any], ready):
                     rank = running[stream]
                     try:
                         event = ray.get(next(stream))

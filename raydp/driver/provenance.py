@@ -4,12 +4,9 @@ import json
 import subprocess
 from importlib import metadata
 
-import yaml
-
 from raydp.cluster.actor import versions
 from raydp.cluster.inventory import Inventory
 from raydp.driver.plan import Plan
-from raydp.secrets import redacted
 
 
 def provenance_tags(plan: Plan) -> dict[str, str]:
@@ -34,7 +31,7 @@ def sweep_files(plan: Plan, inventory: Inventory) -> dict[str, bytes]:
         for node in inventory.live
     ]
     return {
-        "job.yaml": yaml.safe_dump(redacted(plan.job.resolved()), sort_keys=False, allow_unicode=True).encode(),
+        "job.yaml": plan.job.resolved_yaml().encode(),
         "hardware.json": json.dumps({"nodes": nodes}, indent=1).encode(),
     }
 

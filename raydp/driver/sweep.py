@@ -106,6 +106,6 @@ def _try_loading(trials: Sequence[Fitted], pool: Pool, display: Display) -> None
 
 
 def _loads_like(one: Fitted, other: Fitted, anywhere: bool = False) -> bool:
-    names = ("args", "data", "train_samples", "test_samples", "accelerator", "env")
+    names: tuple[str, ...] = ("args", "data", "train_samples", "test_samples", "accelerator", "env")
     names += () if anywhere else ("cpus_per_device", "devices_per_node")
     return all(getattr(one.assignment.settings, name) == getattr(other.assignment.settings, name) for name in names)

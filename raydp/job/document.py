@@ -70,6 +70,18 @@ def read_document(path: Path) -> Document:
     return Document(content, {(): str(path)} | {key: f"{path}:{line}" for key, line in lines.items()})
 
 
+def write_document(content: dict[str, Any]) -> str:
+    """YAML that reads back the same here, and under YAML 1.1."""
+
+    class Writer(yaml.SafeDumper):
+        pass
+
+    Writer.add_implicit_resolver(
+        "tag:yaml.org,2002:float", re.compile(f"{_FLOAT.pattern}$"), None
+    )  # so '1e3' is quoted
+    return yaml.dump(content, Dumper=Writer, sort_keys=False, allow_unicode=True)
+
+
 def parse(text: str, origin: str, key: Key = ()) -> tuple[Any, dict[Key, int]]:
     """The value that `text` holds, and the line of each key in it."""
     builder = _Builder(origin)
@@ -94,7 +106,8 @@ def _check_depth(text: str, origin: str) -> None:
     for event in yaml.parse(text, _Parser):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
         if depth > MAX_DEPTH:
-            raise InputError(f"{origin}:{event.start_mark.line + 1}: nested more than {MAX_DEPTH} deep.")
+            line = event.start_mark.line + 1 if event.start_mark else 1
+            raise InputError(f"{origin}:{line}: nested more than {MAX_DEPTH} deep.")
 
 
 class _Builder:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from raydp.errors import InputError
-from raydp.job.document import Document, Key, read_document
+from raydp.job.document import Document, Key, read_document, write_document
 from raydp.job.overrides import overridden
 from raydp.job.schema import TRIAL_KEYS, Fault, checked, checked_axis, conflicts
 from raydp.secrets import redacted
@@ -104,6 +104,9 @@ class JobSpec:
         fixed = {key: value for key, value in vars(Settings()).items() if value is not None} | self._keys
         fixed = {key: value for key, value in fixed.items() if key not in self.axes or key in ("args", "env")}
         return dict(redacted({"name": self.name, "workload": self.workload} | fixed | {"sweep": self.axes}))
+
+    def resolved_yaml(self) -> str:
+        return write_document(self.resolved())
 
     def shown_overrides(self) -> list[str]:
         pairs = (override.partition("=")[::2] for override in self._overrides)

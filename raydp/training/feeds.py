@@ -72,7 +72,7 @@ def _pair(batch: Any) -> Batch:
 
 
 class _Indexed:
-    note = None
+    note: str | None = None
 
     def __init__(self, tensors: Batch, indices: torch.Tensor | None, device: Device) -> None:
         leaves = tree_leaves(tensors)
@@ -128,7 +128,7 @@ class _Requests:
         yield from self.current
 
 
-def _unchanged(batch: Batch) -> Batch:
+def _unchanged(batch: Any) -> Any:
     return batch
 
 

@@ -112,7 +112,7 @@ class _Losses:
     def restore(self, checkpoint: bytes) -> int:
         state = torch.load(io.BytesIO(checkpoint), weights_only=True)
         self._trainer.load_state(state)
-        self._next_step, self._first_loss = state["step"], state["first_loss"]
+        self._next_step, self._first_loss = int(state["step"]), state["first_loss"]
         return self._next_step
 
 

@@ -1,0 +1,175 @@
+import json
+import os
+import re
+import shutil
+import socket
+import subprocess
+import sys
+import urllib.request
+import uuid
+
+import psutil
+import pytest
+
+from tests.helpers import ROOT, TOY, cli, command, history, until
+
+
+def test_help_and_bad_jobs_import_nothing_heavy():
+    script = (
+        "import sys, raydp.cli\n"
+        "for words in (['--help'], ['sweep', 'lenet', 'lr=fast'], ['sweep', 'lenet', '--dry-run']):\n"
+        "    raydp.cli.app(words, standalone_mode=False)\n"
+        "assert not {'torch', 'ray', 'mlflow', 'numpy'} & sys.modules.keys()"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
+
+
+def test_bad_input_exits_2_and_starts_nothing(tmp_path):
+    done = cli("sweep", "lenet", "epoch=3", "--json", RAYDP_HOME=tmp_path / "home")
+    assert (done.returncode, done.stdout) == (2, "") and "Did you mean epochs?" in done.stderr
+    assert "Traceback" not in done.stderr and not (tmp_path / "home").exists()
+
+
+def test_dry_run():
+    trials = json.loads(cli("sweep", "lenet", "--dry-run", "--json").stdout)["trials"]
+    assert len(trials) == 8 and trials[1]["needs"] == "2 GPUs or 2 CPU cores"
+
+
+def marked_processes(mark):
+    return [each for each in psutil.process_iter(["environ"]) if (each.info["environ"] or {}).get("TEST_MARK") == mark]
+
+
+def test_a_private_ray_from_start_to_end(tmp_path):
+    """Also with OMP_NUM_THREADS set, a workload that prints, and a trial that diverges."""
+    (tmp_path / "loud.py").write_text("from tests.models.toy import build\nprint('from a replica')\n")
+    (tmp_path / "job.yaml").write_text("workload: loud.py:build\nbatch_size: 16\nsweep: {lr: [0.1, 1e30]}\n")
+    mark, trace = uuid.uuid4().hex, tmp_path / "home.trace"
+    tracer = (
+        ["strace", "-f", "--seccomp-bpf", "-qq", "-e", "trace=connect", "-o", trace] if shutil.which("strace") else []
+    )
+    environment = {
+        name: value for name, value in os.environ.items() if not re.match("RAY_(USAGE|ENABLE)|MLFLOW|DO_NOT|GLOO", name)
+    }
+    environment |= {
+        "TEST_MARK": mark,
+        "OMP_NUM_THREADS": "8",
+        "RAYDP_HOME": str(tmp_path / "home"),
+        "HOME": str(tmp_path / "user"),
+    }
+    (tmp_path / "user").mkdir()
+    words = command("sweep", "job.yaml", "devices=2", "share_devices=true", "accelerator=cpu", "--json")
+    done = subprocess.run([*tracer, *words], cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    result = json.loads(done.stdout, parse_constant=pytest.fail)
+    assert [trial["status"] for trial in result["trials"]] == ["finished", "diverged"]
+    assert "from a replica" in done.stderr and "sec/epoch" in done.stderr and "\x1b" not in done.stderr
+    assert all(json.loads(path.read_text())["started"]["threads"] == 1 for path in tmp_path.rglob("trial.json"))
+    assert {path.name for path in tmp_path.iterdir()} <= {"loud.py", "job.yaml", "home", "home.trace", "user"}
+    until(lambda: not marked_processes(mark), 10)
+    if tracer:
+        addresses = set(re.findall(r'(?:inet_addr\(|AF_INET6, )"([^"]+)"', trace.read_text()))
+        assert addresses and all(re.fullmatch(r"(::ffff:)?127\.0\.0\.1|::1", address) for address in addresses), (
+            addresses
+        )
+
+
+def test_every_trial_failing_exits_1(cluster):
+    done = cli(
+        "sweep",
+        "lenet",
+        f"workload={TOY}",
+        "devices=1",
+        "batch_size=16",
+        "args.fault=raise",
+        "--json",
+        RAY_ADDRESS=cluster,
+    )
+    result = json.loads(done.stdout)
+    assert (done.returncode, result["recommendation"]) == (1, None)
+    assert [trial["status"] for trial in result["trials"]] == ["failed"] * 2 and "No GPU was found" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("address", "message"), [("127.0.0.1:9", "no Ray cluster answers"), ("http://127.0.0.1:8265", "ray job submit")]
+)
+def test_a_wrong_address(address, message):
+    from raydp.cluster.connection import _check_reachable
+    from raydp.errors import InputError
+
+    with pytest.raises(InputError, match=message):
+        _check_reachable(address)
+
+
+@pytest.mark.slow
+def test_verify_exits_1_on_a_fault(cluster):
+    done = cli("verify", "lenet", f"workload={TOY}", "batch_size=16", "args.dropout=0.5", "--json", RAY_ADDRESS=cluster)
+    assert (done.returncode, json.loads(done.stdout)["equivalent"]) == (1, False) and "micro_batch=8" in done.stderr
+
+
+@pytest.mark.slow
+def test_ui_serves_the_store_on_loopback(sweep):
+    result = sweep()
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    server = psutil.Popen(command("ui", "--port", port), stderr=subprocess.DEVNULL)
+    try:
+
+        def listening():
+            family = [server, *server.children(recursive=True)]
+            return {each.laddr for process in family for each in process.net_connections() if each.status == "LISTEN"}
+
+        assert until(listening) == {("127.0.0.1", port)}
+        with urllib.request.urlopen(
+            f"http://127.0.0.1:{port}/api/2.0/mlflow/runs/get?run_id={result.sweep_id}"
+        ) as answer:
+            assert json.load(answer)["run"]["info"]["status"] == "FINISHED"
+    finally:
+        for process in [*server.children(recursive=True), server]:
+            process.kill()
+
+
+@pytest.mark.slow
+def test_the_wheel_sweeps_outside_the_checkout(tmp_path):
+    subprocess.run([sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", tmp_path, ROOT], check=True)
+    (wheel,) = tmp_path.glob("raydp_runner-*.whl")
+    subprocess.run(
+        [sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--target", tmp_path / "site", wheel],
+        check=True,
+    )
+    assert (tmp_path / "site/raydp/jobs/language_model.py").is_file()
+    done = cli(
+        "sweep",
+        "lenet",
+        "max_steps=4",
+        "test_samples=100",
+        "lr=0.1",
+        "--json",
+        cwd=tmp_path,
+        PYTHONPATH=tmp_path / "site",
+    )
+    assert [trial["status"] for trial in json.loads(done.stdout)["trials"]] == ["finished"] * 4
+
+
+@pytest.mark.slow
+def test_lenet_reaches_the_published_accuracy_on_one_and_two_replicas(sweep, client):
+    one, two = sweep(workload="lenet", batch_size=256, lr=0.2, epochs=5, sweep={"devices": [1, 2]}).trials
+    assert min(one.metrics["test_accuracy"], two.metrics["test_accuracy"]) >= 0.70
+    first, second = (list(history(client, trial.run_id).values())[:20] for trial in (one, two))
+    assert first == pytest.approx(second, abs=1e-5)
+
+
+@pytest.mark.slow
+def test_resnet18_learns(warm):
+    import raydp
+
+    (trial,) = raydp.sweep("resnet18-quick").trials
+    assert trial.params["devices"] == 2 and trial.metrics["test_accuracy"] > 0.70
+
+
+@pytest.mark.slow
+def test_resnet50_runs(warm):
+    import raydp
+
+    small = ["devices=2", "batch_per_device=2", "max_steps=3", "precision=fp32", "test_samples=4"]
+    result = raydp.sweep(raydp.Job.load("resnet50", *small))
+    assert result.trials[0].metrics["samples_per_sec"] > 0 and result.recommendation is None

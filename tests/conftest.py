@@ -1,0 +1,87 @@
+"""One Ray cluster, one pool of warm replicas and one store serve the whole run."""
+
+import contextlib
+import importlib.util
+import os
+from pathlib import Path
+
+import pytest
+
+from raydp.offline import stop_calls_home
+
+ROOT = Path(__file__).parents[1]
+
+stop_calls_home()
+for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI"):
+    os.environ.pop(name, None)
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+pytest.register_assert_rewrite("tests.training.contract")
+
+if importlib.util.find_spec("ray") is None:  # a GPU machine may have torch and pytest alone
+    collect_ignore = [path.name for path in Path(__file__).parent.iterdir() if path.name != "gpu"]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def home(tmp_path_factory):
+    path = tmp_path_factory.mktemp("home")
+    os.environ["RAYDP_HOME"] = str(path)
+    return path
+
+
+@pytest.fixture(scope="session")
+def cluster(home):
+    """The address of a Ray that claims 12 cores, so that 4 replicas fit whatever the machine."""
+    import ray
+
+    from raydp.cluster.connection import loopback_only
+
+    with loopback_only():
+        context = ray.init("local", num_cpus=12, num_gpus=0, _system_config={"enable_worker_prestart": False})
+        yield context.address_info["gcs_address"]
+        ray.shutdown()
+
+
+@pytest.fixture(scope="session")
+def pool(cluster):
+    from raydp.cluster.inventory import Growth, Inventory
+    from raydp.cluster.pool import Pool
+
+    class Lasting(Pool):
+        """Keeps its replicas when a sweep ends, which saves seconds of imports in each test."""
+
+        def close(self):
+            pass
+
+        def keep_only(self, needs):
+            pass
+
+    return Lasting(Inventory(Growth()), print)
+
+
+@pytest.fixture
+def warm(pool, monkeypatch):
+    """Makes commands in this process use the shared replicas."""
+    pool.cancelled.clear()
+    for module in ("sweep", "verify"):
+        opener = importlib.import_module(f"raydp.driver.{module}")
+        monkeypatch.setattr(opener, "open_pool", lambda *_: contextlib.nullcontext(pool))
+
+
+@pytest.fixture
+def sweep(warm, request):
+    """Sweeps `tests/models/toy.py`, or another workload, under the test's name."""
+    import raydp
+
+    def run(resume=False, **keys):
+        defaults = {"name": request.node.name, "workload": f"{ROOT}/tests/models/toy.py:build", "lr": 0.1}
+        batch = {} if {"batch_per_device", "batch_size"} & {*keys, *keys.get("sweep", ())} else {"batch_size": 16}
+        return raydp.sweep(raydp.Job(**defaults | batch | keys), resume=resume)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def client(home):
+    from raydp.tracking.store import Store
+
+    return Store().client

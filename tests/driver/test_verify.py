@@ -1,0 +1,54 @@
+import pytest
+
+from raydp.driver.plan import make_plan
+from raydp.driver.verify import run_verify
+from raydp.job.job import load_job
+from tests.helpers import ROOT, TOY
+
+FLAWED = f"workload={ROOT}/tests/models/flawed.py:build"
+
+
+def verify(job, *overrides):
+    return run_verify(make_plan(load_job(job, overrides), data_is_local=True), None, 2)
+
+
+def test_lenet_passes(warm):
+    (check,) = verify("lenet", "batch_size=33")
+    assert check.equivalent and (check.compared.precision, check.compared.steps) == ("fp64", 3)
+    assert {each.kind for each in check.compared.largest} == {"loss", "gradient", "parameter"}
+
+
+@pytest.mark.parametrize(
+    ("overrides", "cause", "cured"),
+    [
+        ([f"workload={TOY}", "args.batch_norm=true"], "batch_norm", True),
+        ([f"workload={TOY}", "args.dropout=0.5"], "randomness", True),
+        ([FLAWED, "args.flaw=loss"], "loss", True),
+        ([FLAWED, "args.flaw=mixed_samples"], "mixed_samples", True),
+        ([FLAWED, "args.flaw=unseeded"], "unseeded", False),
+        ([FLAWED, "args.flaw=state"], "state", False),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_fault_gets_its_cause_and_a_remedy_that_works(warm, overrides, cause, cured):
+    (check,) = verify("lenet", "batch_size=8", *overrides)
+    assert not check.equivalent and check.compared.causes == (cause,) and check.compared.fault.step == 0
+    assert ("micro_batch=4" in check.lines()[-1]) == cured
+    assert verify("lenet", "batch_size=8", "micro_batch=4", *overrides)[0].equivalent == cured
+
+
+def test_a_model_that_cannot_run_in_fp64_is_checked_in_fp32(warm):
+    (check,) = verify("lenet", "batch_size=8", "devices=3", "optimizer=adam", FLAWED, "args.flaw=fp32_only")
+    assert check.equivalent and check.compared.precision == "fp32"
+
+
+def test_a_model_that_raises_is_not_passed(warm):
+    (check,) = verify("lenet", "batch_size=8", f"workload={TOY}", "args.fault=raise", "args.at_step=1")
+    assert not check.equivalent and "the toy broke" in check.lines()[0]
+
+
+@pytest.mark.slow
+def test_resnet18_needs_micro_batch(warm):
+    (check,) = verify("resnet18-quick", "batch_size=8")
+    assert check.compared.causes == ("batch_norm",)
+    assert verify("resnet18-quick", "batch_size=8", "micro_batch=4")[0].equivalent

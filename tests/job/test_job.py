@@ -1,0 +1,124 @@
+import pytest
+import yaml
+
+import raydp
+from raydp.driver.plan import make_plan
+from raydp.errors import InputError
+from raydp.job.job import load_job
+from tests.helpers import ROOT
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text, *overrides, encoding="utf-8"):
+        (tmp_path / "a.yaml").write_bytes(text.encode(encoding))
+        return make_plan(load_job(tmp_path / "a.yaml", overrides), data_is_local=True).job
+
+    (tmp_path / "m.py").write_text("def build(**args): ...\n")
+    return load
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "jobs").glob("*.yaml")), ids=lambda path: path.stem)
+def test_shipped_jobs_load_by_name(path):
+    assert make_plan(load_job(path.stem), data_is_local=True).job.name == path.stem
+
+
+def test_numbers_are_numbers_and_text_is_text(load):
+    job = load(
+        "workload: m.py:build\nlr: 1e-3\nargs: {eps: 1e-5, n: 010, t: 1:30, q: '1e3', d: 2024-01-02}\nenv: {A: 1.10, B: off}\n"
+    )
+    (settings,) = job.grid
+    assert settings.lr == 0.001 and settings.env == {"A": "1.10", "B": "off"}
+    assert settings.args == {"eps": 1e-5, "n": 10, "t": "1:30", "q": "1e3", "d": "2024-01-02"}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_from_windows(load, encoding):
+    assert load("workload: lenet\r\nlr: 0.5\r\n", encoding=encoding).grid[0].lr == 0.5
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("\nepoch: 3", r"a.yaml:3: epoch: unknown key. Did you mean epochs\?"),
+        ("sweep:\n  lr: [1]\n  batchsize: [1]", r"a.yaml:4: sweep.batchsize: unknown key. Did you mean batch_size\?"),
+        ("learning_rate: 1", r"Did you mean lr\?"),
+        ("lr: fast", r"a.yaml:2: lr: 'fast' should be a valid number"),
+        ("lr: 0,1", "decimals with a point"),
+        ("lr: 1e999", "finite"),
+        ("lr: -1", "greater than 0"),
+        ("lr:", "an empty value"),
+        ("devices: true", "should be a number"),
+        ("devices: 1.5", "should be a valid integer"),
+        ("devices: [1, 2]", "put it under `sweep:`"),
+        ("lr: 1\nlr: 2", "a.yaml:3: lr is also set on line 2"),
+        ("sweep: {lr: []}", "at least one value"),
+        ("sweep: {lr: [0.1, 1e-1]}", "listed twice"),
+        ("sweep: {name: [a, b]}", "cannot be an axis"),
+        ("sweep:\n\tlr: [1]", "a.yaml:3: .*not tabs"),
+        ("batch_size: 8\nsweep: {batch_per_device: [4]}", "a.yaml:3: sweep.batch_per_device: cannot be set with"),
+        ("lr_scaling: linear", "needs base_batch_size"),
+        ("optimizer: adam\nmomentum: 0.9", "sgd alone"),
+        ("accelerator: cpu\ncollective: nccl", "needs accelerator cuda"),
+        ("args: {agument: true}", r"a.yaml:2: args.agument: .*Did you mean augment\?"),
+        ("data: fashion_mnist", r"Did you mean fashion-mnist\?"),
+        ("env: {A-B: 1}", "not the name of an environment variable"),
+        ("args: !!python/object/apply:os.getcwd []", "tag .* is not allowed"),
+        ("# " + "x" * 300_000, "at most 256 KiB"),
+        ("args: " + "[" * 50_000, "nested more than 16"),
+        ("args: &a {b: *a}", "nested more than 16"),
+        (
+            "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(9)),
+            "more than 20,000 values",
+        ),
+        (f"sweep: {{seed: {list(range(200))}, epochs: {list(range(1, 201))}}}", "40,000 trials"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_refusals(load, text, message):
+    with pytest.raises(InputError, match=message):
+        load(f"workload: lenet\n{text}\n")
+
+
+def test_overrides(load):
+    text = "workload: m.py:build\nargs: {depth: 2}\nsweep: {lr: [1, 2], batch_size: [8]}\n"
+    job = load(
+        text, "lr=1e-3", "devices=1,2,4", "args.sizes=[1,2]", "args.note=a: b #c", "batch_per_device=4", "env.X='a,b'"
+    )
+    assert job.axes == {"devices": [1, 2, 4]}
+    assert [settings.global_batch for settings in job.grid] == [4, 8, 16]
+    assert job.grid[0].args == {"depth": 2, "sizes": [1, 2], "note": "a: b #c"}
+    assert (job.grid[0].lr, job.grid[0].env) == (0.001, {"X": "a,b"})
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("lr", "not key=value"),
+        ("lr=fast", "command line: lr: 'fast'"),
+        ("devics=1,2", "command line: .*devices"),
+        ("lr=1,", "empty"),
+    ],
+)
+def test_bad_overrides(load, override, message):
+    with pytest.raises(InputError, match=message):
+        load("workload: lenet\nlr: 0.1\n", override)
+
+
+def test_device_counts_take_turns_and_new_data_is_loaded_least_often(load):
+    job = load("workload: m.py:build\nsweep: {devices: [1, 2], lr: [1, 2], args.w: [5, 6]}\n")
+    assert [each.devices for each in job.grid] == [1, 2, 2, 1, 1, 2, 2, 1]
+    assert [each.args["w"] for each in job.grid] == [5] * 4 + [6] * 4
+
+
+def test_the_resolved_job_runs_the_same_trials(load):
+    job = load("workload: m.py:build\nargs: {a: 1e-5, t: '1e3'}\nsweep: {devices: [1, 2], args.w: [5, 6]}\n", "lr=1e-7")
+    assert load(job.resolved_yaml()).grid == job.grid
+    assert yaml.safe_load(job.resolved_yaml())["precision"] == "fp32"
+
+
+def test_a_job_in_python_is_checked_the_same_way():
+    assert "devices" in repr(raydp.Job(workload="lenet", sweep={"devices": (1, 2)}))
+    assert "lr=0.5" in repr(raydp.Job.load("lenet", "lr=0.5"))
+    with pytest.raises(raydp.InputError, match="Job: epoch: unknown key"):
+        raydp.Job(workload="lenet", epoch=1)

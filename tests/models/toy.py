@@ -1,0 +1,80 @@
+"""A classifier that trains in milliseconds, and misbehaves on request."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import TensorDataset
+
+import raydp
+
+
+def rank():
+    from ray.util.collective import collective
+
+    return next((group.rank for group in collective._group_mgr._name_group_map.values()), 0)
+
+
+class Net(nn.Module):
+    def __init__(self, width, options):
+        super().__init__()
+        norm = nn.BatchNorm1d(width) if options.get("batch_norm") else nn.Identity()
+        self.layers = nn.Sequential(
+            nn.Linear(8, width), norm, nn.ReLU(), nn.Dropout(options.get("dropout", 0)), nn.Linear(width, 3)
+        )
+        self.options, self.steps = options, 0
+
+    def forward(self, inputs):
+        if self.training:
+            if self.options.get("on_rank") is None or self.options["on_rank"] == rank():
+                self.misbehave(**self.options)
+            self.steps += 1
+        elif self.options.get("slow_evaluation"):
+            time.sleep(self.options["slow_evaluation"])
+        return self.layers(inputs)
+
+    def misbehave(self, slow_forward=0, slow_start=0, fault=None, at_step=3, once=None, clock=None, **_):
+        if clock:
+            with Path(clock).open("a") as file:
+                print(time.time(), os.getpid(), file=file)
+        time.sleep(slow_forward + (slow_start if self.steps == 0 else 0))
+        if fault is None or self.steps != at_step or (once and Path(once).exists()):
+            return
+        if once:
+            Path(once).touch()
+        if fault == "raise":
+            raise ValueError("the toy broke")
+        if fault == "memory":
+            torch.empty(2**60, dtype=torch.uint8)
+        if fault == "exit":
+            os._exit(3)
+        if fault == "hang":
+            time.sleep(3600)
+        os.kill(os.getpid(), {"kill": signal.SIGKILL, "stop": signal.SIGSTOP}[fault])
+
+
+def build(width=16, samples=160, slow_data=0, slow_loss=0, validation=False, **options):
+    inputs = torch.randn(samples + 120, 8)
+    labels = (inputs @ torch.randn(8, 3)).argmax(1)
+
+    def augment(batch):
+        time.sleep(slow_data)
+        return batch
+
+    def loss(outputs, targets):
+        time.sleep(slow_loss)
+        return F.cross_entropy(outputs, targets)
+
+    return raydp.Workload(
+        model=lambda: Net(width, options),
+        train=TensorDataset(inputs[:samples], labels[:samples]),
+        test=TensorDataset(inputs[-60:], labels[-60:]),
+        # With wrong labels, so that what is best on the test set is worst here.
+        validation=TensorDataset(inputs[-120:-60], (labels[-120:-60] + 1) % 3) if validation else None,
+        loss=loss,
+        augment=augment,
+    )

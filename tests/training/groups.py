@@ -1,0 +1,92 @@
+"""Groups to run the contract on: Ray's replicas, or plain processes that need torch alone."""
+
+import multiprocessing
+import tempfile
+import traceback
+import uuid
+
+from raydp.collectives.distributed import Distributed, gloo_group, nccl
+from raydp.collectives.meeting import Meeting
+from raydp.collectives.protocol import Solo, prove
+from raydp.training.devices import Device, open_device
+
+
+class LikeAGpu(Device):
+    """Takes the paths that a GPU takes: buckets sent during backward, and flags agreed host to host."""
+
+    is_host = False
+    bucket_bytes = 100
+
+
+def _outcome(function, *arguments):
+    try:
+        function(*arguments)
+    except Exception:
+        return traceback.format_exc()
+    return None
+
+
+def on_replicas(pool, size, collective, function, *arguments, device=None, accelerator="cpu"):
+    """Calls `function(group, device, *arguments)` on each of `size` Ray replicas. Returns their failures."""
+    import ray
+
+    from raydp.cluster.placement import Need
+
+    def work(actor, meeting):
+        replica = actor._replica
+        try:
+            return _outcome(function, replica.group(meeting), device or replica.device, *arguments)
+        finally:
+            replica.leave_group()
+
+    pool.cancelled.clear()
+    with pool.team(Need(accelerator, "CPU", size), 120) as team:
+        name, store = uuid.uuid4().hex, team.members[0].store
+        calls = []
+        for rank, member in enumerate(team.members):
+            member.group = None
+            calls.append(
+                member.actor.__ray_call__.remote(
+                    work, Meeting(name, collective, rank, size, member.seat.address, store, 120)
+                )
+            )
+        return list(filter(None, ray.get(calls)))
+
+
+def _serve(connection, meeting, accelerator, gpu):
+    device = open_device(accelerator, 1, gpu)
+    group = Solo() if meeting.size == 1 else Distributed(gloo_group(meeting))
+    group = nccl(meeting, group) if meeting.collective == "nccl" else group
+    prove(group, device.target)
+    while call := connection.recv():
+        connection.send(_outcome(call[0], group, device, *call[1:]))
+    group.close()
+
+
+class Processes:
+    def __init__(self, accelerator, collective, gpus):
+        """One process for each of `gpus`, which on a CPU are only counted."""
+        context, name, self._folder = (
+            multiprocessing.get_context("spawn"),
+            uuid.uuid4().hex,
+            tempfile.TemporaryDirectory(),
+        )
+        self._members = []
+        for rank, gpu in enumerate(gpus):
+            ours, theirs = context.Pipe()
+            meeting = Meeting(name, collective, rank, len(gpus), "127.0.0.1", self._folder.name, 120)
+            process = context.Process(target=_serve, args=(theirs, meeting, accelerator, gpu))
+            process.start()
+            theirs.close()
+            self._members.append((process, ours))
+
+    def call(self, function, *arguments):
+        for _, connection in self._members:
+            connection.send((function, *arguments))
+        return list(filter(None, [connection.recv() for _, connection in self._members]))
+
+    def close(self):
+        for process, _ in self._members:
+            process.kill()
+            process.join()
+        self._folder.cleanup()

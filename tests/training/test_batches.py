@@ -1,0 +1,54 @@
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from raydp.training.batches import Batches, sample_order
+
+seeded = settings(derandomize=True, max_examples=300, deadline=None, database=None)
+cuts = given(st.integers(1, 300), st.integers(1, 70), st.none() | st.integers(1, 20), st.integers(1, 9))
+
+
+def ranks(samples, batch, micro, size):
+    return [Batches(samples, batch, micro, rank, size) for rank in range(size)]
+
+
+@seeded
+@cuts
+def test_an_epoch_takes_each_sample_once_in_order(samples, batch, micro, size):
+    group = ranks(samples, batch, micro, size)
+    steps = [
+        [place for each in group for piece in each.share(step).pieces for place in piece]
+        for step in range(group[0].steps_per_epoch)
+    ]
+    assert [place for step in steps for place in step] == list(range(samples))
+    assert all(len(step) == batch for step in steps[:-1])
+
+
+@seeded
+@cuts
+def test_shares_differ_by_one_sample_or_one_piece(samples, batch, micro, size):
+    shares = [each.share(0).pieces for each in ranks(samples, batch, micro, size)]
+    loads = [len(pieces) if micro else sum(map(len, pieces)) for pieces in shares]
+    assert loads == sorted(loads, reverse=True) and loads[0] - loads[-1] <= 1
+    assert all(shares_piece for pieces in shares for shares_piece in pieces)
+    assert ranks(samples, batch, micro, size)[0].uneven == (len({sum(map(len, pieces)) for pieces in shares}) > 1)
+
+
+@seeded
+@cuts
+def test_pieces_do_not_depend_on_the_device_count(samples, batch, micro, size):
+    (alone,) = ranks(samples, batch, micro or 1, 1)
+    for step in (0, alone.steps_per_epoch - 1, alone.steps_per_epoch):
+        pieces = [piece for each in ranks(samples, batch, micro or 1, size) for piece in each.share(step).pieces]
+        assert pieces == list(alone.share(step).pieces)
+
+
+@seeded
+@cuts
+def test_evaluation_takes_each_sample_once(samples, batch, micro, size):
+    pieces = [piece for each in ranks(10, batch, micro, size) for piece in each.evaluation_pieces(samples)]
+    assert [place for piece in pieces for place in piece] == list(range(samples))
+
+
+def test_order_depends_on_seed_and_epoch():
+    orders = [tuple(sample_order(50, seed, epoch).tolist()) for seed in (0, 1) for epoch in (0, 1)]
+    assert len(set(orders)) == 4 and all(sorted(order) == list(range(50)) for order in orders)
