@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := -m pytest --timeout 900
 
-.PHONY: install sweep test test-slow lint
+.PHONY: install sweep test test-slow test-cluster test-xla lint
 
 install: .venv/installed
 
@@ -21,6 +21,20 @@ test: install
 
 test-slow: install
 	$(BIN)/python $(PYTEST) -m slow
+
+# As root. The test's hosts, and all that runs on them, end with these namespaces.
+test-cluster: install
+	unshare --net --mount --pid --fork --kill-child --mount-proc sh -c '$(BIN)/python $(PYTEST) -m cluster; exit $$?'
+
+# torch_xla needs the oldest torch that raydp supports, so the contract runs there too.
+test-xla: .venv-xla/installed
+	.venv-xla/bin/python $(PYTEST) -m 'xla or not (slow or gpu or cluster)' tests/xla tests/training
+
+.venv-xla/installed: pyproject.toml constraints-xla.txt
+	$(PYTHON) -m venv .venv-xla
+	.venv-xla/bin/pip install --quiet -c constraints-xla.txt -e '.[xla,test]'
+	.ci/unpack-data .venv-xla
+	touch $@
 
 lint: install
 	$(BIN)/ruff check .

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from raydp.driver.handoff import torch_trainer
     from raydp.driver.result import SweepResult
     from raydp.driver.sweep import sweep
     from raydp.errors import InputError
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
     from raydp.workloads.images import crop_and_flip, load_images
     from raydp.workloads.workload import Workload
 
-__all__ = ["InputError", "Job", "SweepResult", "Workload", "crop_and_flip", "load_images", "sweep"]
+__all__ = ["InputError", "Job", "SweepResult", "Workload", "crop_and_flip", "load_images", "sweep", "torch_trainer"]
 
 _MODULES = {
     "InputError": "errors",
@@ -26,6 +27,7 @@ _MODULES = {
     "crop_and_flip": "workloads.images",
     "load_images": "workloads.images",
     "sweep": "driver.sweep",
+    "torch_trainer": "driver.handoff",
 }
 
 

@@ -56,10 +56,10 @@ def scaling(records: Sequence[TrialRecord]) -> dict[str, Scaling]:
     results: dict[str, Scaling] = {}
     for groups in families.values():
         fewest = min((devices for devices, contended in groups if not contended), default=None)
-        if fewest is None or (fewest > 1 and len(groups) == 1):
-            continue
+        if fewest is None or (fewest > 1 and all(devices <= fewest for devices, _ in groups)):
+            continue  # eight devices compared with themselves would read as perfect scaling
         baseline = groups[fewest, False]
-        for group in groups.values():
+        for group in (group for (devices, _), group in groups.items() if devices >= fewest):
             result = _compare(group, baseline)
             results |= {record.trial.key: result for record in group}
     return results

@@ -5,11 +5,12 @@ from typing import Annotated
 import typer
 
 import raydp
-from raydp.cli import sweep, ui, verify
+from raydp.cli import doctor, sweep, ui, verify
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(sweep.sweep)
 app.command()(verify.verify)
+app.command()(doctor.doctor)
 app.command()(ui.ui)
 
 

@@ -14,15 +14,18 @@ if TYPE_CHECKING:
 def sweep(
     job: JobArgument,
     overrides: Overrides = None,
-    resume: Annotated[bool, typer.Option("--resume", help="Continue this job's latest sweep.")] = False,
-    sweep_id: Annotated[str | None, typer.Option(help="Continue this sweep.")] = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Continue this job's latest sweep, or the one whose id follows.")
+    ] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List the trials and what each needs.")] = False,
     address: Address = None,
     as_json: AsJson = False,
 ) -> None:
     """Train every trial of a job, and record accuracy, speed and scaling in MLflow."""
+    words = overrides or []
+    sweep_id = next((word for word in words if resume and "=" not in word), None)
     with working():
-        plan = load_plan(job, overrides, address)
+        plan = load_plan(job, [word for word in words if word != sweep_id], address)
     if dry_run:
         _list_trials(plan, as_json)
         return

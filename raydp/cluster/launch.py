@@ -26,12 +26,12 @@ def start(node: Node, kind: Kind) -> Member:
         num_gpus=bundle.pop("GPU", 0),
         resources=bundle,
         scheduling_strategy=PlacementGroupSchedulingStrategy(reservation),
-        runtime_env={"env_vars": _environment(kind)},
+        runtime_env={"env_vars": environment(kind)},
     ).remote(kind)
     return Member(actor, reservation, node, kind)
 
 
-def _environment(kind: Kind) -> dict[str, str]:
+def environment(kind: Kind) -> dict[str, str]:
     variables = {
         **NO_CALLS_HOME,
         **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(kind.threads)),

@@ -36,3 +36,11 @@ class Raised:
 class Stack:
     text: str
     waiting: bool  # for its peers, so it is not the one that hangs
+
+
+@dataclass(frozen=True)
+class NodeFacts:
+    interface: str | None
+    shared_memory_bytes: int | None
+    gpus: int  # that torch can use
+    data: tuple[str, ...]  # built-in data that needs no download

@@ -34,6 +34,7 @@ class Need:
     devices_per_node: int | None = None
     may_share: bool = False
     env: tuple[tuple[str, str], ...] = ()
+    only_on: frozenset[str] | None = None  # node ids
 
     def cpus(self, node: Node) -> int:
         """An accelerator gets its fair part of the node's cores, for loading data."""
@@ -88,7 +89,7 @@ def place(
     Nodes to `avoid` are a last resort, and among equals those with `warm` replicas come first.
     """
     capacity = {node: need.capacity(node, node.resources if free is None else free[node.id]) for node in nodes}
-    usable = [node for node in nodes if capacity[node]]
+    usable = [node for node in nodes if capacity[node] and (need.only_on is None or node.id in need.only_on)]
     models: Counter[str] = Counter()
     for node in usable:  # the most plentiful first, so that small and large trials get the same one
         models[node.model] += need.capacity(node, node.resources)

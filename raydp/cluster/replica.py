@@ -10,8 +10,8 @@ import psutil
 import ray
 import torch
 
-from raydp.cluster import backend
-from raydp.cluster.messages import Assignment, Kind, Raised
+from raydp.cluster import backend, checkup
+from raydp.cluster.messages import Assignment, Kind, NodeFacts, Raised
 from raydp.collectives.distributed import StoreServer
 from raydp.collectives.meeting import Meeting
 from raydp.collectives.protocol import Collective, CollectiveError, Solo
@@ -72,6 +72,13 @@ class Replica:
 
     def export(self, assignment: Assignment, weights: bytes) -> Iterator[bytes]:
         yield export_model(self.task(assignment), assignment.settings, weights, assignment.source.files)
+
+    def facts(self) -> Iterator[NodeFacts]:
+        yield checkup.node_facts(interface_of(self._address))
+
+    def time_allreduce(self, meeting: Meeting, sizes: tuple[int, ...]) -> Iterator[float]:
+        seconds = [checkup.allreduce_seconds(self.group(meeting), self.device, size) for size in sizes]
+        yield from seconds if meeting.rank == 0 else ()
 
     def task(self, assignment: Assignment) -> Task:
         settings = assignment.settings

@@ -75,7 +75,7 @@ class Ending:
         job = self._plan.job
         if job.reference:
             words = shlex.join(["raydp", "sweep", job.reference, *job.shown_overrides(), "--resume"])
-            self._display.tell(f"Stopped. To go on: {words} --sweep-id {self._log.sweep_id}")
+            self._display.tell(f"Stopped. To go on: {words} {self._log.sweep_id}")
         else:
             self._display.tell(f"Stopped. To go on: raydp.sweep(job, resume={self._log.sweep_id!r})")
         self._log.close(CLOSING_SECONDS)

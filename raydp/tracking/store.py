@@ -21,6 +21,7 @@ from raydp.home import home, write_atomically
 from raydp.records import TrialRecord
 from raydp.secrets import without_passwords
 from raydp.tracking.location import is_server, tracking_uri
+from raydp.tracking.relocation import follow_move
 
 FORMAT = 1
 PARENT_TAG = "mlflow.parentRunId"
@@ -63,6 +64,7 @@ class Store:
             with FileLock(home() / "store.lock"):
                 if not (home() / "id").exists():
                     write_atomically(home() / "id", uuid.uuid4().hex.encode())
+                follow_move()
                 self.client: MlflowClient = self.patiently(lambda: MlflowClient(self._uri))
                 self.patiently(lambda: self.client.search_experiments(max_results=1))
         except OSError as error:

@@ -125,10 +125,18 @@ def recognise(folder: Path) -> Archive | None:
     return None
 
 
+def is_on_node(archive: Archive) -> bool:
+    return _package_folder(archive) is not None or _is_whole(home() / "data" / archive.name)
+
+
+def _package_folder(archive: Archive) -> Path | None:
+    folders = (Path(prefix, "share/datasets", archive.name) for prefix in PREFIXES)
+    return next((folder for folder in folders if any(_paths(archive, folder))), None)
+
+
 def _fetch(archive: Archive) -> list[bytes]:
-    for prefix in PREFIXES if archive.packaged else ():
-        if any(_paths(archive, folder := Path(prefix, "share/datasets", archive.name))):
-            return _checked(archive, _folder_files(archive, folder), str(folder))
+    if folder := _package_folder(archive):
+        return _checked(archive, _folder_files(archive, folder), str(folder))
     try:
         return _checked(archive, _downloaded_files(archive), archive.url)
     except InputError as error:

@@ -25,7 +25,8 @@ def test_shipped_jobs_load_by_name(path):
 
 def test_numbers_are_numbers_and_text_is_text(load):
     job = load(
-        "workload: m.py:build\nlr: 1e-3\nargs: {eps: 1e-5, n: 010, t: 1:30, q: '1e3', d: 2024-01-02}\nenv: {A: 1.10, B: off}\n"
+        "workload: m.py:build\nlr: 1e-3\n"
+        "args: {eps: 1e-5, n: 010, t: 1:30, q: '1e3', d: 2024-01-02}\nenv: {A: 1.10, B: off}\n"
     )
     (settings,) = job.grid
     assert settings.lr == 0.001 and settings.env == {"A": "1.10", "B": "off"}
@@ -65,7 +66,8 @@ def test_files_from_windows(load, encoding):
         ("env: {A-B: 1}", "not the name of an environment variable"),
         ("args: !!python/object/apply:os.getcwd []", "tag .* is not allowed"),
         ("# " + "x" * 300_000, "at most 256 KiB"),
-        ("args: " + "[" * 50_000, "nested more than 16"),
+        ("args: " + "[" * 50_000, "nested more than 16|nesting depth"),
+        ("args: " + "[" * 17 + "]" * 17, "nested more than 16"),
         ("args: &a {b: *a}", "nested more than 16"),
         (
             "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(9)),

@@ -30,7 +30,7 @@ def on_replicas(pool, size, collective, function, *arguments, device=None, accel
     """Calls `function(group, device, *arguments)` on each of `size` Ray replicas. Returns their failures."""
     import ray
 
-    from raydp.cluster.placement import Need
+    from raydp.settings import Settings
 
     def work(actor, meeting):
         replica = actor._replica
@@ -40,7 +40,10 @@ def on_replicas(pool, size, collective, function, *arguments, device=None, accel
             replica.leave_group()
 
     pool.cancelled.clear()
-    with pool.team(Need(accelerator, "CPU", size), 120) as team:
+    need = pool.inventory.need(Settings(accelerator=accelerator, devices=size))
+    if collective == "auto":
+        collective = "xla" if need.resource == "TPU" else "gloo"
+    with pool.team(need, 120) as team:
         name, store = uuid.uuid4().hex, team.members[0].store
         calls = []
         for rank, member in enumerate(team.members):

@@ -1,0 +1,8 @@
+# The image for kuberay.yaml. From the checkout's root: docker build -f clusters/Dockerfile -t IMAGE .
+FROM python:3.11-bookworm
+COPY . /raydp
+RUN pip install --no-cache-dir -c /raydp/constraints.txt /raydp
+ENV RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=http://127.0.0.1:9/
+# Without this file, Ray's head asks the cloud metadata addresses where it runs.
+RUN echo 'provider: {type: kuberay}' > /root/ray_bootstrap_config.yaml
+WORKDIR /raydp

@@ -1,0 +1,31 @@
+# Your own machines, over ssh. Fill in the four CAPITALISED values, and run `ray up` from the checkout's root.
+# Each machine needs rsync, the same Python (3.11 or later, with venv), and every TCP port open to the others.
+cluster_name: raydp
+auth_mode: token
+provider:
+  type: local
+  head_ip: HEAD_ADDRESS
+  worker_ips: [WORKER_ADDRESS]
+auth:
+  ssh_user: SSH_USER
+  ssh_private_key: SSH_KEY_FILE
+
+file_mounts:
+  ~/raydp-src: .
+rsync_filter: [.gitignore]
+rsync_exclude: ["**/.git", "**/.git/**"]
+
+setup_commands:
+  - sh ~/raydp-src/clusters/install.sh
+head_setup_commands: []
+worker_setup_commands: []
+# With autoscaler v2, `ray up` succeeds and never starts a worker on one's own machines.
+head_start_ray_commands:
+  - ray stop
+  - >-
+    RAY_enable_autoscaler_v2=0
+    ray start --head --port=6379 --dashboard-host=127.0.0.1 --disable-usage-stats
+    --autoscaling-config=~/ray_bootstrap_config.yaml
+worker_start_ray_commands:
+  - ray stop
+  - ray start --address=$RAY_HEAD_IP:6379 --disable-usage-stats

@@ -1,0 +1,28 @@
+"""`raydp doctor`"""
+
+import dataclasses
+from typing import Annotated
+
+import typer
+
+from raydp.cli.common import Address, AsJson, Overrides, load_plan, show, working
+
+
+def doctor(
+    job: Annotated[
+        str | None, typer.Argument(metavar="[JOB]", help="Also load this job's workload on every node.")
+    ] = None,
+    overrides: Overrides = None,
+    address: Address = None,
+    as_json: AsJson = False,
+) -> None:
+    """Check every node, run an allreduce across them, and say what to fix."""
+    with working():
+        plan = load_plan(job, overrides, address) if job else None
+        from raydp.driver.doctor import run_doctor
+        from raydp.report.checkup import checkup_lines
+
+        findings = run_doctor(plan, address)
+    fit = all(finding.fix is None for finding in findings)
+    show(as_json, {"fit": fit, "findings": list(map(dataclasses.asdict, findings))}, checkup_lines(findings))
+    raise typer.Exit(0 if fit else 1)

@@ -1,0 +1,107 @@
+"""`raydp doctor`: is this cluster fit for a sweep, and if not, what has to be fixed?"""
+
+import dataclasses
+import ipaddress
+from collections.abc import Iterator
+
+from raydp.cluster.messages import Assignment, NodeFacts
+from raydp.cluster.placement import Need, Node
+from raydp.cluster.pool import Pool, Unavailable, open_pool
+from raydp.cluster.team import Team, TeamError
+from raydp.driver.fitting import Fitter
+from raydp.driver.interruption import interruptible
+from raydp.driver.plan import Plan
+from raydp.errors import InputError
+from raydp.report.checkup import Finding
+from raydp.report.progress import Display
+
+TIMEOUT_SECONDS = 30.0
+SMALL, LARGE = 8, 4 * 2**20
+MIN_SHARED_MEMORY = 512 * 2**20
+
+
+def run_doctor(plan: Plan | None, address: str | None) -> list[Finding]:
+    with interruptible(), Display() as display, open_pool(address, display.tell) as pool:
+        nodes = pool.inventory.live
+        fitted = [Fitter(plan, pool.inventory).fit(settings) for settings in plan.grid] if plan else []
+        findings = [Finding("job", "fit", reason, "") for reason in {each.obstacle: None for each in fitted} if reason]
+        if len(nodes) < pool.inventory.growth.expected:
+            found = f"{len(nodes)} of {pool.inventory.growth.expected} nodes have joined"
+            findings.append(Finding("cluster", "nodes", found, "See `ray monitor CLUSTER_FILE` for the reason."))
+        sound = []
+        for node in nodes:
+            if node.resources.get("CPU"):
+                display.tell(f"Checking {node.host}.")
+                own = list(_check_node(pool, node, len(nodes) > 1, fitted[0].assignment if fitted else None))
+                sound += [node] if own[0].fix is None else []
+                findings += own
+        findings += _check_network(pool, sound)
+        if not sound and not findings:
+            findings.append(Finding("cluster", "nodes", "no node offers a CPU yet", "Start a worker, and try again."))
+    return findings
+
+
+def _check_node(pool: Pool, node: Node, has_peers: bool, assignment: Assignment | None) -> Iterator[Finding]:
+    host = node.host
+    try:
+        with pool.team(Need("cpu", "CPU", 1, may_share=True, only_on=frozenset([node.id])), TIMEOUT_SECONDS) as team:
+            yield Finding(host, "versions", ", ".join(map(" ".join, team.members[0].versions.items())))
+            (facts,) = team.call("facts")
+            yield from _judge(node, team, facts, has_peers)
+            if assignment:
+                yield _check_workload(team, assignment, host)
+    except (InputError, TeamError, Unavailable) as error:
+        yield Finding(host, "replica", str(error), "")
+
+
+def _judge(node: Node, team: Team, facts: NodeFacts, has_peers: bool) -> Iterator[Finding]:
+    host, seat = node.host, team.seats[0]
+    cpus, gpus, tpus = (int(node.resources.get(name, 0)) for name in ("CPU", "GPU", "TPU"))
+    fix = None
+    if gpus > facts.gpus:
+        fix = f"torch can use {facts.gpus} of the GPUs. Install a CUDA build of torch that suits the NVIDIA driver."
+    elif cpus > seat.cores:
+        fix = f"Only {seat.cores} cores are there, so timings on more are simulated. Start Ray with --num-cpus={seat.cores}."
+    yield Finding(host, "devices", f"{cpus} cores ({seat.device}), {gpus} GPUs, {tpus} TPU chips", fix)
+    if facts.shared_memory_bytes is not None:
+        small = facts.shared_memory_bytes < MIN_SHARED_MEMORY
+        fix = "NCCL and loader workers need more. In Docker, pass --shm-size=8g." if small else None
+        yield Finding(host, "shared memory", f"{facts.shared_memory_bytes / 2**30:.2f} GiB", fix)
+    unreachable = has_peers and ipaddress.ip_address(seat.address).is_loopback
+    fix = "Other hosts cannot reach that. Pass --node-ip-address to `ray start`." if unreachable else None
+    yield Finding(host, "interface", f"{seat.address} on {facts.interface or 'no interface of its own'}", fix)
+    yield Finding(host, "data", ", ".join(facts.data) or "none yet: built-in data is downloaded on first use")
+
+
+def _check_workload(team: Team, assignment: Assignment, host: str) -> Finding:
+    try:
+        team.load(assignment)
+    except TeamError as error:
+        return Finding(host, "workload", str(error), "")
+    return Finding(host, "workload", "loads, with its data")
+
+
+def _check_network(pool: Pool, nodes: list[Node]) -> Iterator[Finding]:
+    if not nodes:
+        return
+    across = Need("cpu", "CPU", len(nodes), 1, 1, True, only_on=frozenset(node.id for node in nodes))
+    yield _check_allreduce(
+        pool, across if len(nodes) > 1 else dataclasses.replace(across, devices=2, devices_per_node=None), "gloo"
+    )
+    for accelerator, resource, collective in (("cuda", "GPU", "nccl"), ("xla", "TPU", "xla")):
+        if (count := int(sum(node.resources.get(resource, 0) for node in nodes))) > 1:
+            pool.keep_only([])
+            yield _check_allreduce(pool, Need(accelerator, resource, count, only_on=across.only_on), collective)  # type: ignore[arg-type]
+
+
+def _check_allreduce(pool: Pool, need: Need, collective: str) -> Finding:
+    check = f"allreduce ({collective})"
+    try:
+        with pool.team(need, TIMEOUT_SECONDS) as team:
+            small, large = team.together(collective, "time_allreduce", (SMALL, LARGE))
+            hosts = len({seat.node_id for seat in team.seats})
+    except (InputError, TeamError, Unavailable) as error:
+        fix = "Open every TCP port between the nodes." + " Run a job with env.NCCL_DEBUG=INFO." * (collective == "nccl")
+        return Finding("cluster", check, str(error), fix)
+    where = f"{need.devices} ranks on {hosts} node{'s' * (hosts > 1)}"
+    return Finding("cluster", check, f"{where}: 8 B in {small * 1e6:,.0f} µs, 4 MiB in {large * 1e3:,.1f} ms")

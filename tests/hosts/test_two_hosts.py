@@ -1,0 +1,171 @@
+"""The path in docs/clusters.md, with the real `ray up` and `ray job submit`."""
+
+import contextlib
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.helpers import ROOT, history, until
+from tests.hosts.lab import ADDRESSES, Lab
+
+pytestmark = pytest.mark.cluster
+
+MODEL = """\
+import torch, raydp
+from torch.utils.data import TensorDataset
+from network import network
+
+def build():
+    inputs = torch.randn(128 * 40, 64)
+    data = TensorDataset(inputs, inputs[:, :4].argmax(1))
+    return raydp.Workload(model=network, train=data, test=data, loss=torch.nn.functional.cross_entropy)
+"""
+NETWORK = """\
+from torch import nn
+
+def network():
+    return nn.Sequential(nn.Linear(64, 512), nn.Tanh(), nn.Linear(512, 512), nn.Tanh(), nn.Linear(512, 4))
+"""
+JOB = "workload: model.py:build\nlr: 0.1\ndevices_per_node: 1\nsweep: {devices: [1, 2]}\n"
+GRADIENT_BITS = 32 * (65 * 512 + 513 * 512 + 513 * 4)
+
+
+class Laptop:
+    def __init__(self, folder):
+        self.lab = Lab(folder)
+        self.file, self.project = folder / "cluster.yaml", folder / "project"
+        text = (ROOT / "clusters/ssh.yaml").read_text()
+        filled = {
+            "HEAD_ADDRESS": ADDRESSES[0],
+            "WORKER_ADDRESS": ADDRESSES[1],
+            "SSH_USER": "root",
+            "SSH_KEY_FILE": self.lab.key,
+        }
+        self.file.write_text(re.sub("|".join(filled), lambda found: str(filled[found[0]]), text))
+        self.project.mkdir()
+        for name, content in {"model.py": MODEL, "network.py": NETWORK, "job.yaml": JOB}.items():
+            (self.project / name).write_text(content)
+        (folder / "user").mkdir()
+        self.environment = {
+            name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "RAYDP_HOME")
+        }
+        self.environment |= {"HOME": str(folder / "user"), "RAY_TMPDIR": str(folder), "TMPDIR": str(folder)}
+        self.environment["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+
+    def ray(self, *words, cwd=ROOT, check=True):
+        done = subprocess.run(
+            ["ray", *map(str, words)],
+            cwd=cwd,
+            env=self.environment,
+            text=True,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+        )
+        assert done.returncode == 0 or not check, done.stdout
+        return done
+
+    def submit(self, *words, cwd=None, check=True):
+        address = ["--address", "http://127.0.0.1:8265"]
+        return self.ray(
+            "job", "submit", *address, "--working-dir", ".", "--", "raydp", *words, cwd=cwd or self.project, check=check
+        )
+
+    def json(self, *words):
+        return json.JSONDecoder().raw_decode(
+            re.search(r"^\{\n.*", self.submit(*words, "--json").stdout, re.M | re.S)[0]
+        )[0]
+
+
+@pytest.fixture(scope="module")
+def laptop(tmp_path_factory):
+    laptop = Laptop(tmp_path_factory.mktemp("lab"))
+    with contextlib.closing(laptop.lab):
+        laptop.ray("up", "-y", laptop.file)
+        tunnel = psutil.Popen(
+            ["ray", "dashboard", laptop.file], cwd=ROOT, env=laptop.environment, stdin=subprocess.PIPE
+        )
+        until(lambda: any(each.laddr.port == 8265 and each.status == "LISTEN" for each in psutil.net_connections()))
+        yield laptop
+        for process in [*tunnel.children(recursive=True), tunnel]:
+            process.kill()
+
+
+@pytest.fixture(scope="module")
+def unshaped(laptop):
+    return laptop.json("sweep", "job.yaml")
+
+
+def test_replicas_on_two_hosts_follow_one_and_the_results_outlive_the_job(laptop, unshaped, monkeypatch):
+    from raydp.tracking.store import Store
+
+    saved = laptop.lab.folder / "saved"
+    laptop.ray("rsync-down", laptop.file, "~/raydp_results/", saved)
+    monkeypatch.setenv("RAYDP_HOME", str(saved))
+    store = Store()
+    one, two = (trial["run_id"] for trial in unshaped["trials"])
+    assert sorted(store.client.get_run(two).data.tags["hosts"].split(",")) == ["host0", "host1"]
+    losses = history(store.client, one)
+    assert len(losses) == 40 and losses[39] < losses[0] / 2
+    assert history(store.client, two) == pytest.approx(losses, abs=1e-5)
+    assert store.artifact(two, "weights.pt")
+    assert not (laptop.lab.folder / "host1/home/raydp_results/mlflow.db").exists()
+
+
+def test_a_slow_link_shows_in_efficiency_and_in_the_allreduce(laptop, unshaped):
+    laptop.lab.shape("100mbit")
+    try:
+        slow = laptop.json("sweep", "job.yaml")["trials"][1]["metrics"]
+    finally:
+        laptop.lab.shape(None)
+    fast = unshaped["trials"][1]["metrics"]
+    print(
+        "efficiency and allreduce, free and shaped:",
+        [(each["scaling_efficiency"], each["step_ms/allreduce"]) for each in (fast, slow)],
+    )
+    assert slow["scaling_efficiency"] < fast["scaling_efficiency"] / 2
+    assert slow["step_ms/allreduce"] > 0.8 * GRADIENT_BITS / 100e6 * 1000
+
+
+def test_doctor(laptop):
+    result = laptop.json("doctor", "job.yaml")
+    found = {(each["where"], each["check"]): each["found"] for each in result["findings"]}
+    assert result["fit"] and found["host1", "interface"] == f"{ADDRESSES[1]} on eth0"
+    assert "2 ranks on 2 nodes" in found["cluster", "allreduce (gloo)"]
+
+
+def test_the_checkout_is_a_small_upload_and_the_status_follows_the_exit_code(laptop):
+    done = laptop.submit("sweep", "jobs/lenet.yaml", "lr=fast", cwd=ROOT, check=False)
+    assert done.returncode != 0 and "failed" in done.stdout and "lr: 'fast'" in done.stdout
+    uploads = list((laptop.lab.folder / "host0/tmp").glob("ray/session_2*/runtime_resources/working_dir_files/*"))
+    assert uploads and sum(file.stat().st_size for each in uploads for file in each.rglob("*")) < 5 * 2**20
+
+
+def test_ray_job_stop_closes_the_runs(laptop, monkeypatch):
+    from mlflow import MlflowClient
+
+    address = ["--address", "http://127.0.0.1:8265"]
+    words = ["--submission-id", "long", "--no-wait", "--working-dir", ".", "--", "raydp", "sweep", "job.yaml"]
+    laptop.ray("job", "submit", *address, *words, "name=long", "devices=2", "epochs=10000", cwd=laptop.project)
+    results = laptop.lab.folder / "host0/home/raydp_results"
+    until(lambda: list(results.rglob("*.ckpt")))
+    laptop.ray("job", "stop", *address, "long")
+    client = MlflowClient(f"sqlite:///{results}/mlflow.db")
+    runs = client.search_runs([client.get_experiment_by_name("long").experiment_id])
+    assert [run.info.status for run in runs] == ["KILLED"] * 2
+    assert "--resume" in laptop.ray("job", "logs", *address, "long").stdout
+
+
+def test_only_rays_authenticated_ports_are_open(laptop):
+    import socket
+
+    for port in (8265, 5000):
+        with socket.socket() as probe:
+            assert probe.connect_ex((ADDRESSES[0], port)) != 0
+    assert (laptop.lab.folder / "host1/home/.ray/auth_token").read_text()

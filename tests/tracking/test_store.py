@@ -1,0 +1,163 @@
+"""MLflow locked, down, wrong or refusing."""
+
+import contextlib
+import http.server
+import sqlite3
+import threading
+import time
+
+import pytest
+
+import raydp
+from raydp.tracking.courier import Courier
+from raydp.tracking.outbox import SWEEP, Outbox, Update
+from raydp.tracking.store import Store
+from tests.helpers import TOY, history, until
+from tests.servers import MlflowServer, Running, free_port
+
+WORDS = ["sweep", "lenet", f"workload={TOY}", "batch_size=16", "devices=1"]
+
+
+@pytest.fixture
+def parent(client):
+    return client.create_run(Store().experiment("couriers")).info.run_id
+
+
+def deliver(sweep_id, *updates):
+    said = []
+    with (
+        contextlib.closing(Outbox(sweep_id)) as outbox,
+        contextlib.closing(Courier(Store(), outbox, said.append)) as courier,
+    ):
+        for update in updates:
+            outbox.put(update)
+        assert courier.drain(patience=5)
+        return courier.run_ids, said
+
+
+def test_delivering_again_doubles_nothing(client, parent):
+    def update(steps, speed):
+        return Update(
+            "key", "name", {"a": "1"}, points=[("loss", 0.5, step) for step in steps], figures={"speed": speed}
+        )
+
+    first, _ = deliver(parent, update(range(2500), 1.0))
+    second, _ = deliver(parent, update(range(2500), 1.0), update(range(2000, 2600), 2.0))
+    assert first == second and len(history(client, first["key"], "loss")) == 2600
+    assert history(client, first["key"], "speed") == {0: 1.0, 1: 2.0}
+
+
+def test_an_update_that_can_never_be_taken_holds_up_no_other(client, parent, home):
+    _, said = deliver(parent, Update(SWEEP, figures={"bad(name)": 1.0}), Update(SWEEP, figures={"good": 1.0}))
+    assert client.get_run(parent).data.metrics == {"good": 1.0}
+    assert "refused" in said[0] and list((home / "undelivered" / parent).iterdir())
+
+
+@pytest.mark.parametrize("status", [401, None])
+def test_a_wrong_server_fails_before_training_and_shows_no_password(sweep, monkeypatch, status):
+    class Refusing(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.send_error(401)
+
+        do_GET = do_POST
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Refusing) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        monkeypatch.setenv(
+            "MLFLOW_TRACKING_URI", f"http://me:p@ss-w0rd@127.0.0.1:{server.server_port if status else free_port()}"
+        )
+        try:
+            with pytest.raises(raydp.InputError, match="MLFLOW_TRACKING_URI: cannot use http://me:") as caught:
+                sweep()
+        finally:
+            server.shutdown()
+    assert "w0rd" not in str(caught.value) and (status is None or "401" in str(caught.value))
+
+
+@pytest.mark.slow
+def test_a_locked_database_neither_stalls_training_nor_loses_a_step(sweep, client, home, tmp_path):
+    clock, during = tmp_path / "clock", []
+
+    def lock():
+        until(clock.exists)
+        with contextlib.closing(sqlite3.connect(home / "mlflow.db", timeout=60)) as database:
+            database.execute("BEGIN EXCLUSIVE")
+            time.sleep(12)
+            during.append(len(clock.read_text().splitlines()))
+
+    threading.Thread(target=lock).start()
+    trials = sweep(epochs=2, args={"slow_forward": 0.05, "clock": str(clock)}, sweep={"seed": [1, 2, 3]}).trials
+    assert during == [60] and [len(history(client, trial.run_id)) for trial in trials] == [20] * 3
+
+
+@pytest.mark.slow
+def test_two_sweeps_on_one_new_store(cluster, tmp_path):
+    both = [Running(*WORDS, RAY_ADDRESS=cluster, RAYDP_HOME=tmp_path) for _ in range(2)]
+    trials = [trial for running in both for trial in running.result()["trials"]]
+    assert len({trial["run_id"] for trial in trials if trial["status"] == "finished"}) == 4
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with contextlib.closing(MlflowServer(tmp_path_factory.mktemp("server"))) as server:
+        yield server
+
+
+@pytest.mark.slow
+def test_a_server_that_is_down_gets_its_records_from_the_next_command(server, cluster, sweep, tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", server.uri.replace("//", "//me:w0rd@"))
+    monkeypatch.setenv("RAYDP_HOME", str(tmp_path / "home"))
+    running = Running(*WORDS, "args.slow_forward=0.05", f"args.clock={tmp_path}/clock", RAY_ADDRESS=cluster)
+    running.until((tmp_path / "clock").exists)
+    server.close()
+    result = running.result()
+    assert [trial["status"] for trial in result["trials"]] == ["finished"] * 2 and "records wait in" in running.messages
+    stored = b"".join(path.read_bytes() for path in (tmp_path / "home").rglob("*") if path.is_file())
+    assert b"w0rd" not in stored and "w0rd" not in running.messages + str(result)
+    server.start()
+    sweep()
+    store = Store()
+    parent = store.client.get_run(result["sweep_id"])
+    runs = store.trial_runs(parent.info.experiment_id, result["sweep_id"]).values()
+    assert [run.info.status for run in (parent, *runs)] == ["FINISHED"] * 3
+    assert all(
+        len(history(store.client, run.info.run_id)) == 30 and "scaling_efficiency" in run.data.metrics for run in runs
+    )
+    assert sum(bool(store.client.get_run(run.info.run_id).outputs.model_outputs) for run in runs) == 1
+
+
+@pytest.mark.slow
+def test_a_lost_head_loses_nothing_with_a_server_and_s3(server, sweep, tmp_path, monkeypatch, capfd):
+    import boto3
+    from moto.server import ThreadedMotoServer
+
+    for name, value in {
+        "ACCESS_KEY_ID": "a",
+        "SECRET_ACCESS_KEY": "b",
+        "EC2_METADATA_DISABLED": "true",
+        "DEFAULT_REGION": "us-east-1",
+    }.items():
+        monkeypatch.setenv(f"AWS_{name}", value)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", server.uri)
+    s3 = ThreadedMotoServer("127.0.0.1", port := free_port(), verbose=False)
+    s3.start()
+    try:
+        bucket = boto3.resource("s3", endpoint_url=f"http://127.0.0.1:{port}").create_bucket(Bucket="bucket")
+        keys = {
+            "epochs": 3,
+            "storage": f"s3://bucket/runs?scheme=http&endpoint_override=127.0.0.1:{port}&region=us-east-1",
+        }
+        (calm,) = sweep(**keys).trials
+        keys |= {"args": {"at_step": 25, "once": str(tmp_path / "once")}, "sweep": {"args.fault": [None, "raise"]}}
+        monkeypatch.setenv("RAYDP_HOME", str(tmp_path / "first head"))
+        done, _ = sweep(**keys).trials
+        assert len([each for each in bucket.objects.all() if each.key.endswith(".ckpt")]) == 2
+        monkeypatch.setenv("RAYDP_HOME", str(tmp_path / "second head"))
+        kept, resumed = sweep(resume=True, **keys).trials
+        assert kept.run_id == done.run_id and "going on from step 20" in capfd.readouterr().err
+        assert history(Store().client, resumed.run_id) == history(Store().client, calm.run_id)
+        assert not [each for each in bucket.objects.all() if each.key.endswith(".ckpt")]
+        with pytest.raises(raydp.InputError, match="storage: cannot write to s3://absent"):
+            sweep(storage=keys["storage"].replace("bucket", "absent"))
+    finally:
+        s3.stop()

@@ -1,0 +1,60 @@
+"""On XLA's CPU device, or on TPUs where Ray finds them."""
+
+import dataclasses
+
+import pytest
+import torch
+
+from tests.helpers import history
+from tests.training import contract
+from tests.training.groups import on_replicas
+
+pytestmark = pytest.mark.xla
+
+
+def test_lenet_follows_eager_cpu(sweep, client):
+    keys = {"workload": "lenet", "batch_size": 64, "lr": 0.2, "max_steps": 10, "test_samples": 128}
+    (eager,) = sweep(accelerator="cpu", **keys).trials
+    for trial in sweep(accelerator="xla", sweep={"devices": [1, 2]}, **keys).trials:
+        assert trial.status == "finished", trial.reason
+        found, expected = history(client, trial.run_id), history(client, eager.run_id)
+        print("largest difference in loss:", max(abs(found[step] - expected[step]) for step in expected))
+        assert found == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
+def test_compilation_is_counted_and_kept_out_of_the_timing(sweep, client, optimizer):
+    keys = {"devices": 2, "epochs": 4, "batch_size": 15, "schedule": "cosine", "optimizer": optimizer, "lr": 0.01}
+    (eager,), (trial,) = (sweep(accelerator=accelerator, **keys).trials for accelerator in ("cpu", "xla"))
+    assert history(client, trial.run_id) == pytest.approx(history(client, eager.run_id), abs=1e-4)
+    assert 1 <= trial.metrics["compilations"] <= 12 and trial.metrics["warmup_seconds"] > 0
+    assert "sec_per_epoch" in trial.metrics and "step_ms/forward" not in trial.metrics
+
+
+def in_fp32(collective, device, name):
+    case = contract.CASES[name]
+    torch.manual_seed(1)
+    settings = dataclasses.replace(contract.NESTEROV, batch_size=case.batch(collective.size), **case.settings)
+    contract.follow_plain(collective, device, case.build(), settings, contract.TOLERANCE["fp32"])
+
+
+@pytest.mark.parametrize(
+    "name",
+    [name for name, case in contract.CASES.items() if case.precisions == ("fp32", "fp64") and "sparse" not in name],
+)
+def test_the_contract(pool, name):
+    assert not (failures := on_replicas(pool, 2, "auto", in_fp32, name, accelerator="xla")), failures[0]
+
+
+@pytest.mark.parametrize("name", ["each test sample counts once", "saved batch norm gives the recorded score"])
+def test_evaluation(pool, name):
+    assert not (failures := on_replicas(pool, 2, "auto", contract.check, name, accelerator="xla")), failures[0]
+
+
+def test_a_killed_replica_goes_on_from_its_checkpoint(sweep, client, tmp_path):
+    keys = {"accelerator": "xla", "epochs": 2, "momentum": 0.9, "micro_batch": 8}
+    (calm,) = sweep(args={"dropout": 0.2, "batch_norm": True}, **keys).trials
+    fault = {"fault": "kill", "at_step": 25, "once": str(tmp_path / "once")}
+    (trial,) = sweep(args={"dropout": 0.2, "batch_norm": True, **fault}, **keys).trials
+    assert trial.metrics["restarts"] == 1
+    assert history(client, trial.run_id) == pytest.approx(history(client, calm.run_id), abs=1e-6)
