@@ -3,8 +3,9 @@
 import argparse
 import json
 import statistics
+from functools import partial
 
-from measuring import HERE, ratio, run, sweep
+from benchmarks.measuring import HERE, in_turns, ratio, run, sweep
 
 
 def stock(replicas: int) -> float:
@@ -22,13 +23,10 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=5)
     repeats = parser.parse_args().repeats
     for replicas in (1, 2):
-        seconds = {stock: [], ours: []}
-        for turn in range(repeats):
-            for side in (stock, ours) if turn % 2 else (ours, stock):
-                seconds[side].append(side(replicas))
+        theirs, own = in_turns(partial(stock, replicas), partial(ours, replicas), repeats)
         print(
-            f"{replicas} replicas: stock DDP {statistics.median(seconds[stock]):.1f} s, "
-            f"raydp {statistics.median(seconds[ours]):.1f} s, {ratio(seconds[stock], seconds[ours])} as fast",
+            f"{replicas} replicas: stock DDP {statistics.median(theirs):.1f} s, "
+            f"raydp {statistics.median(own):.1f} s, {ratio(theirs, own)} as fast",
             flush=True,
         )
 

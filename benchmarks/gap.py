@@ -6,7 +6,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from measuring import HERE, sweep
+from benchmarks.measuring import HERE, sweep
 
 
 def build(data: str, folder: str):

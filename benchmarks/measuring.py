@@ -6,7 +6,7 @@ import os
 import statistics
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,15 @@ def run(*words: object, **variables: str) -> str:
 
 def sweep(*words: object) -> dict[str, Any]:
     return json.loads(run("-m", "raydp", "sweep", *words, "name=benchmark", "accelerator=cpu", "--json"))
+
+
+def in_turns(one: Callable[[], float], other: Callable[[], float], repeats: int) -> tuple[list[float], list[float]]:
+    """Each goes first in every other pair, so that a machine that drifts favours neither."""
+    results: dict[object, list[float]] = {one: [], other: []}
+    for turn in range(repeats):
+        for side in (one, other) if turn % 2 else (other, one):
+            results[side].append(side())
+    return results[one], results[other]
 
 
 def ratio(numerators: Sequence[float], denominators: Sequence[float]) -> str:

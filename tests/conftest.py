@@ -36,7 +36,9 @@ def cluster(home):
     from raydp.cluster.connection import loopback_only
 
     with loopback_only():
-        context = ray.init("local", num_cpus=12, num_gpus=0, _system_config={"enable_worker_prestart": False})
+        resources = {"TPU": int(os.environ.get("RAYDP_TEST_TPUS", 0))}
+        quick = {"enable_worker_prestart": False}
+        context = ray.init("local", num_cpus=12, num_gpus=0, resources=resources, _system_config=quick)
         yield context.address_info["gcs_address"]
         ray.shutdown()
 
@@ -73,7 +75,12 @@ def sweep(warm, request):
     import raydp
 
     def run(resume=False, **keys):
-        defaults = {"name": request.node.name, "workload": f"{ROOT}/tests/models/toy.py:build", "lr": 0.1}
+        defaults = {
+            "name": request.node.name,
+            "accelerator": "cpu",
+            "workload": f"{ROOT}/tests/models/toy.py:build",
+            "lr": 0.1,
+        }
         batch = {} if {"batch_per_device", "batch_size"} & {*keys, *keys.get("sweep", ())} else {"batch_size": 16}
         return raydp.sweep(raydp.Job(**defaults | batch | keys), resume=resume)
 

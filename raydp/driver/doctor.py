@@ -61,7 +61,7 @@ def _judge(node: Node, team: Team, facts: NodeFacts, has_peers: bool) -> Iterato
     if gpus > facts.gpus:
         fix = f"torch can use {facts.gpus} of the GPUs. Install a CUDA build of torch that suits the NVIDIA driver."
     elif cpus > seat.cores:
-        fix = f"Only {seat.cores} cores are there, so timings on more are simulated. Start Ray with --num-cpus={seat.cores}."
+        fix = f"Timings on more than its {seat.cores} cores are simulated. Start Ray with --num-cpus={seat.cores}."
     yield Finding(host, "devices", f"{cpus} cores ({seat.device}), {gpus} GPUs, {tpus} TPU chips", fix)
     if facts.shared_memory_bytes is not None:
         small = facts.shared_memory_bytes < MIN_SHARED_MEMORY

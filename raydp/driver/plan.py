@@ -28,7 +28,9 @@ class Plan:
 
     def trial(self, settings: Settings) -> Trial:
         shown = Settings(**redacted(vars(settings)))
-        identity = {name: value for name, value in vars(shown).items() if name not in OPERATIONAL}
+        identity = {
+            name: value for name, value in vars(shown).items() if name not in OPERATIONAL - self.job.axes.keys()
+        }
         # Defaults are left out, so that a setting added by a later release does not change the key.
         identity = {name: value for name, value in identity.items() if value != vars(Settings())[name]}
         text = json.dumps([identity, self.source.function, self.source.digest], sort_keys=True)

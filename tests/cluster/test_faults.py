@@ -68,7 +68,8 @@ def test_a_rank_40_seconds_late_passes(sweep):
 @pytest.mark.slow
 def test_a_rank_that_never_comes_is_named(sweep, tmp_path):
     stuck = "import os, time\nfrom tests.models import toy\ndef build():\n    try:\n"
-    stuck += f"        os.mkdir({str(tmp_path / 'first')!r})\n    except OSError:\n        time.sleep(3600)\n    return toy.build()\n"
+    stuck += f"        os.mkdir({str(tmp_path / 'first')!r})\n"
+    stuck += "    except OSError:\n        time.sleep(3600)\n    return toy.build()\n"
     (tmp_path / "stuck.py").write_text(stuck)
     (trial,) = sweep(workload=f"{tmp_path}/stuck.py:build", devices=2, timeout_seconds=2, max_restarts=0).trials
     assert trial.status == "failed" and trial.reason.count("rank ") == 1 and "time.sleep(3600)" in trial.reason

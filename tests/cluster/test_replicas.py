@@ -16,7 +16,8 @@ def build():
     data = torch.utils.data.TensorDataset(torch.ones(8, 1), torch.ones(8, 1))
     assert os.environ["MY_TOKEN"] == "open-" + "sesame"
     score = lambda *_: float(os.environ["NCCL_MIN_NCHANNELS"])
-    return raydp.Workload(model=lambda: torch.nn.Linear(1, 1), train=data, test=data, loss=torch.nn.MSELoss(), score=score)
+    model = lambda: torch.nn.Linear(1, 1)
+    return raydp.Workload(model=model, train=data, test=data, loss=torch.nn.MSELoss(), score=score)
 """
 
 

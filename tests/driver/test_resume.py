@@ -146,15 +146,9 @@ def test_a_full_disk_is_a_clear_error_and_the_sweep_resumes(job, cluster, tmp_pa
         options = {"wrapper": inside, "RAY_ADDRESS": cluster, "RAYDP_HOME": disk}
         running = Running("sweep", job(), **options)
         running.until(lambda: steps_taken(tmp_path) >= 45)
-        subprocess.run(
-            [
-                *inside,
-                "sh",
-                "-c",
-                f"while cat /dev/zero >>{disk}/filler; [ -e {disk}/filler ] && [ -e /proc/{running.process.pid}/fd/1 ]; do sleep 0.05; done",
-            ],
-            stderr=subprocess.DEVNULL,
-        )
+        while running.process.poll() is None:  # delivered records free a little
+            subprocess.run([*inside, "sh", "-c", f"cat /dev/zero >>{disk}/filler"], stderr=subprocess.DEVNULL)
+            time.sleep(0.05)
         running.result(1)
         assert "No space left on device" in running.messages and "--resume" in running.messages
         assert "Traceback" not in running.messages

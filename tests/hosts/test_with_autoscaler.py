@@ -16,7 +16,8 @@ pytestmark = pytest.mark.cluster
 CLUSTER = """
 import sys
 from ray.cluster_utils import AutoscalingCluster
-types = {"worker": {"resources": {"CPU": 1, "object_store_memory": 10**8}, "node_config": {}, "min_workers": 0, "max_workers": 2}}
+resources = {"CPU": 1, "object_store_memory": 10**8}
+types = {"worker": {"resources": resources, "node_config": {}, "min_workers": 0, "max_workers": 2}}
 cluster = AutoscalingCluster({"CPU": 0}, types, autoscaler_v2=True, idle_timeout_minutes=0.05)
 cluster.start(override_env={"AUTOSCALER_UPDATE_INTERVAL_S": "1"})
 print("started", flush=True)

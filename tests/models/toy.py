@@ -16,6 +16,8 @@ import raydp
 def rank():
     from ray.util.collective import collective
 
+    if torch.distributed.is_initialized():  # under Ray Train
+        return torch.distributed.get_rank()
     return next((group.rank for group in collective._group_mgr._name_group_map.values()), 0)
 
 

@@ -1,4 +1,4 @@
-"""On XLA's CPU device, or on TPUs where Ray finds them."""
+"""On XLA's CPU device, or on TPUs if RAYDP_TEST_TPUS says how many chips this host has."""
 
 import dataclasses
 
