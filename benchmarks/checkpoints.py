@@ -21,9 +21,7 @@ def main() -> None:
             for interval in (1e-9, default)
         ]
         cost = (walls[0] - walls[1]) / (STEPS - 1)
-        print(
-            f"{job}: {cost * 1000:.0f} ms each; {cost / default:.3%} of {default:g} s; 2% of an epoch of {cost * 50:.1f} s"
-        )
+        print(f"{job}: {cost * 1000:.0f} ms each: {cost / default:.3%} of {default:g} s, 2% of {cost * 50:.1f} s")
 
 
 if __name__ == "__main__":

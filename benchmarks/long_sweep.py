@@ -1,7 +1,9 @@
 """Memory and time per trial, early and late in a sweep of 200 trials."""
 
 import contextlib
+import os
 import subprocess
+import tempfile
 import time
 
 import psutil
@@ -11,8 +13,12 @@ from tests.helpers import TOY, command
 
 def main() -> None:
     seeds = ",".join(map(str, range(100)))
-    words = command("sweep", "lenet", "name=benchmark", f"workload={TOY}", "batch_size=16", "lr=0.1", f"seed={seeds}")
-    driver = psutil.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
+    words = command(
+        "sweep", "lenet", "--address", "local", f"workload={TOY}", "batch_size=16", "lr=0.1", f"seed={seeds}"
+    )
+    folder = tempfile.TemporaryDirectory()
+    environment = os.environ | {"RAYDP_HOME": folder.name, "MLFLOW_TRACKING_URI": ""}
+    driver = psutil.Popen(words, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
     marks = {}
     for line in driver.stderr:
         for trial in (20, 60, 156, 196):

@@ -6,6 +6,7 @@ import os
 import statistics
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,10 @@ def run(*words: object, **variables: str) -> str:
 
 
 def sweep(*words: object) -> dict[str, Any]:
-    return json.loads(run("-m", "raydp", "sweep", *words, "name=benchmark", "accelerator=cpu", "--json"))
+    """On this machine's cores, and into a store of its own."""
+    with tempfile.TemporaryDirectory() as folder:
+        fixed = ["accelerator=cpu", "--address", "local", "--json"]
+        return json.loads(run("-m", "raydp", "sweep", *words, *fixed, RAYDP_HOME=folder, MLFLOW_TRACKING_URI=""))
 
 
 def in_turns(one: Callable[[], float], other: Callable[[], float], repeats: int) -> tuple[list[float], list[float]]:

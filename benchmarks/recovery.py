@@ -3,9 +3,9 @@
 import argparse
 import itertools
 import json
-import statistics
 import tempfile
 from pathlib import Path
+from statistics import median
 
 from benchmarks.measuring import in_turns, ratio, run, sweep
 from tests.helpers import TOY
@@ -28,9 +28,7 @@ def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("--repeats", type=int, default=3)
     theirs, ours = in_turns(lambda: pause(True), lambda: pause(False), parser.parse_args().repeats)
-    print(
-        f"Ray Train {statistics.median(theirs):.1f} s, raydp {statistics.median(ours):.1f} s, {ratio(theirs, ours)} as soon"
-    )
+    print(f"Ray Train {median(theirs):.1f} s, raydp {median(ours):.1f} s, {ratio(theirs, ours)} as soon")
 
 
 if __name__ == "__main__":

@@ -42,11 +42,20 @@ def loss(logits: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tensor, tor
     return total, (targets != PADDING).sum()
 
 
+def accuracy(logits: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    return (logits.argmax(-1) == targets).sum(), (targets != PADDING).sum()
+
+
 def build(width: int = 64, layers: int = 2) -> raydp.Workload:
     lines = {" ".join(line.split()) for text in pydoc_data.topics.topics.values() for line in text.splitlines()}
     codes = [list(line.encode("ascii", "ignore")[: LENGTH + 1]) for line in sorted(lines) if len(line) > 20]
     rows = torch.tensor([row + [PADDING] * (LENGTH + 1 - len(row)) for row in codes])
     train, validation, test = random_split(TensorDataset(rows[:, :-1].clamp(min=0), rows[:, 1:]), [0.8, 0.1, 0.1])
     return raydp.Workload(
-        model=lambda: Transformer(width, layers), train=train, validation=validation, test=test, loss=loss
+        model=lambda: Transformer(width, layers),
+        train=train,
+        validation=validation,
+        test=test,
+        loss=loss,
+        score=accuracy,
     )

@@ -8,6 +8,7 @@ _SECRET_NAME = re.compile(
     r"secret|passw|credential|apikey|(^|[_.-])(token|pass|pwd|auth|authorization)($|[_.-])|[_.-]key($|_id$)",
     re.IGNORECASE,
 )
+_TOKENIZER_WORDS = re.compile(r"(pad|bos|eos|unk|sep|cls|mask)_token")
 _URI_PASSWORD = re.compile(r"(://[^/:@\s]*:)[^\s]*@")
 _QUERY_SECRET = re.compile(r"([?&;][\w-]*(?:secret|passw|pwd|token|key|sig)[\w-]*=)[^&;\s]+", re.IGNORECASE)
 
@@ -24,5 +25,5 @@ def redacted(value: Any, name: str = "") -> Any:
     if isinstance(value, list | tuple):
         return [redacted(item, name) for item in value]
     if isinstance(value, str):
-        return HIDDEN if _SECRET_NAME.search(name) else without_passwords(value)
+        return HIDDEN if _SECRET_NAME.search(_TOKENIZER_WORDS.sub("", name)) else without_passwords(value)
     return value

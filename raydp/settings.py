@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 Accelerator = Literal["cpu", "cuda", "xla"]
 Precision = Literal["fp32", "tf32", "fp64", "bf16", "fp16"]
+BUILT_IN_DATA = ("fashion-mnist", "mnist", "cifar10", "synthetic")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,7 +79,7 @@ class Settings:
         chosen: dict[str, Any] = {"devices": self.devices, "batch": self.global_batch, "lr": self.lr}
         chosen |= {axis: values.get(axis) for axis in axes if axis not in ("batch_size", *chosen)}
         texts = {name: value if isinstance(value, str) else json.dumps(value) for name, value in chosen.items()}
-        return {name: text if len(text) <= 60 else text[:59] + "…" for name, text in texts.items()}
+        return {name: text if len(text) <= 60 else f"{text[:20]}…{text[-39:]}" for name, text in texts.items()}
 
 
 # These decide how a trial is looked after, never what it computes or how fast.

@@ -28,4 +28,7 @@ def best_trial(records: Sequence[TrialRecord]) -> TrialRecord | None:
         for record in records
         if record.status == "finished" and quality(record) is not None and record.trial.settings.data != "synthetic"
     ]
+    metrics = [deciding_metric(record) for record in candidates]  # args can change what a workload measures
+    usual = max(dict.fromkeys(metrics), key=metrics.count, default=None)
+    candidates = [record for record in candidates if deciding_metric(record) == usual]
     return max(candidates, key=lambda record: (quality(record), -record.trial.settings.devices), default=None)

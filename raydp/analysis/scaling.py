@@ -76,20 +76,20 @@ def _compare(group: list[TrialRecord], baseline: list[TrialRecord]) -> Scaling:
     if group is baseline or own.variance is None or base.variance is None:
         return result
     variance = own.variance + base.variance
-    spread = own.variance**2 / own.degrees + base.variance**2 / base.degrees
-    degrees = variance**2 / spread if spread else 1  # Welch's
+    degrees = own.degrees + base.degrees if len(group) == len(baseline) else min(own.degrees, base.degrees)
     margin = math.exp(float(stdtrit(degrees, 0.975)) * math.sqrt(variance))
     return dataclasses.replace(result, interval=(efficiency / margin, efficiency * margin))
 
 
 def _pool(speeds: list[Speed]) -> _Pooled:
-    """Stretches of one trial share its luck, so the spread between trials counts where it is the larger."""
+    """The stretches of one trial share its luck, so more of them do not make up for few trials."""
+    speeds = [speed for speed in speeds if speed.epoch_seconds] or speeds  # measured epochs before extrapolated ones
     means = [speed.sec_per_epoch for speed in speeds]
     mean = statistics.fmean(means)
     repeats = [repeat for speed in speeds for repeat in speed.repeats]
     if len(repeats) < 2:
         return _Pooled(mean, None, 0)
-    variance = statistics.variance(repeats) / len(repeats)
-    if len(means) > 1:
-        variance = max(variance, statistics.variance(means) / len(means))
-    return _Pooled(mean, variance / mean**2, len(repeats) - 1)
+    if len(means) == 1:  # all there is to go by: runs are taken to differ as much as its stretches do
+        return _Pooled(mean, statistics.variance(repeats) / mean**2, len(repeats) - 1)
+    variance = max(statistics.variance(means) / len(means), statistics.variance(repeats) / len(repeats))
+    return _Pooled(mean, variance / mean**2, len(means) - 1)

@@ -30,8 +30,7 @@ def load_plan(job: str, overrides: list[str] | None, address: str | None) -> "Pl
     from raydp.driver.plan import make_plan
     from raydp.job.job import load_job
 
-    local = (address or os.environ.get("RAY_ADDRESS") or "local") == "local"
-    return make_plan(load_job(job, overrides or ()), data_is_local=local)
+    return make_plan(load_job(job, overrides or ()), address)
 
 
 @contextlib.contextmanager

@@ -18,9 +18,10 @@ def verify(
     with working():
         plan = load_plan(job, overrides, address)
         from raydp.driver.verify import run_verify
+        from raydp.report.verdict import verdict_lines
 
         checks = run_verify(plan, address, steps)
     equivalent = all(check.equivalent for check in checks)
     document = {"equivalent": equivalent, "checks": [check.as_json() for check in checks]}
-    show(as_json, document, [line for check in checks for line in check.lines()])
+    show(as_json, document, verdict_lines(checks))
     raise typer.Exit(0 if equivalent else 1)

@@ -59,7 +59,7 @@ class Ending:
         self._log.deliver()  # so that baselines have run ids
         for key, result in scalings.items():
             tags = {"baseline_run_ids": ",".join(filter(None, map(self._log.run_id, result.baseline_keys)))}
-            tags |= {"scaling_efficiency_interval": "{:.4f},{:.4f}".format(*result.interval)} if result.interval else {}
+            tags["scaling_efficiency_interval"] = ",".join(f"{end:.4f}" for end in result.interval or ())
             self._log.add_figures(key, result.metrics(), tags)
         if best := best_trial(records):
             self._log.describe(

@@ -2,10 +2,8 @@
 
 import atexit
 import contextlib
-import os
 from os import PathLike
 
-import ray
 from ray.train import CheckpointConfig, FailureConfig, RunConfig, ScalingConfig
 from ray.train.torch import TorchConfig, TorchTrainer
 
@@ -30,7 +28,7 @@ def torch_trainer(job: Job | str | PathLike[str]) -> TorchTrainer:
     spec = as_spec(job)
     if len(spec.grid) != 1:
         raise spec.error("sweep", f"makes {len(spec.grid)} trials, and a TorchTrainer is one. Fix each axis.")
-    plan = make_plan(spec, data_is_local=not (ray.is_initialized() or os.environ.get("RAY_ADDRESS")))
+    plan = make_plan(spec)
     connection = contextlib.ExitStack()
     atexit.register(connection.close)
     inventory = Inventory(Growth() if connection.enter_context(connect(None)) else find_growth())

@@ -3,14 +3,16 @@
 import dataclasses
 import hashlib
 import json
+import os
+import sys
 from dataclasses import dataclass
 
 from raydp.errors import InputError, did_you_mean
 from raydp.job.job import JobSpec
 from raydp.records import Trial
 from raydp.secrets import redacted
-from raydp.settings import OPERATIONAL, Settings
-from raydp.workloads.source import BUILT_IN, BUILT_IN_DATA, DEFAULT_DATA, Source, find_source
+from raydp.settings import BUILT_IN_DATA, OPERATIONAL, Settings
+from raydp.workloads.source import BUILT_IN, DEFAULT_DATA, Source, find_source
 
 
 @dataclass(frozen=True)
@@ -22,15 +24,15 @@ class Plan:
     def for_replicas(self, settings: Settings) -> Settings:
         """With the data's path made absolute."""
         data = settings.data
-        if data and data not in BUILT_IN_DATA and self.job.path(data).exists():
+        if data and data not in BUILT_IN_DATA and os.path.exists(self.job.path(data)):
             return dataclasses.replace(settings, data=str(self.job.path(data)))
         return settings
 
     def trial(self, settings: Settings) -> Trial:
         shown = Settings(**redacted(vars(settings)))
-        identity = {
-            name: value for name, value in vars(shown).items() if name not in OPERATIONAL - self.job.axes.keys()
-        }
+        varied = any(axis.partition(".")[0] == "env" for axis in self.job.axes)
+        values = vars(settings) | ({} if varied else {"env": shown.env})  # a renewed credential changes nothing
+        identity = {name: value for name, value in values.items() if name not in OPERATIONAL - self.job.axes.keys()}
         # Defaults are left out, so that a setting added by a later release does not change the key.
         identity = {name: value for name, value in identity.items() if value != vars(Settings())[name]}
         text = json.dumps([identity, self.source.function, self.source.digest], sort_keys=True)
@@ -40,22 +42,24 @@ class Plan:
         return " ".join(f"{name}={value}" for name, value in settings.labels(self.job.axes).items())[:240]
 
 
-def make_plan(job: JobSpec, *, data_is_local: bool) -> Plan:
+def make_plan(job: JobSpec, address: str | None = None) -> Plan:
+    ray = sys.modules.get("ray")
+    elsewhere = (address or os.environ.get("RAY_ADDRESS") or "local") != "local" or (ray and ray.is_initialized())
     try:
         source = find_source(job.workload, job.folder)
     except InputError as error:
         raise job.error("workload", str(error)) from None
     grid = [dataclasses.replace(each, data=each.data or DEFAULT_DATA.get(job.workload)) for each in job.grid]
-    for data, names in {(each.data, frozenset(each.args)) for each in grid}:
-        if "data" in names and data:
+    for data, args in {repr((each.data, each.args)): (each.data, each.args) for each in grid}.values():
+        if "data" in args and data:
             raise job.error("args.data", "is given as the setting `data`, not under args.")
-        if fault := source.argument_fault(names | ({"data"} if data else set())):
+        if fault := source.argument_fault(args | ({"data": data} if data else {})):
             raise job.error(*fault)
         if (
             job.workload in BUILT_IN
-            and data_is_local
+            and not elsewhere
             and data not in BUILT_IN_DATA
-            and not job.path(str(data)).is_dir()
+            and not os.path.isdir(job.path(str(data)))
         ):
             raise job.error(
                 "data", f"{data!r} is neither built in nor a folder. {did_you_mean(str(data), BUILT_IN_DATA)}"

@@ -32,6 +32,7 @@ class SweepResult:
     tracking_uri: str
     recommendation: Recommendation | None
     trials: list[TrialResult]
+    report: str | None = None  # the path of an HTML report; no sweep writes one yet
 
 
 def trial_results(

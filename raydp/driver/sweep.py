@@ -1,7 +1,6 @@
 """The main job: check, connect, run the trials, and put the results together."""
 
 import contextlib
-import os
 from collections.abc import Sequence
 from os import PathLike
 
@@ -31,7 +30,7 @@ def sweep(job: Job | str | PathLike[str], *, address: str | None = None, resume:
     `address` is a Ray cluster's. `resume` continues the job's latest sweep, or the one with that id.
     Bad input raises `InputError`; a trial that fails is a result with that status.
     """
-    plan = make_plan(as_spec(job), data_is_local=not (address or os.environ.get("RAY_ADDRESS")))
+    plan = make_plan(as_spec(job), address)
     return run_sweep(plan, address, resume)[0]
 
 
@@ -81,7 +80,7 @@ def _fit(plan: Plan, pool: Pool, display: Display) -> list[Fitted]:
     if all(fitted.obstacle for fitted in trials):
         raise InputError("\n".join(dict.fromkeys(str(fitted.obstacle) for fitted in trials)))
     if plan.grid[0].accelerator == "auto" and trials[0].need.accelerator == "cpu":
-        display.tell("No GPU was found, so this runs on CPU cores: each device is one replica on its own core.")
+        display.tell("No GPU was found, so this runs on CPU cores.")
     return trials
 
 

@@ -1,6 +1,7 @@
 """YAML as people write job files: `1e-3` is a number, every key knows its line, and size is bounded."""
 
 import codecs
+import itertools
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -134,6 +135,10 @@ class _Builder:
         if not re.fullmatch(r"tag:yaml\.org,2002:(?!binary|set)\w+", node.tag):
             raise self.refuse(node, f"the tag {node.tag} is not allowed in a job file.")
         if isinstance(node, yaml.SequenceNode):
+            for left, right in itertools.pairwise(node.value):
+                touching = right.start_mark.index == left.end_mark.index + 1 and isinstance(right.value, str)
+                if touching and re.fullmatch(r"0\d\d", right.value):
+                    raise self.refuse(left, f"{left.value},{right.value} is two values. Write numbers without commas.")
             return [self.value(item, (*key, index), depth + 1) for index, item in enumerate(node.value)]
         if isinstance(node, yaml.MappingNode):
             return self.mapping(node, key, depth)

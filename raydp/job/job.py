@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from os import PathLike
@@ -97,7 +98,7 @@ class JobSpec:
                 yield dict(zip(others, values, strict=True)) | count
 
     def path(self, text: str) -> Path:
-        return self.folder / Path(text).expanduser()
+        return self.folder / os.path.expanduser(text)
 
     def resolved(self) -> dict[str, Any]:
         """A job file that runs this job again, with defaults written out and secrets hidden."""
@@ -129,8 +130,8 @@ class JobSpec:
 
 
 def load_job(reference: str | PathLike[str], overrides: Sequence[str] = ()) -> JobSpec:
-    path = Path(reference).expanduser()
-    if not path.is_file():
+    path = Path(os.path.expanduser(reference))
+    if not os.path.isfile(path):
         known = _built_in_jobs()
         if str(reference) not in known:
             raise InputError(f"{reference}: no such job file. The built-in jobs are {', '.join(sorted(known))}.")

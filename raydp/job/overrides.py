@@ -1,12 +1,14 @@
 """`key=value` on the command line: one value fixes a setting, and several make it an axis."""
 
 import copy
+import os
+import re
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from raydp.errors import InputError
 from raydp.job.document import Document, Key, parse, scalar
+from raydp.settings import BUILT_IN_DATA
 
 _RIVALS = {"batch_size": "batch_per_device", "batch_per_device": "batch_size"}
 
@@ -22,7 +24,7 @@ def overridden(document: Document, overrides: Sequence[str]) -> Document:
     for override in overrides:
         name, equals, text = override.partition("=")
         name = name.removeprefix("sweep.")
-        if not name or not equals or not text:
+        if name in ("", "sweep") or not equals or not text:
             raise InputError(f"command line: {name or override!r} is not key=value, as in lr=0.1 or devices=1,2.")
         if name in seen:
             raise InputError(f"command line: {name} is given twice. For an axis, write {name}=A,B.")
@@ -45,12 +47,17 @@ def _set(content: dict[str, Any], name: str, values: list[Any]) -> Key:
         if not isinstance(content.get(group), dict):
             content[group] = {}
         content[group][member] = values[0]
+        for choice in content["sweep"][group] if isinstance(content["sweep"].get(group), list) else ():
+            if isinstance(choice, dict):
+                choice.pop(member, None)
         return (group, member)
     content[name] = values[0]
     return (name,)
 
 
 def _values(name: str, text: str) -> list[Any]:
+    if re.fullmatch(r"\d+,0\d\d", text):
+        raise InputError(f"command line: {name}: write {text} without the comma, which separates an axis's values.")
     values = []
     for item in _split(text):
         if not item:
@@ -80,8 +87,8 @@ def _split(text: str) -> list[str]:
 
 def _from_here(name: str, value: Any) -> Any:
     """A path on the command line starts from the working directory, not from the job file."""
-    if name in ("data", "storage", "workload") and isinstance(value, str):
+    if name in ("data", "storage", "workload") and isinstance(value, str) and value not in BUILT_IN_DATA:
         path = value.rpartition(":")[0] if name == "workload" else value
-        if path and "://" not in path and (name == "storage" or Path(path).exists()):
-            return str(Path(path).expanduser().absolute()) + value.removeprefix(path)
+        if path and "://" not in path and (name == "storage" or os.path.exists(path)):
+            return os.path.abspath(os.path.expanduser(path)) + value.removeprefix(path)
     return value

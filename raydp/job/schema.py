@@ -124,13 +124,18 @@ def checked(setting: str, value: Any) -> Any:
 def checked_axis(setting: str, values: Any) -> list[Any]:
     if setting in _JOB_RULES:
         raise Fault(setting, "holds for the whole sweep, so it cannot be an axis.")
+    if isinstance(values, dict):
+        member = next(iter(values), "NAME")
+        raise Fault(setting, f"an axis is a list. For one member, write `{setting}.{member}: [a, b]`.")
     results = [checked(setting, value) for value in (values if isinstance(values, list | tuple) else [values])]
     if not results:
         raise Fault(setting, "an axis needs at least one value.")
     seen = set()
     for value in results:
-        if (text := repr(redacted(value, setting))) in seen:
-            raise Fault(setting, f"{text} is listed twice. To repeat a trial, make `seed` an axis.")
+        if (text := repr(value)) in seen:
+            raise Fault(
+                setting, f"{redacted(value, setting)!r} is listed twice. To repeat a trial, make `seed` an axis."
+            )
         seen.add(text)
     return results
 

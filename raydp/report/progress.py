@@ -103,6 +103,7 @@ class Display:
                 self._seconds[record.trial.settings.devices].append(record.wall_seconds)
             facts = [f"{name} {record.scores[name]:.4f}"] if (name := deciding_metric(record)) else []
             facts += [f"{record.speed.sec_per_epoch:.3g} s/epoch"] if record.speed else []
+            facts += record.caveats
             ending = f": {record.reason}" if record.reason else f", {', '.join(facts)}" if facts else ""
             self.tell(f"[{self._ended}/{self._total}] {record.trial.name}: {record.status}{ending}")
 

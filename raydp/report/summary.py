@@ -48,7 +48,10 @@ class Summary:
         ]
 
     def _row(self, record: TrialRecord) -> dict[str, str]:
-        row = record.trial.settings.labels(self.axes)
+        settings = record.trial.settings
+        row = settings.labels(self.axes)
+        row["effective lr"] = f"{settings.effective_lr:.4g}" if settings.lr_scaling != "none" else ""
+        notes = [*([record.status] if record.status != "finished" else []), *record.caveats]
         for split, prefix in (("validation", "validation "), ("test", "")):
             kinds = [kind for kind in ("score", "accuracy", "loss") if f"{split}_{kind}" in record.scores]
             for kind in ("score", "accuracy", "loss"):
@@ -61,7 +64,8 @@ class Summary:
         if scaling := self.scalings.get(record.trial.key):
             interval = " ({:.2f}–{:.2f})".format(*scaling.interval) if scaling.interval else ""
             row |= {"speedup": f"{scaling.speedup:.2f}", "efficiency": f"{scaling.efficiency:.2f}{interval}"}
-        return row | {"notes": ", ".join([*([record.status] if record.status != "finished" else []), *record.caveats])}
+            notes += [f"against {scaling.baseline_devices} devices"] if scaling.baseline_devices > 1 else []
+        return row | {"notes": ", ".join(notes)}
 
     def _notes(self) -> Iterator[str]:
         ran = [record for record in self.records if record.started]
@@ -70,18 +74,20 @@ class Summary:
             data = ", ".join(dict.fromkeys(filter(None, (record.trial.settings.data for record in ran))))
             yield f"Devices: {', '.join(hardware)}." + (f" Data: {data}." if data else "")
         if any(record.speed for record in ran):
-            pooled = " Speedup and efficiency pool trials that differ only in lr or seed, with a 95% interval."
-            yield "± is a standard deviation." + pooled * any(each.interval for each in self.scalings.values())
-        for devices in {scaling.baseline_devices for scaling in self.scalings.values()} - {1}:
-            yield f"Speedup is over {devices} devices, the fewest with a timing to compare with."
+            yield "± is the standard deviation between epochs, or between stretches of steps with under three."
+        compared = [scaling for scaling in self.scalings.values() if scaling.speedup != 1]
+        if compared:
+            yield "Speedup and efficiency pool the trials that repeat a timing (other lr or seed), with a 95% interval."
+        if any(len(scaling.baseline_keys) == 1 for scaling in compared):
+            yield "With one trial on a side, that interval cannot see the noise between runs. Add seed=0,1,2."
         if len(hardware) > 1:
             yield "These devices differ. Trials are compared within one type only, and a trial on several with none."
         if any(record.trial.settings.data == "synthetic" for record in ran):
             yield "The data is synthetic, so only the timings mean anything."
         for record in self.records:
             yield from (f"{caveat}: {_CAVEATS[caveat]}" for caveat in record.caveats)
-            if record.status == "skipped":
-                yield f"skipped: {record.reason}"
+            if record.status in ("skipped", "failed") and record.reason:
+                yield f"{record.status}: {record.reason.splitlines()[0]}"
         for record in ran:
             yield from _trial_notes(record)
 

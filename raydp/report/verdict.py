@@ -1,11 +1,13 @@
 """What `raydp verify` found, in words and as JSON."""
 
 import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from raydp.events import Cause, Compared
 from raydp.records import Trial
+from raydp.settings import Settings
 
 _CAUSES: dict[Cause, str] = {
     "batch_norm": "BatchNorm normalises each replica's share of the batch by itself.",
@@ -15,7 +17,7 @@ _CAUSES: dict[Cause, str] = {
     "unseeded": "Randomness comes from a generator that raydp does not seed. Draw from torch, numpy.random or random.",
     "state": "The model keeps state in a buffer that each replica updates from its own share.",
 }
-_CURED_BY_PIECES = {"batch_norm", "randomness", "mixed_samples", "loss"}
+_CURED_BY_PIECES = {"batch_norm", "randomness", "mixed_samples"}
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class Check:
         return {"params": self.trial.settings.params(), "equivalent": self.equivalent, "error": self.error, **found}
 
     def lines(self) -> list[str]:
-        compared, settings = self.compared, self.trial.settings
+        compared = self.compared
         if compared is None:
             return [f"{self.trial.name}: could not be checked: {self.error}"]
         if compared.steps == 0:
@@ -52,9 +54,19 @@ class Check:
         ]
         if not compared.causes:
             lines.append("  No usual cause shows. Look for code that reads the batch's size, the rank or a counter.")
-        if _CURED_BY_PIECES & set(compared.causes):
-            piece = max(1, settings.global_batch // settings.devices)
-            lines.append(
-                f"  Remedy: set micro_batch={piece}, which cuts batches the same way on any number of devices."
-            )
         return lines
+
+
+def verdict_lines(checks: Sequence[Check]) -> list[str]:
+    lines = [line for check in checks for line in check.lines()]
+    if any(check.compared and _CURED_BY_PIECES & set(check.compared.causes) for check in checks):
+        piece = min(_largest_piece(check.trial.settings) for check in checks)
+        lines.append(f"Remedy: set micro_batch={piece}, which cuts batches the same way on any number of devices.")
+    return lines
+
+
+def _largest_piece(settings: Settings) -> int:
+    """The one that gives each device a piece, and if possible just one."""
+    batch, devices = settings.global_batch, settings.devices
+    piece = -(-batch // devices)
+    return piece if -(-batch // piece) >= devices else max(1, batch // devices)

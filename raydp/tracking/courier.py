@@ -28,6 +28,7 @@ class _Run:
 
     id: str
     params: set[str] = field(default_factory=set)
+    tags: set[str] = field(default_factory=set)
     last: dict[str, tuple[int, float]] = field(default_factory=dict)  # each metric's highest step, and its value
 
 
@@ -119,6 +120,11 @@ class Courier:
         run = self._run(updates[0])
         params = {key: value for update in updates for key, value in update.params.items() if key not in run.params}
         tags = {key: value for update in updates for key, value in update.tags.items()}
+        for key in [key for key, value in tags.items() if not value]:
+            del tags[key]
+            if key in run.tags:
+                self._client.delete_tag(run.id, key)
+                run.tags.remove(key)
         metrics = [metric for update in updates for metric in _new_metrics(run, update)]
         if metrics or params or tags:
             # The client cuts this into the batches that a server takes.
@@ -129,6 +135,7 @@ class Courier:
                 list(itertools.starmap(RunTag, tags.items())),
             )
         run.params |= params.keys()
+        run.tags |= tags.keys()
         for letter in letters:
             if (letter.files / MODEL_FOLDER).is_dir():
                 self._log_model(run.id, letter.files / MODEL_FOLDER)
@@ -146,7 +153,7 @@ class Courier:
             return self._runs[key]
         if key in self.run_ids:
             data = self._client.get_run(self.run_ids[key]).data
-            run = _Run(self.run_ids[key], set(data.params))
+            run = _Run(self.run_ids[key], set(data.params), set(data.tags))
             for name in data.metrics:
                 run.last[name] = max((each.step, each.value) for each in self._client.get_metric_history(run.id, name))
         else:

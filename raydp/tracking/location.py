@@ -11,6 +11,7 @@ UI_PORT = 5000
 _COLUMNS = (
     *(f"params.`{name}`" for name in ("devices", "batch_size", "lr")),
     *(f"metrics.`{name}`" for name in ("test_accuracy", "test_score", "sec_per_epoch", "scaling_efficiency")),
+    *(f"tags.`{name}`" for name in ("status", "caveats")),
 )
 
 
@@ -39,7 +40,7 @@ def runs_link(uri: str, experiment_id: str, sweep_id: str, port: int = UI_PORT) 
 def ui_command(port: int) -> tuple[list[str], dict[str, str]]:
     """The command and environment of a server for the local store. The URI stays off the command line."""
     uri = tracking_uri()
-    if uri.startswith("sqlite:///") and not os.path.exists(uri.removeprefix("sqlite:///")):  # noqa: PTH110
+    if uri.startswith("sqlite:///") and not os.path.exists(uri.removeprefix("sqlite:///")):
         raise InputError(f"There are no results at {uri}. Run a sweep first, or set RAYDP_HOME.")
     environment = os.environ | {"MLFLOW_BACKEND_STORE_URI": uri, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
     flags = ["--host", "127.0.0.1", "--port", str(port), "--workers", "1"]

@@ -28,7 +28,7 @@ class Update:
     run: str
     name: str = ""
     params: dict[str, str] = field(default_factory=dict)
-    tags: dict[str, str] = field(default_factory=dict)
+    tags: dict[str, str] = field(default_factory=dict)  # an empty one is removed
     points: list[Point] = field(default_factory=list)  # dropped where the metric has that step already
     figures: dict[str, float] = field(default_factory=dict)  # logged where they are not the metric's last value
     status: str = ""

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import re
 import tempfile
 import time
@@ -112,7 +113,7 @@ class SweepLog:
             "reason": record.reason or "",
             "caveats": ",".join(record.caveats),
         }
-        tags |= {caveat: "true" for caveat in get_args(Caveat) if caveat in record.caveats}
+        tags |= {caveat: "true" if caveat in record.caveats else "" for caveat in get_args(Caveat)}
         tags |= {f"version.{package}": version for package, version in record.versions.items()}
         if record.seats:
             tags |= {"hardware": ", ".join(record.hardware), "hosts": ",".join(seat.host for seat in record.seats)}
@@ -121,9 +122,12 @@ class SweepLog:
                 name: getattr(record.started, name) for name in ("threads", "data_path", "channels_last", "parameters")
             }
         figures = {name: value for name, value in record.metrics().items() if name not in record.scores}
+        # Or the runs table would show the score from before it blew up.
+        stale = record.evaluations[-1].metrics if record.evaluations and record.status == "diverged" else {}
+        points = [(name, math.nan, record.steps + 1) for name in stale]
         status = _RUN_STATUS.get(record.status, "FINISHED")
         files = ({WEIGHTS_FILE: weights} if weights else {}) | {RECORD_FILE: encode_record(record)}
-        self._outbox.put(Update(record.trial.key, record.trial.name, {}, _texts(tags), [], figures, status), files)
+        self._outbox.put(Update(record.trial.key, record.trial.name, {}, _texts(tags), points, figures, status), files)
 
     def add_figures(self, key: str, figures: Mapping[str, float], tags: Mapping[str, str]) -> None:
         self._outbox.put(Update(key, tags=_texts(tags), figures=dict(figures)))

@@ -15,7 +15,7 @@ import torch
 from raydp.errors import InputError
 from raydp.settings import Accelerator, Precision, Settings
 
-_HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
+HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _GLIBC = ctypes.CDLL(None) if sys.platform == "linux" and platform.libc_ver()[0] == "glibc" else None
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX = -1, -2, -4
 
@@ -47,9 +47,12 @@ class Device:
             _GLIBC.mallopt(_M_MMAP_MAX, 0)
             _GLIBC.mallopt(_M_TRIM_THRESHOLD, -1)
             _GLIBC.mallopt(_M_TOP_PAD, 16 * 2**20)
+
+    def reset_peak_memory(self) -> None:
+        if _GLIBC:
             _GLIBC.malloc_trim(0)  # what the last trial kept is not this trial's memory
         with contextlib.suppress(OSError):
-            Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+            Path("/proc/self/clear_refs").write_text("5")
 
     def peak_memory(self) -> int | None:
         kibibytes = _from_proc("/proc/self/status", r"VmHWM:\s*(\d+)")
@@ -63,8 +66,8 @@ class Device:
         return precision != "fp64"
 
     def autocast(self, precision: Precision) -> contextlib.AbstractContextManager[Any]:
-        if precision in _HALF:
-            return torch.autocast(self.target.type, _HALF[precision])
+        if precision in HALF:
+            return torch.autocast(self.target.type, HALF[precision])
         return contextlib.nullcontext()
 
     def upload(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -118,6 +121,8 @@ class Cuda(Device):
         torch.backends.cudnn.benchmark = not settings.deterministic
         torch.backends.cudnn.deterministic = settings.deterministic
         torch.use_deterministic_algorithms(settings.deterministic)
+
+    def reset_peak_memory(self) -> None:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(self.target)
 

@@ -6,15 +6,19 @@ from collections.abc import Iterable
 
 import cloudpickle
 import torch
+from torch.nn.utils import parametrize
 
 from raydp.settings import Settings
 from raydp.training.task import Task
 
 
 def export_model(task: Task, settings: Settings, weights: bytes, own_modules: Iterable[str]) -> bytes:
-    model = task.workload.model()
+    model = task.fresh_model(settings)  # under the trial's seed, for random tensors outside the state dict
     model = model.double() if settings.precision == "fp64" else model
     model.load_state_dict(torch.load(io.BytesIO(weights), weights_only=True))
+    for layer in list(model.modules()):  # these refuse to be pickled
+        for name in list(getattr(layer, "parametrizations", ())):
+            parametrize.remove_parametrizations(layer.eval(), name)
     modules = [sys.modules[name] for name in own_modules if name in sys.modules]
     for module in modules:
         cloudpickle.register_pickle_by_value(module)

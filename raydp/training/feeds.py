@@ -23,7 +23,7 @@ MIN_SHARED_MEMORY = 512 * 2**20
 class Feed(Protocol):
     samples: int
     path: str  # resident, streamed or lazy
-    fingerprint: int  # the same on every replica that has the same data
+    fingerprint: dict[str, float]  # the same on every replica that has the same data
     note: str | None
 
     def batches(self, order: torch.Tensor, pieces: Iterable[range], draws: int) -> Iterator[Batch]:
@@ -82,11 +82,17 @@ class _Indexed:
         self._place = device.data_target if resident else torch.device("cpu")
         self._tensors = tree_map_only(torch.Tensor, lambda tensor: tensor.detach().to(self._place), tensors)
         self._indices, self._device = indices, device
-        # Whole numbers only: floats that were computed may round differently on two kinds of node.
         rows = torch.linspace(0, self.samples - 1, 64, dtype=torch.float64).long()
         rows = rows if indices is None else indices[rows]
-        exact = [rows, *(leaf[rows].cpu() for leaf in leaves if not (leaf.is_floating_point() or leaf.is_complex()))]
-        self.fingerprint = zlib.crc32(b"".join(tensor.numpy().tobytes() for tensor in exact), self.samples)
+        exact, values = zlib.crc32(rows.numpy().tobytes(), self.samples), 0.0
+        for sample in (leaf.detach()[rows].cpu() for leaf in leaves):
+            if sample.is_floating_point() or sample.is_complex():
+                values += float(
+                    sample.abs().double().nan_to_num(0, 0).reshape(64, sample[0].numel()).sum(1).cumsum(0).sum()
+                )
+            else:
+                exact = zlib.crc32(sample.numpy().tobytes(), exact)
+        self.fingerprint: dict[str, float] = {"data": exact, "values": values}
 
     def batches(self, order: torch.Tensor, pieces: Iterable[range], draws: int) -> Iterator[Batch]:
         order = (order if self._indices is None else self._indices[order]).to(self._place)
@@ -136,7 +142,8 @@ class _Lazy:
     path = "lazy"
 
     def __init__(self, dataset: Any, collate: Callable[[list[Any]], Batch], device: Device, workers: int) -> None:
-        self.samples = self.fingerprint = len(dataset)
+        self.samples = len(dataset)
+        self.fingerprint: dict[str, float] = {"data": self.samples}  # its samples may be random
         self.note = None
         if workers and Path("/dev/shm").is_dir() and shutil.disk_usage("/dev/shm").total < MIN_SHARED_MEMORY:
             workers = 0

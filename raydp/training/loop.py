@@ -159,6 +159,11 @@ def _describe(trainer: Trainer) -> Started:
             "A replica gets a piece of one sample. A BatchNorm layer that then has one value per channel "
             "normalises it with its running statistics."
         ] = None
+    if "loss" in task.not_additive(settings, trainer.model):
+        notes[
+            "The loss is not a mean over samples, so training and test_loss depend on how batches are cut. "
+            "For a sum, a token mean or class weights, return (sum, weight)."
+        ] = None
     if settings.global_batch > batches.samples:
         notes[f"A batch size is above the {batches.samples:,} training samples, so each step takes all of them."] = None
     total_steps = settings.epochs * batches.steps_per_epoch

@@ -24,19 +24,18 @@ def weighted(value: Any, samples: int, name: str = "loss") -> Weighted:
 
 
 def accuracy(outputs: Any, targets: Any) -> Weighted | None:
-    """Right answers and answers counted, or None unless these are plainly class scores and class indices.
+    """Right answers and answers counted, or None unless these are one row of class scores and one index per sample.
 
-    Negative targets, such as PyTorch's `ignore_index`, are not counted.
+    With more dimensions, only the user knows how they line up. Negative targets, PyTorch's `ignore_index`
+    among them, are not counted.
     """
-    if not (torch.is_tensor(outputs) and torch.is_tensor(targets)) or targets.dtype not in (torch.int64, torch.uint8):
+    if not (torch.is_tensor(outputs) and outputs.is_floating_point() and outputs.dim() == 2 and outputs.shape[1] > 1):
         return None
-    if not outputs.is_floating_point() or outputs.dim() != targets.dim() + 1 or outputs.dim() < 2:
+    if not (
+        torch.is_tensor(targets) and targets.dtype in (torch.int64, torch.uint8) and targets.shape == outputs.shape[:1]
+    ):
         return None
-    shape = outputs.shape
-    fitting = [dim for dim in {1, len(shape) - 1} if shape[:dim] + shape[dim + 1 :] == targets.shape and shape[dim] > 1]
-    if len(fitting) != 1:
-        return None
-    return (outputs.argmax(fitting[0]) == targets).sum(), (targets >= 0).sum()
+    return (outputs.argmax(1) == targets).sum(), (targets >= 0).sum()
 
 
 def _is_number(value: Any) -> bool:

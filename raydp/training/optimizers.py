@@ -18,7 +18,10 @@ def make_optimizer(model: nn.Module, task: Task, settings: Settings) -> torch.op
         for name in _OWN_OPTIMIZER_SETTINGS:
             if getattr(settings, name) != getattr(Settings, name):
                 raise InputError(f"{name}: has no effect, as the workload makes its own optimizer. Pass it in args.")
-        return task.workload.optimizer(model, lr)
+        own = task.workload.optimizer(model, lr)
+        if isinstance(own, torch.optim.SparseAdam | torch.optim.LBFGS):
+            raise InputError(f"Workload: {type(own).__name__} cannot be used: a step has one dense gradient. Try Adam.")
+        return own
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     fused = task.device.fused_optimizers and all(parameter.is_floating_point() for parameter in parameters)
     if settings.optimizer == "sgd":

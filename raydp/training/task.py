@@ -10,12 +10,13 @@ import numpy as np
 import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from raydp.errors import InputError
 from raydp.settings import Precision, Settings
-from raydp.training.devices import Device
+from raydp.training.devices import HALF, Device
 from raydp.training.feeds import Batch, open_feed
+from raydp.training.probes import adds_up, convolution_weights, survives_channels_last, to_channels_last
 from raydp.workloads.workload import Measure, Workload
 
 
@@ -30,7 +31,11 @@ class Task:
             if dataset is not None
         }
         self._survives_channels_last: bool | None = None
-        self._parameters_made = weakref.WeakValueDictionary[int, torch.Tensor]()
+        self._not_additive: frozenset[str] | None = None
+        self._handed_out = weakref.WeakValueDictionary[int, Any]()
+        for step in (workload.augment, workload.transform):
+            if isinstance(step, nn.Module):
+                step.to(device.data_target)
 
     def seed(self, seed: int) -> None:
         self.device.seed(seed)
@@ -61,32 +66,63 @@ class Task:
         """The loss or the score, with any tensors that it holds moved to the device."""
         return self._placed(copy.deepcopy(function), precision) if isinstance(function, nn.Module) else function
 
-    def uses_channels_last(self, settings: Settings, model: nn.Module) -> bool:
-        if not self.device.prefers_channels_last(settings.precision) or not _convolutions(model):
-            return False
-        if self._survives_channels_last is None:
-            self._survives_channels_last = self._try_channels_last(model, settings)
-        return self._survives_channels_last
-
-    def new_model(self, settings: Settings) -> nn.Module:
+    def fresh_model(self, settings: Settings) -> nn.Module:
+        """On the host, and sharing no memory with the workload or with an earlier trial."""
         self.seed(settings.seed)
         model = self.workload.model()
         if not isinstance(model, nn.Module):
             raise InputError(f"Workload: model() returned {type(model).__name__}, not an nn.Module.")
-        for parameter in model.parameters():
-            if parameter.requires_grad and id(parameter) in self._parameters_made:
-                raise InputError(
-                    "Workload: model() returned parameters that it had returned before, so a trial would "
-                    "start where the last one ended. Build the module inside it, or return copy.deepcopy(net)."
-                )
-        self._parameters_made.update((id(parameter), parameter) for parameter in model.parameters())
+        stateful = [*model.parameters(), *(module for module in model.modules() if any(module._buffers))]
+        if any(id(each) in self._handed_out for each in stateful):
+            raise InputError(
+                "Workload: model() returned layers that it had returned before, so a trial would start "
+                "where the last one ended. Build them inside it, or use copy.deepcopy(net)."
+            )
+        self._handed_out.update((id(each), each) for each in stateful)
         if any(map(is_lazy, model.parameters())):
             with torch.no_grad():
                 model.eval()(_each_tensor(torch.Tensor.cpu, self.example(2)[0]))
-        model = self._placed(model, settings.precision)
+        for parameter in model.parameters():  # nn.Parameter(tensor) would train the workload's own tensor
+            parameter.data = parameter.data.clone()
+        for module in model.modules():
+            for name, buffer in list(module.named_buffers(recurse=False)):
+                setattr(module, name, buffer.clone())
+        return model
+
+    def new_model(self, settings: Settings) -> nn.Module:
+        """On the device, in the layout that is fastest there."""
+        model = self._placed(self.fresh_model(settings), settings.precision)
         if self.uses_channels_last(settings, model):
-            _to_channels_last(model)
+            to_channels_last(model)
         return model.train()
+
+    def uses_channels_last(self, settings: Settings, model: nn.Module) -> bool:
+        precision = settings.precision
+        if not self.device.prefers_channels_last(precision) or not convolution_weights(model):
+            return False
+        if self._survives_channels_last is None:
+            samples, score = min(2, self.feeds["train"].samples), self.workload.score
+            measures = self.measure(self.workload.loss, precision), self.measure(score, precision) if score else None
+            with self.device.autocast(precision):
+                self._survives_channels_last = survives_channels_last(model, self.example(2), samples, *measures)
+        return self._survives_channels_last
+
+    def not_additive(self, settings: Settings, model: nn.Module) -> frozenset[str]:
+        """Which of `loss` and `score` depend on how a batch is cut, as a sum or a root mean square does."""
+        if self._not_additive is None:
+            piece = settings.micro_batch or settings.global_batch // settings.devices
+            samples = min(max(2, piece), 16, self.feeds["train"].samples)
+            inputs, targets = self.example(samples, settings.precision)
+            with torch.no_grad(), self.device.autocast(settings.precision):
+                outputs = model.eval()(inputs)
+            model.train()
+            outputs = _each_tensor(lambda each: each.float() if each.dtype in HALF.values() else each, outputs)
+            self._not_additive = frozenset(
+                name
+                for name, measure in (("loss", self.workload.loss), ("score", self.workload.score))
+                if measure and not adds_up(self.measure(measure, settings.precision), outputs, targets, samples)
+            )
+        return self._not_additive
 
     def _placed(self, module: nn.Module, precision: Precision) -> nn.Module:
         owners = [
@@ -97,22 +133,6 @@ class Task:
         for owner, name, value in owners:  # moving to XLA makes new parameters, which unties tied ones
             setattr(owner, name, moved.setdefault(id(value), getattr(owner, name)))
         return module
-
-    def _try_channels_last(self, model: nn.Module, settings: Settings) -> bool:
-        """A model that calls `.view()` on a convolution's output breaks in that layout."""
-        try:
-            inputs, _ = self.example(2, settings.precision)
-            plain = copy.deepcopy(model).eval()
-            outputs = []
-            for candidate in (plain, _to_channels_last(copy.deepcopy(plain))):
-                self.seed(0)
-                with self.device.autocast(settings.precision):
-                    leaves = tree_leaves(candidate(_each_tensor(torch.clone, inputs)))
-                outputs.append(torch.cat([leaf.flatten().float() for leaf in leaves if torch.is_tensor(leaf)]))
-            outputs[1].sum().backward()
-            return bool((outputs[1] - outputs[0]).norm() <= 0.05 * outputs[0].norm())
-        except Exception:  # any fault that is not the layout's will show again in the first step
-            return False
 
     def end_trial(self) -> None:
         for feed in self.feeds.values():
@@ -125,14 +145,3 @@ def _each_tensor(function: Callable[[torch.Tensor], torch.Tensor], nested: Any) 
 
 def _double(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.double() if tensor.is_floating_point() else tensor
-
-
-def _convolutions(model: nn.Module) -> list[nn.Parameter]:
-    layers = (module for module in model.modules() if isinstance(module, nn.Conv2d | nn.ConvTranspose2d))
-    return [parameter for layer in layers for parameter in layer.parameters() if parameter.dim() == 4]
-
-
-def _to_channels_last(model: nn.Module) -> nn.Module:
-    for weight in _convolutions(model):
-        weight.data = weight.data.to(memory_format=torch.channels_last)
-    return model

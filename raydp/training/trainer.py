@@ -29,6 +29,8 @@ class Trainer:
         self.model = task.new_model(settings)
         self._check_ranks_agree()
         self._check_lone_samples()
+        self._check_score()
+        self.device.reset_peak_memory()
         copy_from_first(collective, [*self.model.parameters(), *self.model.buffers()])
         self.forward = _compiled(self.model) if settings.compile else self.model
         self.loss = task.measure(task.workload.loss, settings.precision)
@@ -76,7 +78,8 @@ class Trainer:
         if any(parameter.grad is not None for parameter in self.gradients.parameters):
             if self.settings.grad_clip:
                 self.scaler.unscale_(self.optimizer)
-                nn.utils.clip_grad_norm_(self.gradients.parameters, self.settings.grad_clip)
+                trained = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+                nn.utils.clip_grad_norm_(trained, self.settings.grad_clip)
             self.scaler.step(self.optimizer)
             self.scaler.update()
         self.device.launch()
@@ -106,10 +109,12 @@ class Trainer:
         self.scaler.scale(torch.zeros((), device=self.device.data_target))
 
     def _check_ranks_agree(self) -> None:
-        own = {f"{name} data": feed.fingerprint for name, feed in self.task.feeds.items()}
+        feeds = self.task.feeds.items()
+        own = {f"{name} {kind}": value for name, feed in feeds for kind, value in feed.fingerprint.items()}
         own["model"] = sum(parameter.numel() for parameter in self.model.parameters())
         for name, column in zip(own, gather(self.collective, list(own.values())).T, strict=True):
-            if (different := (column != column[0]).nonzero()).numel():
+            rounding = 1e-4 if name.endswith("values") else 0  # two kinds of node may compute them differently
+            if (different := (~column.isclose(column[0], rounding, 0)).nonzero()).numel():
                 raise InputError(
                     f"Workload: rank {int(different[0])} has other {name} than rank 0. "
                     "Give every node the same files, and seed any generator that the workload makes."
@@ -126,6 +131,13 @@ class Trainer:
                     "without running statistics. Change batch_size or train_samples, or keep track_running_stats."
                 ) from None
             self.model.train()
+
+    def _check_score(self) -> None:
+        if "score" in self.task.not_additive(self.settings, self.model):
+            raise InputError(
+                "Workload: score of a batch is not the mean over its parts, so it would change with the device "
+                "count. Return a mean over samples, or (sum, weight): MSE in place of RMSE, for example."
+            )
 
     def close(self) -> None:
         self.gradients.close()

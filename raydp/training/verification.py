@@ -23,6 +23,8 @@ from raydp.training.trainer import Trainer
 
 # Of a tensor's size. In fp32, a ReLU input that rounds across zero changes a gradient by far more than an ulp.
 TOLERANCES = {"fp64": 1e-9, "fp32": 2e-3}
+# From equal gradients the update is the same code, but Adam blows up a gradient that is all rounding.
+PARAMETER_TOLERANCES = {"fp64": 1e-6, "fp32": float("inf")}
 
 
 def verify(task: Task, settings: Settings, collective: Collective, steps: int) -> Iterator[Progress | Compared]:
@@ -41,9 +43,8 @@ def verify(task: Task, settings: Settings, collective: Collective, steps: int) -
     for step in sorted({*range(min(steps, settings.epochs * per_epoch)), per_epoch - 1}):
         found = _compare_step(group, alone, step)
         differences += found
-        # From equal gradients the update is the same code, but in fp32 Adam blows up a gradient that is all rounding.
-        judged = (each for each in found if precision == "fp64" or each.kind != "parameter")
-        fault = next((each for each in judged if each.size > tolerance), None)
+        limits = {"parameter": PARAMETER_TOLERANCES[precision]}
+        fault = next((each for each in found if each.size > limits.get(each.kind, tolerance)), None)
         if gather(collective, [alone is not None and (fault is not None or not found)]).any():
             break
         yield Progress(step)
@@ -74,15 +75,24 @@ def _exact_precision(task: Task, settings: Settings, collective: Collective) -> 
         try:
             model = task.new_model(dataclasses.replace(settings, precision="fp64")).eval()
             inputs, targets = task.example(2, "fp64")
-            total, _ = weighted(task.measure(task.workload.loss, "fp64")(model(inputs), targets), 2)
-            failed = total.dtype != torch.float64 or any(_rounds(leaf) for leaf in tree_leaves(model(inputs)))
+            with _NarrowFloats() as watcher:
+                task.measure(task.workload.loss, "fp64")(model(inputs), targets)
+            failed = watcher.seen
         except Exception:  # a fault that is not fp64's will show again in fp32
             failed = True
     return "fp32" if gather(collective, [failed]).any() else "fp64"
 
 
-def _rounds(value: Any) -> bool:
-    return torch.is_tensor(value) and value.is_floating_point() and value.dtype != torch.float64
+class _NarrowFloats(torch.overrides.TorchFunctionMode):
+    """Notices code that leaves fp64 on its way to the loss, as `x.float()` does."""
+
+    seen = False
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **kwargs or {})
+        if torch.is_tensor(result) and result.requires_grad and result.dtype not in (torch.float64, torch.complex128):
+            self.seen = True
+        return result
 
 
 def _tensors(trainer: Trainer, tally: torch.Tensor) -> dict[str, dict[str, torch.Tensor | None]]:

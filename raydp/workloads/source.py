@@ -3,9 +3,10 @@
 import ast
 import hashlib
 import importlib.util
+import os
 import sys
 import tokenize
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,7 +14,6 @@ from raydp.errors import InputError, did_you_mean
 
 BUILT_IN = {"lenet": "lenet:lenet", "resnet18": "resnet:resnet18", "resnet50": "resnet:resnet50"}
 DEFAULT_DATA = {"lenet": "fashion-mnist", "resnet18": "fashion-mnist", "resnet50": "synthetic"}
-BUILT_IN_DATA = ("fashion-mnist", "mnist", "cifar10", "synthetic")
 MAX_SHIPPED_BYTES = 32 * 2**20
 
 
@@ -34,10 +34,14 @@ class Source:
     files: dict[str, SourceFile] = field(default_factory=dict, compare=False)  # by module name
     required: frozenset[str] = frozenset()
     accepted: frozenset[str] | None = None  # None where the signature cannot be read, or takes any name
+    switches: frozenset[str] = frozenset()  # arguments whose default is true or false
 
-    def argument_fault(self, names: Iterable[str]) -> tuple[str, str] | None:
+    def argument_fault(self, arguments: Mapping[str, object]) -> tuple[str, str] | None:
         """The setting that does not fit the function's signature, and why."""
-        given = set(names)
+        given = set(arguments)
+        for name in sorted(self.switches & given):
+            if isinstance(arguments[name], str):  # any text would count as true
+                return f"args.{name}", f"{arguments[name]!r} should be true or false."
         for name in sorted(given - self.accepted) if self.accepted is not None else ():
             if name == "data":
                 return "data", f"{self.function}() has no `data` argument to receive it."
@@ -62,8 +66,8 @@ def find_source(workload: str, folder: Path) -> Source:
         advice = did_you_mean(workload, BUILT_IN)
         raise InputError(f"{workload!r} is neither built in nor of the form my_model.py:build. {advice}")
     if location.endswith(".py"):
-        path = (folder / Path(location).expanduser()).resolve()
-        if not path.is_file():
+        path = (folder / os.path.expanduser(location)).resolve()
+        if not os.path.isfile(path):
             raise InputError(f"{path} does not exist. The path starts from the job file's folder.")
         return _shipped(path, function)
     if not all(part.isidentifier() for part in location.split(".")):
@@ -174,8 +178,10 @@ def _described(
     keywords = dict(zip((argument.arg for argument in signature.kwonlyargs), signature.kw_defaults, strict=True))
     required = positional[: len(positional) - len(signature.defaults)]
     required += [name for name, default in keywords.items() if default is None]
+    defaults = keywords | dict(zip(reversed(positional), reversed(signature.defaults), strict=False))
+    switches = frozenset(name for name, each in defaults.items() if isinstance(getattr(each, "value", None), bool))
     accepted = None if signature.kwarg else frozenset([*positional, *keywords])
-    return Source(module, function, digest, folder, files or {}, frozenset(required), accepted)
+    return Source(module, function, digest, folder, files or {}, frozenset(required), accepted, switches)
 
 
 def _digest(texts: Iterable[str]) -> str:

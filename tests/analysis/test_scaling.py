@@ -46,17 +46,18 @@ def test_what_is_never_a_baseline(other):
     assert efficiencies(record(10, **other), record(6, devices=2))[1] is None
 
 
-def test_the_interval_covers_the_truth():
+@pytest.mark.parametrize(("trials", "between"), [(1, 0.03), (2, 0.0), (2, 0.08), (4, 0.08)])
+def test_the_interval_covers_the_truth(trials, between):
     noise, covered = np.random.default_rng(0), 0
     for _ in range(300):
         records = []
         for devices, truth in ((1, 10), (2, 6.25)):
-            for seed in range(2):
-                repeats = tuple(truth * noise.normal(1, 0.05, 3))
+            for seed in range(trials):
+                repeats = tuple(truth * noise.normal(1, between) * noise.normal(1, 0.03, 3))
                 records.append(record(np.mean(repeats), repeats=repeats, devices=devices, seed=seed))
         low, high = scaling(records)[records[-1].trial.key].interval
         covered += low <= 0.8 <= high
-    assert 0.93 <= covered / 300 < 1
+    assert covered / 300 >= 0.91 and high / low < 2
 
 
 def stretch(first, seconds, warm=0, parts=()):

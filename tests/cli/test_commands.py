@@ -30,6 +30,12 @@ def test_bad_input_exits_2_and_starts_nothing(tmp_path):
     assert "Traceback" not in done.stderr and not (tmp_path / "home").exists()
 
 
+@pytest.mark.parametrize("data", ["fashion_mnist", "~nobody-at-all/data", "x" * 300], ids=len)
+def test_data_that_is_not_there(data):
+    done = cli("sweep", "lenet", f"data={data}")
+    assert done.returncode == 2 and "neither built in nor a folder" in done.stderr
+
+
 def test_dry_run():
     trials = json.loads(cli("sweep", "lenet", "--dry-run", "--json").stdout)["trials"]
     assert len(trials) == 8 and trials[1]["needs"] == "2 GPUs or 2 CPU cores"

@@ -99,7 +99,7 @@ def test_a_straggler_is_named(warm):
         "args.slow_forward=0.1",
         "args.on_rank=1",
     ]
-    _, summary = run_sweep(make_plan(load_job("lenet", overrides), data_is_local=True), None, False)
+    _, summary = run_sweep(make_plan(load_job("lenet", overrides)), None, False)
     assert any("rank 1 on" in line and "is a straggler" in line for line in summary.lines())
 
 

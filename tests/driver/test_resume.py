@@ -62,6 +62,7 @@ def test_a_grid_stopped_in_its_third_trial_and_resumed_twice(
     assert steps_taken(tmp_path) - before in (50, 40)  # the latter if the signal came late
     assert statuses(client, request.node.name) == ["FINISHED"] * 5
     assert ["restarted" in trial.caveats for trial in result.trials] == [False, False, True, False]
+    assert not {"reason", "extrapolated"} & client.get_run(result.trials[2].run_id).data.tags.keys()
     before = steps_taken(tmp_path)
     assert raydp.sweep(job(), resume=result.sweep_id) == result and steps_taken(tmp_path) == before
     assert "Nothing to resume" in capfd.readouterr().err

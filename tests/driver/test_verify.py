@@ -3,13 +3,14 @@ import pytest
 from raydp.driver.plan import make_plan
 from raydp.driver.verify import run_verify
 from raydp.job.job import load_job
+from raydp.report.verdict import verdict_lines
 from tests.helpers import ROOT, TOY
 
 FLAWED = f"workload={ROOT}/tests/models/flawed.py:build"
 
 
 def verify(job, *overrides):
-    return run_verify(make_plan(load_job(job, overrides), data_is_local=True), None, 2)
+    return run_verify(make_plan(load_job(job, overrides)), None, 2)
 
 
 def test_lenet_passes(warm):
@@ -23,7 +24,7 @@ def test_lenet_passes(warm):
     [
         ([f"workload={TOY}", "args.batch_norm=true"], "batch_norm", True),
         ([f"workload={TOY}", "args.dropout=0.5"], "randomness", True),
-        ([FLAWED, "args.flaw=loss"], "loss", True),
+        ([FLAWED, "args.flaw=loss"], "loss", None),
         ([FLAWED, "args.flaw=mixed_samples"], "mixed_samples", True),
         ([FLAWED, "args.flaw=unseeded"], "unseeded", False),
         ([FLAWED, "args.flaw=state"], "state", False),
@@ -33,12 +34,14 @@ def test_lenet_passes(warm):
 def test_a_fault_gets_its_cause_and_a_remedy_that_works(warm, overrides, cause, cured):
     (check,) = verify("lenet", "batch_size=8", *overrides)
     assert not check.equivalent and check.compared.causes == (cause,) and check.compared.fault.step == 0
-    assert ("micro_batch=4" in check.lines()[-1]) == cured
-    assert verify("lenet", "batch_size=8", "micro_batch=4", *overrides)[0].equivalent == cured
+    assert ("micro_batch=4" in verdict_lines([check])[-1]) == bool(cured)
+    if cured is not None:  # pieces would hide a wrong loss, and not mend it
+        assert verify("lenet", "batch_size=8", "micro_batch=4", *overrides)[0].equivalent == cured
 
 
-def test_a_model_that_cannot_run_in_fp64_is_checked_in_fp32(warm):
-    (check,) = verify("lenet", "batch_size=8", "devices=3", "optimizer=adam", FLAWED, "args.flaw=fp32_only")
+@pytest.mark.parametrize("flaw", ["fp32_only", "fp32_inside"])
+def test_a_model_that_cannot_run_in_fp64_is_checked_in_fp32(warm, flaw):
+    (check,) = verify("lenet", "batch_size=8", "devices=3", "optimizer=adam", FLAWED, f"args.flaw={flaw}")
     assert check.equivalent and check.compared.precision == "fp32"
 
 

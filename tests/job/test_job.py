@@ -12,7 +12,7 @@ from tests.helpers import ROOT
 def load(tmp_path):
     def load(text, *overrides, encoding="utf-8"):
         (tmp_path / "a.yaml").write_bytes(text.encode(encoding))
-        return make_plan(load_job(tmp_path / "a.yaml", overrides), data_is_local=True).job
+        return make_plan(load_job(tmp_path / "a.yaml", overrides)).job
 
     (tmp_path / "m.py").write_text("def build(**args): ...\n")
     return load
@@ -20,7 +20,7 @@ def load(tmp_path):
 
 @pytest.mark.parametrize("path", sorted((ROOT / "jobs").glob("*.yaml")), ids=lambda path: path.stem)
 def test_shipped_jobs_load_by_name(path):
-    assert make_plan(load_job(path.stem), data_is_local=True).job.name == path.stem
+    assert make_plan(load_job(path.stem)).job.name == path.stem
 
 
 def test_numbers_are_numbers_and_text_is_text(load):
@@ -62,7 +62,9 @@ def test_files_from_windows(load, encoding):
         ("optimizer: adam\nmomentum: 0.9", "sgd alone"),
         ("accelerator: cpu\ncollective: nccl", "needs accelerator cuda"),
         ("args: {agument: true}", r"a.yaml:2: args.agument: .*Did you mean augment\?"),
-        ("data: fashion_mnist", r"Did you mean fashion-mnist\?"),
+        ("sweep: {args: {width: [1, 2]}}", r"write `args.width: \[a, b\]`"),
+        ("sweep: {batch_size: [1,024]}", "without commas"),
+        ("args: {augment: flase}", "should be true or false"),
         ("env: {A-B: 1}", "not the name of an environment variable"),
         ("args: !!python/object/apply:os.getcwd []", "tag .* is not allowed"),
         ("# " + "x" * 300_000, "at most 256 KiB"),
@@ -100,11 +102,20 @@ def test_overrides(load):
         ("lr=fast", "command line: lr: 'fast'"),
         ("devics=1,2", "command line: .*devices"),
         ("lr=1,", "empty"),
+        ("batch_size=1,024", "without the comma"),
+        ("sweep=3", "not key=value"),
     ],
 )
 def test_bad_overrides(load, override, message):
     with pytest.raises(InputError, match=message):
         load("workload: lenet\nlr: 0.1\n", override)
+
+
+def test_an_override_beats_an_axis_of_args_and_no_folder_hides_built_in_data(load, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mnist").mkdir()
+    job = load("workload: m.py:build\nsweep: {args: [{w: 1, d: 1}, {w: 2, d: 2}]}\n", "args.w=8", "data=mnist")
+    assert [(each.args["w"], each.data) for each in job.grid] == [(8, "mnist")] * 2
 
 
 def test_device_counts_take_turns_and_new_data_is_loaded_least_often(load):

@@ -19,6 +19,8 @@ class Net(nn.Module):
 
     def forward(self, inputs):
         hidden = self.first(inputs.float() if self.flaw == "fp32_only" else inputs).tanh()
+        if self.flaw == "fp32_inside":
+            hidden = (hidden.float() * self.first.bias.float()).type_as(hidden)
         if self.flaw == "mixed_samples":
             hidden = hidden - hidden.mean(0)
         if self.flaw == "unseeded" and self.training:

@@ -103,9 +103,10 @@ def test_resnet18_with_dropout_and_augmentation(pool, size):
 
 def different_data(collective, device):
     torch.manual_seed(collective.rank)
-    contract.run(collective, device, contract.workload(), contract.NESTEROV)
+    floats = torch.utils.data.TensorDataset(torch.randn(20, 6), torch.rand(20, 3))
+    contract.run(collective, device, contract.workload(data=floats), contract.NESTEROV)
 
 
 def test_replicas_with_different_data_are_refused(pool):
     failures = on_replicas(pool, 2, "gloo", different_data)
-    assert len(failures) == 2 and "rank 1 has other train data" in failures[0]
+    assert len(failures) == 2 and "rank 1 has other train values" in failures[0]

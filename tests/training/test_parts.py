@@ -1,5 +1,6 @@
 import collections
 import dataclasses
+import pickle
 import shutil
 
 import pytest
@@ -13,6 +14,7 @@ from raydp.errors import InputError
 from raydp.events import Evaluated, Progress
 from raydp.settings import Settings
 from raydp.training.devices import Device
+from raydp.training.export import export_model
 from raydp.training.feeds import open_feed
 from raydp.training.measures import accuracy, weighted
 from raydp.training.optimizers import rate_factor
@@ -88,10 +90,44 @@ def test_regression_has_no_accuracy_and_a_score_replaces_it():
 
 
 def test_accuracy_is_given_only_where_it_is_unambiguous():
-    logits, labels = F.one_hot(torch.tensor([[0, 1], [2, 2]]), 3).float(), torch.tensor([[0, 2], [2, -100]])
-    assert accuracy(logits, labels) == accuracy(logits.transpose(1, 2), labels) == (2, 3)
-    assert accuracy(torch.zeros(2, 3, 3), torch.zeros(2, 3, dtype=torch.int64)) is None
+    assert accuracy(torch.eye(3), torch.tensor([0, 2, -100])) == (1, 2)
+    assert accuracy(torch.zeros(2, 5, 3), torch.zeros(2, 5, dtype=torch.int64)) is None
     assert accuracy(torch.zeros(2, 1), torch.zeros(2, dtype=torch.int64)) is None
+
+
+def test_measures_that_do_not_add_up():
+    torch.manual_seed(0)
+    work = contract.workload(lambda: nn.Linear(6, 1), TensorDataset(torch.randn(20, 6), torch.randn(20, 1)), F.mse_loss)
+    assert not alone(work)[0].notes and not alone(contract.tokens())[0].notes
+    assert "not a mean" in alone(dataclasses.replace(work, loss=nn.MSELoss(reduction="sum")))[0].notes[0]
+    with pytest.raises(InputError, match="MSE in place of RMSE"):
+        alone(dataclasses.replace(work, score=lambda outputs, targets: F.mse_loss(outputs, targets).sqrt()))
+
+
+def test_a_trial_does_not_train_the_workloads_own_tensors():
+    vectors = torch.ones(11, 11)
+    work = contract.tokens()
+
+    def model():
+        net = contract.Tied(sparse=True)
+        net.embed = nn.Embedding.from_pretrained(vectors[:, :5], freeze=False)
+        return net
+
+    alone(dataclasses.replace(work, model=model))
+    assert (vectors == 1).all()
+
+
+def test_the_exported_model_is_the_trained_one():
+    def model():
+        net = nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Linear(6, 3)))
+        net.register_buffer("shift", torch.randn(3), persistent=False)
+        return net
+
+    work, settings = contract.workload(model), Settings(batch_size=8, seed=3)
+    trainer, events = contract.run(Solo(), Device(1), work, settings)
+    exported = pickle.loads(export_model(trainer.task, settings, events[-1].weights, ()))
+    assert torch.equal(exported.shift, trainer.model.shift)
+    assert torch.allclose(exported(torch.ones(6)), trainer.model(torch.ones(6)))
 
 
 def test_a_loss_of_another_shape_is_refused():
@@ -121,6 +157,9 @@ def test_lazy_layers():
 def test_channels_last_is_used_unless_the_model_breaks_in_it():
     assert alone(contract.strided())[0].channels_last
     assert not alone(dataclasses.replace(contract.strided(), model=contract.Viewing))[0].channels_last
+    images = TensorDataset(torch.rand(9, 2, 3, 3), torch.rand(9, 18))
+    viewing_loss = lambda outputs, targets: F.mse_loss(outputs.view(len(outputs), -1), targets)  # noqa: E731
+    assert not alone(contract.workload(lambda: nn.Conv2d(2, 2, 1), images, viewing_loss))[0].channels_last
 
 
 def test_a_group_that_does_not_add_is_caught():
