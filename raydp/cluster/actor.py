@@ -41,7 +41,8 @@ class ReplicaActor:
         self._stop.clear()
         try:
             self._replica = self._replica or Replica(self._kind, self._stop.is_set)
-            yield from getattr(self._replica, method)(*arguments)
+            for item in getattr(self._replica, method)(*arguments):  # noqa: UP028  (Ray sends values in)
+                yield item
         except (Exception, SystemExit) as error:
             yield raised(error)  # first, so that it reaches the driver ahead of the peers' complaints
         else:

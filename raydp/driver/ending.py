@@ -56,15 +56,10 @@ class Ending:
     def finish(self) -> tuple[SweepResult, Summary]:
         records = self.records
         scalings = scaling(records)
-        self._log.deliver()  # so that baselines have run ids
         for key, result in scalings.items():
-            tags = {"baseline_run_ids": ",".join(filter(None, map(self._log.run_id, result.baseline_keys)))}
-            tags["scaling_efficiency_interval"] = ",".join(f"{end:.4f}" for end in result.interval or ())
-            self._log.add_figures(key, result.metrics(), tags)
+            self._log.add_scaling(key, result.metrics(), result.interval or (), result.baseline_keys)
         if best := best_trial(records):
-            self._log.describe(
-                {"best_run_id": self._log.run_id(best.trial.key) or "", "best_trial": best.trial.name}, {}
-            )
+            self._log.name_best(best.trial)
         self._log.end("FAILED" if any(record.status == "failed" for record in records) else "FINISHED")
         self._log.close()
         return self._outcome(scalings, best)

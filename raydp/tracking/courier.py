@@ -18,6 +18,7 @@ from raydp.tracking.store import HEARTBEAT_TAG, PARENT_TAG, TRIAL_TAG, Store
 ROUND_SECONDS = 5.0  # fewer, larger writes take less CPU from replicas on the driver's node
 RETRY_SECONDS = 1.0
 HEARTBEAT_SECONDS = 30.0
+MAX_LINKS = 150  # as many ids as a tag holds
 MODEL_FOLDER = "model"
 _NEVER_ACCEPTED = ("INVALID_PARAMETER_VALUE", "RESOURCE_DOES_NOT_EXIST", "INVALID_STATE")
 
@@ -90,6 +91,8 @@ class Courier:
             by_run: dict[str, list[Letter]] = {}
             for letter in letters:
                 by_run.setdefault(letter.update.run, []).append(letter)
+            for key in [key for key in by_run if key not in self.run_ids]:
+                self._create(by_run[key][0].update)
             for run in sorted(by_run, key=lambda run: run == SWEEP):  # the sweep ends after its trials
                 if self._closed:
                     return
@@ -117,9 +120,14 @@ class Courier:
 
     def _apply(self, letters: Sequence[Letter]) -> None:
         updates = [letter.update for letter in letters]
-        run = self._run(updates[0])
+        run = self._run(updates[0].run)
         params = {key: value for update in updates for key, value in update.params.items() if key not in run.params}
         tags = {key: value for update in updates for key, value in update.tags.items()}
+        for update in updates:
+            tags |= {
+                tag: ",".join(filter(None, map(self.run_ids.get, keys[:MAX_LINKS])))
+                for tag, keys in update.links.items()
+            }
         for key in [key for key, value in tags.items() if not value]:
             del tags[key]
             if key in run.tags:
@@ -147,21 +155,19 @@ class Courier:
         elif last:
             self._client.set_terminated(run.id, last.status, last.time_ms)
 
-    def _run(self, update: Update) -> _Run:
-        key = update.run
-        if key in self._runs:
-            return self._runs[key]
-        if key in self.run_ids:
+    def _create(self, first: Update) -> None:
+        tags = {PARENT_TAG: self._outbox.sweep_id, TRIAL_TAG: first.run}
+        run_id = self._client.create_run(str(self._experiment_id), first.time_ms, tags, first.name).info.run_id
+        self.run_ids[first.run], self._runs[first.run] = run_id, _Run(run_id)
+
+    def _run(self, key: str) -> _Run:
+        if key not in self._runs:
             data = self._client.get_run(self.run_ids[key]).data
             run = _Run(self.run_ids[key], set(data.params), set(data.tags))
             for name in data.metrics:
                 run.last[name] = max((each.step, each.value) for each in self._client.get_metric_history(run.id, name))
-        else:
-            tags = {PARENT_TAG: self._outbox.sweep_id, TRIAL_TAG: key}
-            run = _Run(self._client.create_run(str(self._experiment_id), update.time_ms, tags, update.name).info.run_id)
-            self.run_ids[key] = run.id
-        self._runs[key] = run
-        return run
+            self._runs[key] = run
+        return self._runs[key]
 
     def _log_model(self, run_id: str, folder: Path) -> None:
         experiment_id = str(self._experiment_id)

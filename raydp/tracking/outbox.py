@@ -32,6 +32,7 @@ class Update:
     points: list[Point] = field(default_factory=list)  # dropped where the metric has that step already
     figures: dict[str, float] = field(default_factory=dict)  # logged where they are not the metric's last value
     status: str = ""
+    links: dict[str, list[str]] = field(default_factory=dict)  # tags that list other trials, whose ids come later
     time_ms: int = field(default_factory=lambda: int(time.time() * 1000))
 
 

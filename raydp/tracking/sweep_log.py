@@ -6,7 +6,7 @@ import math
 import re
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
@@ -129,8 +129,14 @@ class SweepLog:
         files = ({WEIGHTS_FILE: weights} if weights else {}) | {RECORD_FILE: encode_record(record)}
         self._outbox.put(Update(record.trial.key, record.trial.name, {}, _texts(tags), points, figures, status), files)
 
-    def add_figures(self, key: str, figures: Mapping[str, float], tags: Mapping[str, str]) -> None:
-        self._outbox.put(Update(key, tags=_texts(tags), figures=dict(figures)))
+    def add_scaling(
+        self, key: str, figures: Mapping[str, float], interval: Sequence[float], baselines: Sequence[str]
+    ) -> None:
+        tags = {"scaling_efficiency_interval": ",".join(f"{end:.4f}" for end in interval)}
+        self._outbox.put(Update(key, tags=tags, figures=dict(figures), links={"baseline_run_ids": list(baselines)}))
+
+    def name_best(self, trial: Trial) -> None:
+        self._outbox.put(Update(SWEEP, tags={"best_trial": trial.name}, links={"best_run_id": [trial.key]}))
 
     def add_model(self, key: str, pickled: bytes, torch_version: str) -> None:
         """As a pickle, which unlike an exported graph takes any batch size, any nesting and any control flow."""
@@ -148,14 +154,11 @@ class SweepLog:
             }
         self._outbox.put(Update(key), files)
 
-    def deliver(self, limit: float = float("inf")) -> bool:
-        return self._courier.drain(patience=30, limit=limit)
-
     def end(self, status: str) -> None:
         self._outbox.put(Update(SWEEP, status=status))
 
     def close(self, limit: float = float("inf")) -> None:
-        if not self.deliver(limit):
+        if not self._courier.drain(patience=30, limit=limit):
             self._tell(f"Some records wait in {self._outbox.folder}. The next raydp command delivers them.")
         self._courier.close()
         self._outbox.close()

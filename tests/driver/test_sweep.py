@@ -29,6 +29,7 @@ def test_what_a_sweep_records(sweep, client):
         assert run.data.metrics.keys() >= METRICS and trial.metrics.items() <= run.data.metrics.items()
         assert list(history(client, trial.run_id)) == list(range(30))
         assert list(history(client, trial.run_id, "test_accuracy")) == [10, 20, 30]
+        assert run.data.tags["baseline_run_ids"] == ",".join(trial.baseline_run_ids)
         assert set(trial.baseline_run_ids) == {by_settings[1, 0.01].run_id, by_settings[1, 0.3].run_id}
         assert history(client, trial.run_id) == pytest.approx(history(client, by_settings[1, lr].run_id), abs=1e-5)
     seconds = {count: sum(by_settings[count, lr].metrics["sec_per_epoch"] for lr in (0.01, 0.3)) for count in (1, 2)}

@@ -121,8 +121,9 @@ def test_a_server_that_is_down_gets_its_records_from_the_next_command(server, cl
     runs = store.trial_runs(parent.info.experiment_id, result["sweep_id"]).values()
     assert [run.info.status for run in (parent, *runs)] == ["FINISHED"] * 3
     assert all(
-        len(history(store.client, run.info.run_id)) == 30 and "scaling_efficiency" in run.data.metrics for run in runs
+        len(history(store.client, run.info.run_id)) == 30 and "sec_per_epoch" in run.data.metrics for run in runs
     )
+    assert parent.data.tags["best_run_id"] in {run.info.run_id for run in runs}
     assert sum(bool(store.client.get_run(run.info.run_id).outputs.model_outputs) for run in runs) == 1
 
 
