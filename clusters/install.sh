@@ -16,6 +16,7 @@ if [ ! -x "$env/bin/pip" ]; then
   "$python" -m venv "$env"
   # Where the machine's own environment has every pinned package, use those and download nothing.
   if "$python" -m pip install -q --dry-run --no-index --no-build-isolation -c "$pins" "$package" 2>/dev/null; then
+    "$env/bin/pip" uninstall -qy setuptools  # the one that venv brings would hide the machine's
     where='import sys, sysconfig; print(sysconfig.get_path(sys.argv[1]))'
     "$python" -c "$where" purelib >"$("$env/bin/python" -c "$where" purelib)/machine.pth"
     sed "1s|.*|#!$env/bin/python|" "$("$python" -c "$where" scripts)/ray" >"$env/bin/ray"

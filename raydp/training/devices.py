@@ -41,7 +41,6 @@ class Device:
 
     def begin_trial(self, settings: Settings) -> None:
         torch.set_num_threads(self.threads)
-        torch.set_float32_matmul_precision("high" if settings.precision == "tf32" else "highest")
         if _GLIBC:
             # By default glibc returns each step's activations to the kernel and faults them back in.
             _GLIBC.mallopt(_M_MMAP_MAX, 0)
@@ -117,6 +116,7 @@ class Cuda(Device):
 
     def begin_trial(self, settings: Settings) -> None:
         super().begin_trial(settings)
+        torch.set_float32_matmul_precision("high" if settings.precision == "tf32" else "highest")
         torch.backends.cudnn.allow_tf32 = settings.precision == "tf32"  # torch's default is not true fp32
         torch.backends.cudnn.benchmark = not settings.deterministic
         torch.backends.cudnn.deterministic = settings.deterministic

@@ -1,6 +1,7 @@
 """A replica's model and optimizer, and the step that trains them."""
 
 import contextlib
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -121,16 +122,17 @@ class Trainer:
                 )
 
     def _check_lone_samples(self) -> None:
-        if self.batches.has_lone_sample and any(layer.running_mean is None for layer in batch_norms(self.model)):
+        """The rule for a piece of one sample needs running statistics, and a backward pass that XLA lacks."""
+        layers = batch_norms(self.model) if self.batches.has_lone_sample else []
+        if any(layer.running_mean is None or self.device.lazy for layer in layers):
             try:
                 with torch.no_grad():
-                    self.model.eval()(self.task.example(1, self.settings.precision)[0])
+                    copy.deepcopy(self.model).train(self.device.lazy)(self.task.example(1, self.settings.precision)[0])
             except ValueError:
                 raise InputError(
-                    "batch_size: a replica would get a piece of one sample, which BatchNorm cannot normalise "
-                    "without running statistics. Change batch_size or train_samples, or keep track_running_stats."
+                    "batch_size: a replica would get a piece of one sample, which this BatchNorm cannot normalise. "
+                    "Change batch_size, micro_batch or train_samples."
                 ) from None
-            self.model.train()
 
     def _check_score(self) -> None:
         if "score" in self.task.not_additive(self.settings, self.model):

@@ -46,9 +46,13 @@ def test_the_contract(pool, name):
     assert not (failures := on_replicas(pool, 2, "auto", in_fp32, name, accelerator="xla")), failures[0]
 
 
-@pytest.mark.parametrize("name", ["each test sample counts once", "saved batch norm gives the recorded score"])
-def test_evaluation(pool, name):
-    assert not (failures := on_replicas(pool, 2, "auto", contract.check, name, accelerator="xla")), failures[0]
+def test_evaluation(pool):
+    assert on_replicas(pool, 2, "auto", contract.check, "each test sample counts once", accelerator="xla") == []
+
+
+def test_batch_norm_with_a_lone_sample_is_refused_before_training(sweep):
+    (trial,) = sweep(accelerator="xla", train_samples=17, args={"batch_norm": True}).trials
+    assert trial.status == "failed" and "piece of one sample" in trial.reason and "restarts" not in trial.metrics
 
 
 def test_a_killed_replica_goes_on_from_its_checkpoint(sweep, client, tmp_path):
