@@ -20,12 +20,15 @@ setup_commands:
 head_setup_commands: []
 worker_setup_commands: []
 # With autoscaler v2, `ray up` succeeds and never starts a worker on one's own machines.
+# Each node takes the address that ssh reached it on. With no default route, Ray would choose 127.0.1.1.
 head_start_ray_commands:
   - ray stop
   - >-
     RAY_enable_autoscaler_v2=0
     ray start --head --port=6379 --dashboard-host=127.0.0.1 --disable-usage-stats
-    --autoscaling-config=~/ray_bootstrap_config.yaml
+    --autoscaling-config=~/ray_bootstrap_config.yaml --node-ip-address=$(echo $SSH_CONNECTION | cut -d' ' -f3)
 worker_start_ray_commands:
   - ray stop
-  - ray start --address=$RAY_HEAD_IP:6379 --disable-usage-stats
+  - >-
+    ray start --address=$RAY_HEAD_IP:6379 --disable-usage-stats
+    --node-ip-address=$(echo $SSH_CONNECTION | cut -d' ' -f3)

@@ -36,6 +36,7 @@ def environment(kind: Kind) -> dict[str, str]:
         **NO_CALLS_HOME,
         **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(kind.threads)),
         "MALLOC_ARENA_MAX": "1",  # only the main arena can be told to keep its memory
+        "TORCH_CPP_LOG_LEVEL": "ERROR",  # or every group warns that DNS has no name for its peers
         "PYTHONHASHSEED": "0",  # a vocabulary made from a set comes out the same on every replica
     }
     if kind.accelerator == "cuda":

@@ -1,5 +1,6 @@
 """The replicas of one trial: calls to all of them at once, and whose fault it is when one fails."""
 
+import ipaddress
 import threading
 import time
 import uuid
@@ -87,6 +88,10 @@ class Team:
 
     def together(self, collective: str, method: str, *arguments: Any) -> Iterator[Any]:
         """Forms a group, or keeps the last if it is the same, and yields what rank 0 reports."""
+        for seat in self.seats if len({seat.host for seat in self.seats}) > 1 else ():
+            if ipaddress.ip_address(seat.address).is_loopback:
+                remedy = "Pass --node-ip-address to `ray start` there."
+                raise TeamError("input", f"Ray knows {seat.host} as {seat.address}, which no peer can reach. {remedy}")
         identity = [id(member) for member in self.members], collective, self.timeout
         name = uuid.uuid4().hex
         if len(self.members) > 1:
