@@ -6,7 +6,8 @@
 # PLACEMENT_GROUP: made with `aws ec2 create-placement-group --strategy cluster --group-name NAME`.
 # SECURITY_GROUP_ID: allows ssh from you, and all traffic from and to itself. EFA needs that outbound rule too.
 # HEAD_SUBNET_ID is public. WORKER_SUBNET_ID is in the same zone and has a NAT gateway, because an instance with
-# several interfaces gets no public address.
+# several interfaces gets no public address. Ray still insists on this for both subnets:
+#   aws ec2 modify-subnet-attribute --subnet-id ID --map-public-ip-on-launch
 cluster_name: raydp-efa
 auth_mode: token
 max_workers: 2

@@ -46,6 +46,7 @@ class Speed:
     step_ms: tuple[dict[str, float], ...]  # the parts of a mean step, on each rank
     busiest_rank: int
     straggler_ms: float  # how much longer that rank computes than the median of the others
+    pace: tuple[float, ...] = ()  # samples per second, in up to a hundred consecutive blocks of steady steps
 
 
 @dataclass(frozen=True)

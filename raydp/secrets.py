@@ -9,13 +9,15 @@ _SECRET_NAME = re.compile(
     re.IGNORECASE,
 )
 _TOKENIZER_WORDS = re.compile(r"(pad|bos|eos|unk|sep|cls|mask)_token")
-_URI_PASSWORD = re.compile(r"(://[^/:@\s]*:)[^\s]*@")
-_QUERY_SECRET = re.compile(r"([?&;][\w-]*(?:secret|passw|pwd|token|key|sig)[\w-]*=)[^&;\s]+", re.IGNORECASE)
+_URI_PASSWORD = re.compile(r"(://[^/:\s]*:)(?!\d+(?:[/?\s]|$))(?:\S*|[^@\n]*)@")
+_URI_TOKEN = re.compile(r"(https?://)[^/:@\s]+@")
+_QUERY_SECRET = re.compile(r"((?:[?&;]|%3B)[\w-]*?(?:secret|passw|pwd|token|key|sig)[\w-]*(?:=|%3D))[^&;\s]+", re.I)
 
 
 def without_passwords(text: str) -> str:
     """`text` with the password of any URI in it hidden."""
-    return _QUERY_SECRET.sub(rf"\1{HIDDEN}", _URI_PASSWORD.sub(rf"\1{HIDDEN}@", text))
+    text = _URI_TOKEN.sub(rf"\1{HIDDEN}@", _URI_PASSWORD.sub(rf"\1{HIDDEN}@", text))
+    return _QUERY_SECRET.sub(rf"\1{HIDDEN}", text)
 
 
 def redacted(value: Any, name: str = "") -> Any:

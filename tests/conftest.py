@@ -1,7 +1,7 @@
 """One Ray cluster, one pool of warm replicas and one store serve the whole run."""
 
 import contextlib
-import importlib.util
+import importlib
 import os
 from pathlib import Path
 
@@ -17,8 +17,12 @@ for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI"):
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
 pytest.register_assert_rewrite("tests.training.contract")
 
-if importlib.util.find_spec("ray") is None:  # a GPU machine may have torch and pytest alone
-    collect_ignore = [path.name for path in Path(__file__).parent.iterdir() if path.name != "gpu"]
+
+def pytest_ignore_collect(collection_path, config):
+    """A GPU machine may lack what the other tests import."""
+    return (
+        config.option.markexpr == "gpu" and collection_path.parent.name == "tests" and collection_path.name != "gpu"
+    ) or None
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -56,6 +60,8 @@ def pool(cluster):
 
         def keep_only(self, needs):
             pass
+
+        keep_at_most = keep_only
 
     return Lasting(Inventory(Growth()), print)
 

@@ -12,7 +12,7 @@ from raydp.settings import OPERATIONAL, Settings
 
 Interval = tuple[float, float]
 
-_CANNOT_AFFECT_SPEED = OPERATIONAL | {
+CANNOT_AFFECT_SPEED = OPERATIONAL | {
     *("lr", "lr_scaling", "base_batch_size", "warmup_epochs", "schedule"),
     *("seed", "epochs", "max_steps", "test_samples"),
 }
@@ -40,7 +40,7 @@ class _Pooled:
 
 def family(settings: Settings) -> str:
     """Equal for trials whose speed can differ through the device count alone."""
-    values = {name: value for name, value in vars(settings).items() if name not in _CANNOT_AFFECT_SPEED}
+    values = {name: value for name, value in vars(settings).items() if name not in CANNOT_AFFECT_SPEED}
     return repr(values | {name: bool(values[name]) for name in _ONLY_ON_OR_OFF_MATTERS} | {"devices": None})
 
 
@@ -51,7 +51,8 @@ def scaling(records: Sequence[TrialRecord]) -> dict[str, Scaling]:
         # A diverged trial computes on infinities and denormals, at another speed.
         if record.speed and record.status in ("finished", "pruned") and len(record.hardware) == 1:
             settings = record.trial.settings
-            conditions = family(settings), record.hardware, record.seats[0].threads, record.versions.get("torch")
+            threads = None if settings.share_devices else record.seats[0].threads  # those who share divide them
+            conditions = family(settings), record.hardware, threads, record.versions.get("torch")
             families[conditions][settings.devices, "contended" in record.caveats].append(record)
     results: dict[str, Scaling] = {}
     for groups in families.values():

@@ -12,7 +12,7 @@ MIN_REPEATS = 3
 BLOCKS = 5
 
 
-def measure_speed(stretches: Sequence[Timed], started: Started) -> Speed | None:
+def measure_speed(stretches: Sequence[Timed], started: Started, restarted_at: int | None = None) -> Speed | None:
     """None if no full batch was trained in steady state."""
     if not stretches:
         return None
@@ -49,10 +49,13 @@ def measure_speed(stretches: Sequence[Timed], started: Started) -> Speed | None:
         sec_per_epoch=float(sec_per_epoch),
         epoch_seconds=tuple(epoch_seconds),
         repeats=tuple(repeats),
-        warmup_seconds=float(seconds[~steady].sum()),
+        warmup_seconds=float(seconds[~steady & (steps < (restarted_at or np.inf))].sum()),
         step_ms=step_ms,
         busiest_rank=busiest,
         straggler_ms=computing[busiest] - statistics.median(others),
+        pace=tuple(
+            float(samples.max() / block.mean()) for block in np.array_split(seconds[full], min(100, full.sum()))
+        ),
     )
 
 

@@ -20,6 +20,7 @@ from raydp.cluster.team import POLL_SECONDS, Cancelled, Member, Team
 
 SETTLE_SECONDS = 1.0  # Ray's count of free resources lags behind a release
 SUSPECT_SECONDS = 30.0  # Ray lists a lost node as alive for a while
+BOOT_FACTOR = 3  # a new node has to boot and install PyTorch
 
 
 class Unavailable(Exception):
@@ -46,7 +47,7 @@ class Pool:
         self._idle: list[Member] = []
         self._teams: list[Team] = []
         self._suspected: dict[str, float] = {}
-        self._given_up: set[Need] = set()
+        self._given_up: dict[Need, float] = {}  # until when
         self._released_at = 0.0
 
     @contextmanager
@@ -58,6 +59,10 @@ class Pool:
             yield team
         finally:
             self._take_back(team)
+
+    def summon(self, need: Need, timeout: float) -> None:
+        """Returns once the cluster has the nodes for `need`."""
+        self._take_back(self._wait_for(need, timeout))
 
     def keep_only(self, needs: Sequence[Need]) -> None:
         """Releases the idle replicas that none of `needs` would use, so that an autoscaler can drop their nodes."""
@@ -71,6 +76,11 @@ class Pool:
                 wanted[member.node, member.kind] -= 1
                 if wanted[member.node, member.kind] < 0:
                     self._release(member)
+
+    def keep_at_most(self, idle: int) -> None:
+        with self._lock:
+            for member in self._idle[idle:]:
+                self._release(member)
 
     def close(self) -> None:
         self.cancelled.set()
@@ -87,25 +97,27 @@ class Pool:
         return any(amount > 0.49 for node in taken.values() for amount in node.values())
 
     def _wait_for(self, need: Need, timeout: float) -> Team:
-        deadline = time.monotonic() + timeout
-        demand = None
+        patience = timeout * (BOOT_FACTOR if self.inventory.can_grow else 1)
+        deadline = time.monotonic() + patience
+        demand = granted = None
         try:
             while not self.cancelled.is_set():
                 with self._lock:
                     if team := self._assemble(need, timeout):
-                        self._given_up.discard(need)
+                        self._given_up.pop(need, None)
                         return team
                     if self._teams:  # waiting for our own trials is not waiting for the cluster
-                        deadline = time.monotonic() + timeout
-                    elif need in self._given_up or time.monotonic() > deadline:
-                        self._given_up.add(need)
-                        raise Unavailable(
-                            f"{need.describe()} did not become free within timeout_seconds ({timeout:g})."
-                        )
-                    if demand is None and (not self._teams or not place(need, live_nodes())):
-                        self._tell(f"Waiting up to {timeout:g} s for {need.describe()}.")
+                        deadline = time.monotonic() + patience
+                    elif time.monotonic() < self._given_up.get(need, 0):  # or a long sweep would wait for days
+                        raise Unavailable(f"{need.describe()} did not become free for the trial before this one.")
+                    elif time.monotonic() > deadline:
+                        self._given_up[need] = time.monotonic() + patience
+                        raise Unavailable(f"{need.describe()} did not become free in {patience:g} s (timeout_seconds).")
+                    if demand is None and (not self._teams or self.inventory.can_grow):
+                        self._tell(f"Waiting for {need.describe()}, for up to {patience:g} s.")
                         demand = self._ask_for(need)
-                    elif demand and ray.wait([demand.ready()], timeout=0)[0]:
+                        granted = demand.ready()
+                    elif demand and ray.wait([granted], timeout=0)[0]:
                         remove_placement_group(demand)
                         demand, self._released_at = None, time.monotonic()
                 time.sleep(POLL_SECONDS)

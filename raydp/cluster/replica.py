@@ -110,7 +110,8 @@ def raised(error: BaseException) -> Raised:
     if isinstance(error, CollectiveError):
         return Raised("peer", str(error))
     if isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
-        phrase in str(error) for phrase in ("can't allocate memory", "RESOURCE_EXHAUSTED")
+        phrase in str(error)
+        for phrase in ("can't allocate memory", "out of memory", "ALLOC_FAILED", "RESOURCE_EXHAUSTED")
     ):
         return Raised("memory", str(error).partition("\n")[0][:300])
     return Raised("input" if isinstance(error, InputError) else "workload", explain(error))

@@ -38,12 +38,12 @@ def _store(meeting: Meeting, purpose: str) -> dist.Store:
     return dist.PrefixStore(f"{meeting.name}/{purpose}", dist.TCPStore(*meeting.store, timeout=meeting.timeout))
 
 
-def _blaming_peers(call: Callable[[], Any]) -> Any:
+def _blaming_peers(call: Callable[[], Any], kind: type[Exception] = RuntimeError) -> Any:
     try:
         return call()
     except torch.OutOfMemoryError:
         raise
-    except RuntimeError as error:
+    except kind as error:
         raise CollectiveError(str(error).partition("\n")[0]) from None
 
 
@@ -64,13 +64,15 @@ class Distributed:
         self.start_allreduce(tensor)()
 
     def start_allreduce(self, tensor: torch.Tensor) -> Wait:
-        work = self.group.allreduce([torch.view_as_real(tensor) if tensor.is_complex() else tensor])
+        real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+        work = _blaming_peers(lambda: self.group.allreduce([real]), dist.DistError)
         return lambda: _blaming_peers(work.wait)
 
     def broadcast(self, tensor: torch.Tensor) -> None:
         options = dist.BroadcastOptions()
         options.rootRank = 0
-        _blaming_peers(self.group.broadcast([tensor.view(-1).view(torch.uint8)], options).wait)
+        raw = tensor.view(-1).view(torch.uint8)
+        _blaming_peers(_blaming_peers(lambda: self.group.broadcast([raw], options), dist.DistError).wait)
 
     def close(self) -> None:
         """Drops the connections, which is also how peers learn that this rank has given up."""

@@ -29,12 +29,15 @@ class Staged:
 
 
 class Native(Staged):
-    """The allreduce is part of the step's graph, and the compiler overlaps it with compute."""
+    """The allreduce is a graph of its own. Ranks with uneven shares run different graphs, which one may not span."""
 
     def allreduce(self, tensor: torch.Tensor) -> None:
+        import torch_xla
         import torch_xla.core.xla_model as xm
 
-        xm.all_reduce(xm.REDUCE_SUM, [tensor], pin_layout=False)
+        torch_xla.sync()
+        xm.all_reduce(xm.REDUCE_SUM, [tensor])
+        torch_xla.sync()
 
 
 def _on_host(tensor: torch.Tensor) -> torch.Tensor:

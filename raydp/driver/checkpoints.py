@@ -52,7 +52,8 @@ def decode(content: bytes) -> Checkpoint | None:
 
 
 class Checkpoints:
-    def __init__(self, job: JobSpec, tell: Callable[[str], None]) -> None:
+    def __init__(self, job: JobSpec, tell: Callable[[str], None], resuming: bool) -> None:
+        self._resuming, self.outlive_the_node = resuming, job.storage is not None
         storage = job.storage or str(home() / "checkpoints")
         self._tell, self._shown = tell, without_passwords(storage)
         try:
@@ -83,8 +84,9 @@ class Checkpoints:
             self._tell(f"{problem} Training goes on.")
 
     def latest(self, trial: str) -> Checkpoint | None:
+        """What an earlier driver left."""
         try:
-            for path in self._paths(trial):
+            for path in self._paths(trial) if self._resuming else ():
                 with self._files.open_input_stream(path) as file:
                     if checkpoint := decode(file.read()):
                         return checkpoint
@@ -99,6 +101,8 @@ class Checkpoints:
     def remove(self, trial: str) -> None:
         with contextlib.suppress(OSError):
             self._files.delete_dir(f"{self._root}/{trial}")
+            if self._local:
+                Path(self._root, trial).parent.rmdir()  # the sweep's, if that was its last
 
     def _paths(self, trial: str) -> list[str]:
         """The latest first."""

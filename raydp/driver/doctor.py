@@ -1,9 +1,11 @@
 """`raydp doctor`: is this cluster fit for a sweep, and if not, what has to be fixed?"""
 
+import contextlib
 import dataclasses
 import ipaddress
 from collections.abc import Iterator
 
+from raydp.cluster.inventory import live_nodes
 from raydp.cluster.messages import Assignment, NodeFacts
 from raydp.cluster.placement import Need, Node
 from raydp.cluster.pool import Pool, Unavailable, open_pool
@@ -14,6 +16,7 @@ from raydp.driver.plan import Plan
 from raydp.errors import InputError
 from raydp.report.checkup import Finding
 from raydp.report.progress import Display
+from raydp.settings import Settings
 
 TIMEOUT_SECONDS = 30.0
 SMALL, LARGE = 8, 4 * 2**20
@@ -22,7 +25,7 @@ MIN_SHARED_MEMORY = 512 * 2**20
 
 def run_doctor(plan: Plan | None, address: str | None) -> list[Finding]:
     with interruptible(), Display() as display, open_pool(address, display.tell) as pool:
-        nodes = pool.inventory.live
+        nodes = pool.inventory.live if any(each.resources.get("CPU") for each in pool.inventory.live) else _summon(pool)
         fitted = [Fitter(plan, pool.inventory).fit(settings) for settings in plan.grid] if plan else []
         findings = [Finding("job", "fit", reason, "") for reason in {each.obstacle: None for each in fitted} if reason]
         if len(nodes) < pool.inventory.growth.expected:
@@ -37,8 +40,18 @@ def run_doctor(plan: Plan | None, address: str | None) -> list[Finding]:
                 findings += own
         findings += _check_network(pool, sound)
         if not sound and not findings:
-            findings.append(Finding("cluster", "nodes", "no node offers a CPU yet", "Start a worker, and try again."))
+            findings.append(Finding("cluster", "nodes", "no node offers a CPU", "See `ray status` for the reason."))
     return findings
+
+
+def _summon(pool: Pool) -> list[Node]:
+    """With no worker running, starts two, so that the network between them can be checked."""
+    resource = next((name for name in ("GPU", "TPU") if pool.inventory.has(name)), "CPU")
+    needs = (Need("cpu", resource, count, devices_per_node=1) for count in (2, 1))
+    if need := next((need for need in needs if not pool.inventory.misfit(need)), None):
+        with contextlib.suppress(Unavailable):
+            pool.summon(need, Settings.timeout_seconds)
+    return live_nodes()
 
 
 def _check_node(pool: Pool, node: Node, has_peers: bool, assignment: Assignment | None) -> Iterator[Finding]:

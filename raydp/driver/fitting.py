@@ -35,6 +35,8 @@ class Fitter:
         faults = {"micro_batch": too_few_pieces(settings), "devices": misfit}
         if conflict := accelerator_conflict(settings):
             faults = {conflict.setting: conflict.problem} | faults
+        if need.resource == "TPU" and settings.devices > 2 and settings.devices % 4:
+            faults["devices"] = f"{settings.devices} TPU chips do not form a mesh. Use 1, 2, 4, or the whole slice."
         if shares and settings.collective == "nccl":
             faults["collective"] = "nccl refuses two replicas on one GPU. Use auto or gloo with share_devices."
         if settings.collective == "auto":

@@ -4,6 +4,7 @@ import atexit
 import contextlib
 from os import PathLike
 
+import ray
 from ray.train import CheckpointConfig, FailureConfig, RunConfig, ScalingConfig
 from ray.train.torch import TorchConfig, TorchTrainer
 
@@ -42,6 +43,9 @@ def torch_trainer(job: Job | str | PathLike[str]) -> TorchTrainer:
         raise spec.error("devices_per_node", "Ray Train can put one worker on each node or all on one, and no other.")
     layout = place(need, inventory.nodes)
     node = layout.nodes[0] if layout else Node("", "", {})
+    here = ray.get_runtime_context().get_node_id()
+    if not spec.storage and any(each.id != here and each.resources.get(need.resource) for each in inventory.nodes):
+        raise spec.error("storage", "Ray Train's workers write checkpoints themselves. Give a URI or a shared folder.")
     threads = max(1, need.cpus(node))
     # Ray Train chooses the visible GPUs itself, so these are a CPU replica's variables.
     variables = environment(Kind("cpu", threads, (), need.env, None))

@@ -1,10 +1,14 @@
-"""Makes Ctrl-C and SIGTERM one exception, which is raised once so that cleaning up is not itself interrupted."""
+"""Makes Ctrl-C and SIGTERM one exception."""
 
+import math
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+
+CLEAN_UP_SECONDS = 5.0  # in which a second signal is ignored
 
 
 class Interrupted(KeyboardInterrupt):
@@ -19,10 +23,13 @@ def interruptible() -> Iterator[None]:
         yield
         return
 
+    raised_at = -math.inf
+
     def interrupt(number: int, _: object) -> None:
-        for each in before:
-            signal.signal(each, lambda *_: None)
-        raise Interrupted(number)
+        nonlocal raised_at
+        if time.monotonic() - raised_at > CLEAN_UP_SECONDS:
+            raised_at = time.monotonic()
+            raise Interrupted(number)
 
     before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
     for number in before:

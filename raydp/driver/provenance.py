@@ -22,7 +22,7 @@ def sweep_tags(plan: Plan) -> dict[str, str]:
     return provenance_tags(plan) | {f"version.{name}": version for name, version in packages.items()}
 
 
-def sweep_files(plan: Plan, inventory: Inventory) -> dict[str, bytes]:
+def sweep_files(plan: Plan, inventory: Inventory) -> dict[str, str]:
     nodes = [
         {
             "host": node.host,
@@ -31,8 +31,8 @@ def sweep_files(plan: Plan, inventory: Inventory) -> dict[str, bytes]:
         for node in inventory.live
     ]
     return {
-        "job.yaml": plan.job.resolved_yaml().encode(),
-        "hardware.json": json.dumps({"nodes": nodes}, indent=1).encode(),
+        "job.yaml": plan.job.resolved_yaml(),
+        "hardware.json": json.dumps({"nodes": nodes}, indent=1),
     }
 
 

@@ -1,6 +1,7 @@
 """Runs a sweep's trials, `max_concurrent` at a time, and records each as it ends."""
 
 import contextlib
+import heapq
 import queue
 import threading
 from collections.abc import Sequence
@@ -21,10 +22,17 @@ class Runner:
     """Each running trial has a thread. The main thread only waits, so a signal always finds it free."""
 
     def __init__(
-        self, pool: Pool, log: SweepLog, checkpoints: Checkpoints, display: Display, tags: dict[str, str]
+        self,
+        pool: Pool,
+        log: SweepLog,
+        checkpoints: Checkpoints,
+        display: Display,
+        tags: dict[str, str],
+        kept: dict[str, TrialRecord],
     ) -> None:
         self._pool, self._log, self._checkpoints, self._display, self._tags = pool, log, checkpoints, display, tags
-        self.records: dict[str, TrialRecord] = {}
+        self.records = dict(kept)
+        self._checkpointed = list(kept)  # trials that have a result, and may still have checkpoints
         self.best_weights: dict[str, bytes] = {}  # of the best trial so far alone
         self._running: dict[str, TrialRun] = {}
         self._ended: queue.SimpleQueue[tuple[TrialRun, TrialRecord | BaseException]] = queue.SimpleQueue()
@@ -42,14 +50,21 @@ class Runner:
                 self._collect()
                 if waiting and at_once == 1:
                     self._pool.keep_only([fitted.need for fitted in waiting])
-                elif self._running and not waiting:
-                    self._pool.keep_only([])
+                elif waiting or self._running:
+                    self._pool.keep_at_most(sum(heapq.nlargest(at_once, (each.need.devices for each in waiting))))
         except BaseException:
             self._pool.cancelled.set()
             for run in self._running.values():
                 with contextlib.suppress(StorageError):
-                    self._record(run.record("interrupted"))
+                    self._record(run.outcome or run.record("interrupted"), run.weights)
             raise
+
+    def discard_checkpoints(self) -> None:
+        """Those kept away from this node wait until the result is too."""
+        for key in list(self._checkpointed):
+            if self._log.is_delivered(key) or not self._checkpoints.outlive_the_node:
+                self._checkpoints.remove(f"{self._log.sweep_id}/{key}")
+                self._checkpointed.remove(key)
 
     def _start(self, fitted: Fitted) -> None:
         run = self._running[fitted.trial.key] = TrialRun(
@@ -59,7 +74,8 @@ class Runner:
 
         def work() -> None:
             try:
-                self._ended.put((run, run.run()))
+                run.outcome = run.run()
+                self._ended.put((run, run.outcome))
             except Cancelled:
                 pass
             except BaseException as error:
@@ -75,7 +91,8 @@ class Runner:
         self._record(outcome, run.weights)
         del self._running[key]
         if outcome.status in RESULTS:
-            run.discard_checkpoints()
+            self._checkpointed.append(key)
+        self.discard_checkpoints()
         if best_trial([*(self.records[other] for other in self.best_weights), outcome]) is outcome:
             self.best_weights = {key: run.weights}
 

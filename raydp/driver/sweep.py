@@ -7,18 +7,19 @@ from os import PathLike
 from raydp.cluster.pool import Pool, Unavailable, open_pool
 from raydp.cluster.team import TeamError
 from raydp.driver.checkpoints import Checkpoints
-from raydp.driver.ending import Ending
+from raydp.driver.ending import CLOSING_SECONDS, Ending
 from raydp.driver.fitting import Fitted, Fitter
 from raydp.driver.interruption import interruptible
 from raydp.driver.plan import Plan, make_plan
 from raydp.driver.provenance import provenance_tags, sweep_files, sweep_tags
 from raydp.driver.result import SweepResult
 from raydp.driver.runner import Runner
-from raydp.errors import InputError
+from raydp.errors import InputError, StorageError
 from raydp.job.job import Job, as_spec
 from raydp.records import RESULTS
 from raydp.report.progress import Display
 from raydp.report.summary import Summary
+from raydp.secrets import without_passwords
 from raydp.tracking.recovery import recover
 from raydp.tracking.store import Store
 from raydp.tracking.sweep_log import SweepLog
@@ -36,32 +37,32 @@ def sweep(job: Job | str | PathLike[str], *, address: str | None = None, resume:
 
 def run_sweep(plan: Plan, address: str | None, resume: bool | str) -> tuple[SweepResult, Summary]:
     with interruptible(), Display() as display, contextlib.ExitStack() as stack:
-        checkpoints = Checkpoints(plan.job, display.tell)
+        checkpoints = Checkpoints(plan.job, display.tell, resuming=bool(resume))
         store = Store()
         recover(store, display.tell)
-        earlier = store.find_sweep(plan.job.name, resume if isinstance(resume, str) else None) if resume else None
-        kept = (
-            {record.trial.key: record for record in store.records(earlier).values() if record.status in RESULTS}
-            if earlier
-            else {}
-        )
+        log, kept = None, {}
+        try:
+            if resume:  # claimed first, so that what it has done cannot change after it is read
+                earlier = store.find_sweep(plan.job.name, resume if isinstance(resume, str) else None)
+                log = SweepLog.reopen(store, earlier.info.run_id, display.tell)
+                kept = {each.trial.key: each for each in store.records(earlier).values() if each.status in RESULTS}
+            pool = stack.enter_context(open_pool(address, display.tell))
+            trials = _fit(plan, pool, display)
+            to_run = [fitted for fitted in trials if fitted.trial.key not in kept]
+            _try_loading(to_run, pool, display)
+            log = log or SweepLog.begin(store, plan.job.name, display.tell)
+            log.describe(sweep_tags(plan), sweep_files(plan, pool.inventory))
+        except BaseException:
+            if log:
+                with contextlib.suppress(StorageError):
+                    log.end(None)
+                log.close(CLOSING_SECONDS)
+            raise
 
-        pool = stack.enter_context(open_pool(address, display.tell))
-        trials = _fit(plan, pool, display)
-        to_run = [fitted for fitted in trials if fitted.trial.key not in kept]
-        _try_loading(to_run, pool, display)
-
-        log = (
-            SweepLog.reopen(store, earlier, display.tell)
-            if earlier
-            else SweepLog.begin(store, plan.job.name, display.tell)
-        )
-        runner = Runner(pool, log, checkpoints, display, provenance_tags(plan))
-        runner.records |= kept
+        runner = Runner(pool, log, checkpoints, display, provenance_tags(plan), kept)
         ending = Ending(plan, trials, store, log, runner, display)
         try:
-            log.describe(sweep_tags(plan), sweep_files(plan, pool.inventory))
-            display.sweep_started(log.sweep_id, [fitted.trial for fitted in to_run], len(trials), resumed=bool(earlier))
+            display.sweep_started(log.sweep_id, [fitted.trial for fitted in to_run], len(trials), bool(resume))
             runner.run(to_run, plan.job.max_concurrent)
             ending.log_best_model(pool)
             pool.close()  # devices cost money, and MLflow may be slow
@@ -69,8 +70,7 @@ def run_sweep(plan: Plan, address: str | None, resume: bool | str) -> tuple[Swee
         except BaseException as error:
             ending.abandon(error)
             raise
-        if all(record.status in (*RESULTS, "skipped") for record in ending.records):
-            checkpoints.remove(log.sweep_id)
+        runner.discard_checkpoints()
         return result
 
 
@@ -99,7 +99,7 @@ def _try_loading(trials: Sequence[Fitted], pool: Pool, display: Display) -> None
             team.load(largest.assignment)
     except TeamError as error:
         if error.blame != "lost" and all(_loads_like(fitted, first, anywhere=True) for fitted in runnable):
-            raise InputError(str(error)) from None
+            raise InputError(without_passwords(str(error))) from None
     except Unavailable:
         pass  # the trial will say so
 

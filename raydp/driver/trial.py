@@ -17,6 +17,7 @@ from raydp.errors import InputError
 from raydp.events import Checkpointed, Evaluated, Event, Finished, Progress, Started, Timed
 from raydp.records import Caveat, Evaluation, Seat, Status, TrialRecord
 from raydp.report.progress import Display
+from raydp.secrets import without_passwords
 from raydp.tracking.sweep_log import SweepLog
 
 
@@ -25,7 +26,9 @@ class History:
     """What the trial has shown so far. It is saved with each checkpoint, and taken back to it on a restart."""
 
     steps: int = 0
+    progress: tuple[Progress, ...] = ()  # for MLflow, which may not have had it when the node was lost
     stretches: tuple[Timed, ...] = ()
+    first_attempt_steps: int | None = None
     evaluations: tuple[Evaluation, ...] = ()
     seats: tuple[Seat, ...] = ()
     simulated: bool = False
@@ -50,6 +53,8 @@ class TrialRun:
         self._versions: dict[str, str] = {}
         self._began = time.monotonic()
         self._restarts = 0
+        self._saved: tuple[History, bytes] | None = None
+        self.outcome: TrialRecord | None = None
 
     @property
     def weights(self) -> bytes:
@@ -57,9 +62,11 @@ class TrialRun:
 
     def run(self) -> TrialRecord:
         settings = self.trial.settings
+        if checkpoint := self._checkpoints.latest(self._place):
+            self._resume(checkpoint)
         for attempt in range(settings.max_restarts + 1):
             try:
-                self._attempt(first=attempt == 0)
+                self._attempt()
             except (Unavailable, InputError) as error:
                 return self.record("failed", str(error))
             except TeamError as error:
@@ -78,21 +85,23 @@ class TrialRun:
             return self.record("diverged", f"the loss blew up by step {self._finished.step}")
         return self.record("finished")
 
-    def discard_checkpoints(self) -> None:
-        self._checkpoints.remove(self._place)
+    def _resume(self, checkpoint: Checkpoint) -> None:
+        history = _histories().validate_python(json.loads(checkpoint.notes))
+        self._saved = history, checkpoint.state
+        self._began -= history.wall_seconds
+        self._restarts = history.restarts + 1
+        self._display.tell(f"{self.trial.name}: going on from step {checkpoint.step}.")
+        evaluations = (Evaluated(each.step, each.metrics) for each in history.evaluations)
+        self._log.trial_progressed(self.trial, *history.progress, *evaluations)
 
-    def _attempt(self, first: bool) -> None:
+    def _attempt(self) -> None:
         assignment = self.fitted.assignment
-        checkpoint = self._checkpoints.latest(self._place)
-        self._history = _histories().validate_python(json.loads(checkpoint.notes)) if checkpoint else History()
-        if checkpoint and first:  # an earlier driver's
-            self._began -= self._history.wall_seconds
-            self._restarts = self._history.restarts + 1
-            self._display.tell(f"{self.trial.name}: going on from step {checkpoint.step}.")
+        self._history, state = self._saved or (History(), None)
+        if state:
+            self._note(first_attempt_steps=self._history.first_attempt_steps or self._history.steps)
         with self._pool.team(self.fitted.need, assignment.settings.timeout_seconds) as team:
             self._seat(team)
             team.load(assignment)
-            state = checkpoint.state if checkpoint else None
             for event in team.together(assignment.settings.collective, "train", assignment, state):
                 self._take(event, team)
 
@@ -101,7 +110,7 @@ class TrialRun:
             return [(seat.device, seat.threads) for seat in seats], len({seat.node_id for seat in seats})
 
         if conditions(self._history.seats) != conditions(team.seats):  # those timings are of other hardware
-            self._note(stretches=(), simulated=False, contended=False)
+            self._note(stretches=(), first_attempt_steps=None, simulated=False, contended=False)
         self._note(seats=team.seats, simulated=self._history.simulated or team.simulated)
         self._versions = team.members[0].versions
 
@@ -112,7 +121,8 @@ class TrialRun:
                 self._started = event
                 self._display.trial_started(self.trial, event, history.steps)
             case Progress():
-                self._note(steps=event.first_step + len(event.losses))
+                if event.losses:
+                    self._note(steps=event.first_step + len(event.losses), progress=(*history.progress, event))
                 self._log.trial_progressed(self.trial, event)
                 self._display.trial_progressed(self.trial, event)
             case Timed():
@@ -123,6 +133,7 @@ class TrialRun:
                 self._log.trial_progressed(self.trial, event)
             case Checkpointed():
                 self._note(wall_seconds=time.monotonic() - self._began, restarts=self._restarts)
+                self._saved = self._history, event.state
                 notes = json.dumps(_histories().dump_python(self._history)).encode()
                 self._checkpoints.save(self._place, Checkpoint(event.step, notes, event.state))
             case Finished():
@@ -141,7 +152,9 @@ class TrialRun:
     def record(self, status: Status, reason: str | None = None) -> TrialRecord:
         history, started, finished = self._history, self._started, self._finished
         # Infinities and denormals compute at another speed.
-        speed = measure_speed(history.stretches, started) if started and status != "diverged" else None
+        speed = None
+        if started and status != "diverged":
+            speed = measure_speed(history.stretches, started, history.first_attempt_steps)
         caveats: dict[Caveat, bool] = {
             "extrapolated": speed is not None and not speed.epoch_seconds,
             "simulated": history.simulated,
@@ -152,7 +165,7 @@ class TrialRun:
         return TrialRecord(
             self.trial,
             status,
-            reason,
+            reason and without_passwords(reason),
             started=started,
             seats=history.seats,
             steps=history.steps,

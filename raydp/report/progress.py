@@ -15,6 +15,7 @@ from rich.console import Console
 from raydp.analysis.best import deciding_metric
 from raydp.events import Progress, Started
 from raydp.records import Trial, TrialRecord
+from raydp.secrets import without_passwords
 
 LINE_EVERY_SECONDS = 15.0
 
@@ -64,7 +65,7 @@ class Display:
             self._bars.stop()
 
     def tell(self, text: str) -> None:
-        self._console.print(text)
+        self._console.print(without_passwords(text))
 
     def sweep_started(self, sweep_id: str, trials: Sequence[Trial], total: int, resumed: bool) -> None:
         self._waiting = {trial.key: trial.settings.devices for trial in trials}

@@ -69,22 +69,34 @@ class Outbox:
         last = max((int(path.stem) for path in self.folder.glob("[0-9]*")), default=0)
         self._numbers = itertools.count(last + 1)
         self._writing = threading.Lock()
+        self._latest: dict[str, Path] = {}
 
-    def put(self, update: Update, files: Mapping[str, bytes] | None = None) -> None:
+    def put(self, update: Update) -> None:
+        self._put(update, {})
+
+    def put_files(self, run: str, files: Mapping[str, bytes]) -> None:
+        self._put(Update(run), files)
+
+    def _put(self, update: Update, files: Mapping[str, bytes]) -> None:
         with self._writing:
             letter = Letter(self.folder / f"{next(self._numbers):09}.json", update)
             try:
-                for name, content in (files or {}).items():
+                for name, content in files.items():
                     write_atomically(letter.files / name, content)
                 write_atomically(letter.path, json.dumps({"format": FORMAT, **dataclasses.asdict(update)}).encode())
             except OSError as error:
                 shutil.rmtree(letter.files, ignore_errors=True)
                 raise StorageError(f"Cannot write results under {home()}: {error.strerror}.") from None
+            self._latest[update.run] = letter.path
 
     def waiting(self) -> int:
         return len(list(self.folder.glob("*.json")))
 
-    def letters(self, limit: int = 500) -> list[Letter]:
+    def is_delivered(self, run: str) -> bool:
+        """Whether the last update that this process put for `run` has gone."""
+        return run not in self._latest or not self._latest[run].exists()
+
+    def letters(self, limit: int) -> list[Letter]:
         """The oldest first."""
         with self._writing:
             paths = sorted(self.folder.glob("*.json"))[:limit]

@@ -7,8 +7,9 @@ from collections.abc import Callable
 from mlflow.entities import Run
 
 from raydp.tracking.courier import Courier
-from raydp.tracking.outbox import SWEEP, Outbox, Taken, Update, outboxes
+from raydp.tracking.outbox import SWEEP, Letter, Outbox, Taken, Update, outboxes
 from raydp.tracking.store import HEARTBEAT_TAG, HOME_TAG, Store
+from raydp.tracking.writer import Writer
 
 SILENT_SECONDS = 180
 
@@ -21,29 +22,30 @@ def driven_elsewhere(store: Store, sweep: Run) -> bool:
 
 
 def recover(store: Store, tell: Callable[[str], None]) -> None:
-    sweeps = {
-        sweep.info.run_id for sweep in store.patiently(lambda: list(store.sweeps("attributes.status = 'RUNNING'")))
-    }
-    for sweep_id in sorted(sweeps | set(outboxes())):
-        with contextlib.suppress(Taken), contextlib.closing(Outbox(sweep_id)) as outbox:
-            store.patiently(lambda: _recover_one(store, outbox, tell))
+    running = store.patiently(lambda: list(store.sweeps("attributes.status = 'RUNNING'")))
+    for sweep_id in sorted({sweep.info.run_id for sweep in running} | set(outboxes())):
+        try:
+            with store.lock:  # a new sweep holds this between making its run and locking its outbox
+                outbox = Outbox(sweep_id)
+        except Taken:
+            continue
+        _recover_one(store, outbox, tell)
 
 
 def _recover_one(store: Store, outbox: Outbox, tell: Callable[[str], None]) -> None:
-    sweep = next(store.sweeps(f"attributes.run_id = '{outbox.sweep_id}'"), None)
+    def find() -> Run | None:
+        return store.patiently(lambda: next(store.sweeps(f"attributes.run_id = '{outbox.sweep_id}'"), None))
+
+    sweep = find()
     if sweep is None or driven_elsewhere(store, sweep):  # the first is another store's
+        outbox.close()
         return
+    ours = sweep.data.tags.get(HOME_TAG) == store.home_id
+    if outbox.waiting() and ours:
+        tell(f"Delivering the records that sweep {outbox.sweep_id} left on disk.")
     with contextlib.closing(Courier(store, outbox, tell)) as courier:
-        if outbox.waiting():
-            tell(f"Delivering the records that sweep {outbox.sweep_id} left on disk.")
-        if not courier.drain(patience=30):
-            return
-        runs = store.trial_runs(sweep.info.experiment_id, outbox.sweep_id) | {
-            SWEEP: store.client.get_run(outbox.sweep_id)
-        }
-        orphans = [key for key, run in runs.items() if run.info.status == "RUNNING"]
-        for key in orphans:
-            outbox.put(Update(key, tags={} if key == SWEEP else {"status": "interrupted"}, status="KILLED"))
-        if orphans:
+        courier.drain(patience=3)
+        if (sweep := find()) and sweep.info.status == "RUNNING" and not driven_elsewhere(store, sweep):
             tell(f"Sweep {outbox.sweep_id} lost its driver, so its open runs are now KILLED. --resume continues it.")
-        courier.drain(patience=30)
+            closing = Letter(outbox.folder / "closing", Update(SWEEP, status="KILLED"))
+            store.patiently(lambda: Writer(store, sweep, {SWEEP: outbox.sweep_id}).apply([closing]))

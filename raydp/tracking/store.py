@@ -58,10 +58,11 @@ class Store:
     def __init__(self) -> None:
         self._uri = tracking_uri()
         self.uri = without_passwords(self._uri)
+        self.lock = FileLock(home() / "store.lock")
         try:
             home().mkdir(parents=True, exist_ok=True)
             # Two commands that both find no database would both run its migrations.
-            with FileLock(home() / "store.lock"):
+            with self.lock:
                 if not (home() / "id").exists():
                     write_atomically(home() / "id", uuid.uuid4().hex.encode())
                 follow_move()

@@ -1,5 +1,6 @@
 """What a sweep writes to MLflow: a parent run, and a child run for each trial."""
 
+import functools
 import hashlib
 import json
 import math
@@ -10,12 +11,12 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
-from mlflow.entities import Run
+from mlflow.entities import Run, RunTag
 
-from raydp.errors import InputError
+from raydp.errors import InputError, StorageError
 from raydp.events import Evaluated, Progress
-from raydp.records import Caveat, Status, Trial, TrialRecord
-from raydp.tracking.courier import MODEL_FOLDER, Courier
+from raydp.records import RESULTS, Caveat, Status, Trial, TrialRecord
+from raydp.tracking.courier import Courier
 from raydp.tracking.location import runs_link
 from raydp.tracking.outbox import SWEEP, Outbox, Point, Taken, Update
 from raydp.tracking.recovery import SILENT_SECONDS, driven_elsewhere
@@ -29,6 +30,7 @@ from raydp.tracking.store import (
     Store,
     encode_record,
 )
+from raydp.tracking.writer import MODEL_FOLDER
 
 MAX_TEXT = 5000  # MLflow cuts longer params and refuses longer tags; the job's and the trial's files have it all
 _RUN_STATUS: dict[Status, str] = {"failed": "FAILED", "interrupted": "KILLED", "skipped": "KILLED"}
@@ -40,68 +42,77 @@ class SweepLog:
     def __init__(self, store: Store, sweep: Run, outbox: Outbox, tell: Callable[[str], None]) -> None:
         self.sweep_id: str = sweep.info.run_id
         self.link = runs_link(store.uri, sweep.info.experiment_id, self.sweep_id)
-        self._outbox, self._tell = outbox, tell
-        self._courier = Courier(store, outbox, tell)
+        self._store, self._outbox, self._tell = store, outbox, tell
+        self._status_before: str | None = sweep.info.status if sweep.info.status != "RUNNING" else None
+        self._courier = Courier(store, outbox, tell, driving=True)
 
     @classmethod
     def begin(cls, store: Store, job_name: str, tell: Callable[[str], None]) -> "SweepLog":
         experiment_id = store.experiment(job_name)
         name = f"{job_name} {time.strftime('%Y-%m-%d %H:%M:%S')}"
-        # Until its outbox is locked it is no sweep, or another command might take it for an orphan.
-        sweep = store.patiently(lambda: store.client.create_run(experiment_id, run_name=name))
-        log = cls(store, sweep, Outbox(sweep.info.run_id), tell)
-        log._claim(store)
-        return log
+        tags = {KIND_TAG: "sweep", "raydp.format": str(FORMAT), **_claim(store)}
+        with store.lock:  # or another command might take it for an orphan
+            sweep = store.patiently(lambda: store.client.create_run(experiment_id, tags=tags, run_name=name))
+            return cls(store, sweep, Outbox(sweep.info.run_id), tell)
 
     @classmethod
-    def reopen(cls, store: Store, sweep: Run, tell: Callable[[str], None]) -> "SweepLog":
-        sweep_id = sweep.info.run_id
-        if driven_elsewhere(store, sweep):
-            raise InputError(
-                f"--resume: sweep {sweep_id} is being run from another machine. "
-                f"If that driver is gone, try again {SILENT_SECONDS} s after it stopped."
-            )
+    def reopen(cls, store: Store, sweep_id: str, tell: Callable[[str], None]) -> "SweepLog":
         try:
-            log = cls(store, sweep, Outbox(sweep_id), tell)
+            outbox = Outbox(sweep_id)
         except Taken:
             raise InputError(f"--resume: sweep {sweep_id} is being run by another process.") from None
-        log._claim(store)
-        return log
 
-    def _claim(self, store: Store) -> None:
-        tags = {
-            HOME_TAG: store.home_id,
-            HEARTBEAT_TAG: str(int(time.time())),
-            "raydp.format": str(FORMAT),
-            KIND_TAG: "sweep",
-        }
-        self._outbox.put(Update(SWEEP, tags=tags, status="RUNNING"))
-        delivered = self._courier.drain(patience=60)
-        if (
-            not delivered
-            or store.patiently(lambda: store.client.get_run(self.sweep_id)).data.tags[HOME_TAG] != store.home_id
-        ):
-            self.close(limit=0)
-            raise InputError(f"Sweep {self.sweep_id} could not be claimed in {store.uri}. Try again.")
+        def claim() -> Run:
+            sweep = store.client.get_run(sweep_id)
+            if driven_elsewhere(store, sweep):
+                raise InputError(
+                    f"--resume: sweep {sweep_id} is being run from another machine. "
+                    f"If that driver is gone, try again {SILENT_SECONDS} s after it stopped."
+                )
+            store.client.log_batch(sweep_id, tags=[RunTag(*tag) for tag in _claim(store).items()])
+            store.client.update_run(sweep_id, "RUNNING")
+            return sweep
+
+        try:
+            return cls(store, store.patiently(claim), outbox, tell)
+        except BaseException:
+            outbox.close()
+            raise
+
+    def describe(self, tags: Mapping[str, str], files: Mapping[str, str]) -> None:
+        """The last call that waits for MLflow: it shows that artifacts can be stored, and that the claim held."""
+        client = self._store.client
+        if self._store.patiently(lambda: client.get_run(self.sweep_id)).data.tags[HOME_TAG] != self._store.home_id:
+            self._courier.ousted = True
+        self._check_claim()
+        for name, text in files.items():
+            self._store.patiently(functools.partial(client.log_text, self.sweep_id, text, name))
+        self._outbox.put(Update(SWEEP, tags=_texts(tags)))
+
+    def _check_claim(self) -> None:
+        if self._courier.ousted:
+            raise StorageError(f"Sweep {self.sweep_id} has been resumed from another machine, so this driver stops.")
+
+    def is_delivered(self, key: str) -> bool:
+        return self._outbox.is_delivered(key)
 
     def run_id(self, key: str) -> str | None:
         """None while the store has not taken the trial's first update."""
         return self._courier.run_ids.get(key)
 
-    def describe(self, tags: Mapping[str, str], files: Mapping[str, bytes]) -> None:
-        self._outbox.put(Update(SWEEP, tags=_texts(tags)), files)
-
     def trial_began(self, trial: Trial, tags: Mapping[str, str]) -> None:
         params = _texts({_safe_name(name): value for name, value in trial.settings.params().items()})
         self._outbox.put(Update(trial.key, trial.name, params, _texts({**tags, "status": "running"}), status="RUNNING"))
 
-    def trial_progressed(self, trial: Trial, event: Progress | Evaluated) -> None:
-        points: list[Point]
-        if isinstance(event, Evaluated):
-            points = [(name, value, event.step) for name, value in event.metrics.items()]
-        else:
+    def trial_progressed(self, trial: Trial, *events: Progress | Evaluated) -> None:
+        self._check_claim()
+        points: list[Point] = []
+        for event in events:
+            if isinstance(event, Evaluated):
+                points += [(name, value, event.step) for name, value in event.metrics.items()]
+                continue
             losses = enumerate(event.losses, event.first_step)
-            points = [("train_loss", loss, step) for step, loss in losses if loss is not None]
+            points += [("train_loss", loss, step) for step, loss in losses if loss is not None]
             if trial.settings.schedule != "constant" or trial.settings.warmup_epochs:
                 points += [("learning_rate", rate, step) for step, rate in enumerate(event.rates, event.first_step)]
         if points:
@@ -121,13 +132,16 @@ class SweepLog:
             tags |= {
                 name: getattr(record.started, name) for name in ("threads", "data_path", "channels_last", "parameters")
             }
-        figures = {name: value for name, value in record.metrics().items() if name not in record.scores}
+        # A trial that may yet be resumed gets no figures, as MLflow cannot take one back.
+        figures = record.metrics() if record.status in RESULTS else {}
         # Or the runs table would show the score from before it blew up.
         stale = record.evaluations[-1].metrics if record.evaluations and record.status == "diverged" else {}
         points = [(name, math.nan, record.steps + 1) for name in stale]
         status = _RUN_STATUS.get(record.status, "FINISHED")
-        files = ({WEIGHTS_FILE: weights} if weights else {}) | {RECORD_FILE: encode_record(record)}
-        self._outbox.put(Update(record.trial.key, record.trial.name, {}, _texts(tags), points, figures, status), files)
+        self._outbox.put(Update(record.trial.key, record.trial.name, {}, _texts(tags), points, figures, status))
+        self._outbox.put_files(record.trial.key, {RECORD_FILE: encode_record(record)})
+        if weights:
+            self._outbox.put_files(record.trial.key, {WEIGHTS_FILE: weights})
 
     def add_scaling(
         self, key: str, figures: Mapping[str, float], interval: Sequence[float], baselines: Sequence[str]
@@ -152,16 +166,21 @@ class SweepLog:
             files = {
                 str(path.relative_to(temporary)): path.read_bytes() for path in folder.rglob("*") if path.is_file()
             }
-        self._outbox.put(Update(key), files)
+        self._outbox.put_files(key, files)
 
-    def end(self, status: str) -> None:
-        self._outbox.put(Update(SWEEP, status=status))
+    def end(self, status: str | None) -> None:
+        """With no status, it is left as it was before it was reopened."""
+        self._courier.driving = False
+        self._outbox.put(Update(SWEEP, status=status or self._status_before or "FAILED"))
 
-    def close(self, limit: float = float("inf")) -> None:
+    def close(self, limit: float = math.inf) -> None:
         if not self._courier.drain(patience=30, limit=limit):
             self._tell(f"Some records wait in {self._outbox.folder}. The next raydp command delivers them.")
-        self._courier.close()
-        self._outbox.close()
+        self._courier.close(patience=0.3 if self._outbox.waiting() or limit < math.inf else 5.0)
+
+
+def _claim(store: Store) -> dict[str, str]:
+    return {HOME_TAG: store.home_id, HEARTBEAT_TAG: str(int(time.time()))}
 
 
 def _texts(values: Mapping[str, Any]) -> dict[str, str]:

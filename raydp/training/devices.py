@@ -121,9 +121,9 @@ class Cuda(Device):
         torch.backends.cudnn.benchmark = not settings.deterministic
         torch.backends.cudnn.deterministic = settings.deterministic
         torch.use_deterministic_algorithms(settings.deterministic)
+        torch.cuda.empty_cache()
 
     def reset_peak_memory(self) -> None:
-        torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(self.target)
 
     def peak_memory(self) -> int | None:

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 from raydp.collectives.protocol import barrier, gather
 from raydp.events import Checkpointed, Evaluated, Event, Finished, Progress, Started
+from raydp.training.devices import Device
 from raydp.training.evaluation import Evaluation
 from raydp.training.normalisation import batch_norms
 from raydp.training.trainer import Trainer
@@ -31,14 +32,14 @@ def train(
     losses = _Losses(trainer)
     done = losses.restore(checkpoint) if checkpoint else 0
     steps = range(done, started.total_steps)
-    warmup = _Warmup(trainer, steps)
+    warmup, peak = _Warmup(trainer, steps), _Peak(trainer.device)
     barrier(collective)
     watch.start(done)
     saved_at = time.monotonic()
     for share, data in trainer.shares(steps):
         save_due = collective.rank == 0 and time.monotonic() - saved_at >= settings.checkpoint_seconds
         tally, (save, stop) = trainer.step(share, data, (save_due, stop_requested()))
-        watch.end_step(len(share.batch), steady=warmup.is_over(share.step, len(share.batch)))
+        watch.end_step(len(share.batch), steady := warmup.is_over(share.step, len(share.batch)))
         losses.add(tally)
         done = share.step + 1
         evaluate = done % started.steps_per_epoch == 0 or done == steps.stop
@@ -46,6 +47,7 @@ def train(
         if pause or done % CHECK_EVERY_STEPS == 0:
             watch.settle()
             losses.read()
+        peak.after_step(steady, read=pause or done % CHECK_EVERY_STEPS == 0)
         if not (pause or losses.diverged):
             yield from losses.report_if_due()
             continue
@@ -59,9 +61,10 @@ def train(
         trainer.device.synchronize()
         barrier(collective)
         warmup.skip_compilations()
+        peak.after_step(steady=False)
         watch.start(done)
         saved_at = time.monotonic()
-    yield _finish(trainer, done, losses.diverged, warmup.compilations)
+    yield _finish(trainer, done, losses.diverged, warmup.compilations, peak.bytes())
 
 
 class _Losses:
@@ -141,6 +144,23 @@ class _Warmup:
         return (self._count or 0) - (before or 0)
 
 
+class _Peak:
+    """The most memory in use. On a GPU only steady steps count, as cuDNN's tuning tries workspaces of gigabytes."""
+
+    def __init__(self, device: Device) -> None:
+        self._device, self._tunes, self._steady_bytes = device, device.tunes_per_shape and not device.lazy, 0
+
+    def after_step(self, steady: bool, read: bool = False) -> None:
+        if self._tunes and not steady:
+            self._device.reset_peak_memory()
+        elif self._tunes and read:
+            self._steady_bytes = max(self._steady_bytes, self._device.peak_memory() or 0)
+
+    def bytes(self) -> int:
+        """0 if it is not known."""
+        return self._steady_bytes if self._tunes else self._device.peak_memory() or 0
+
+
 def _evaluate(trainer: Trainer, step: int, losses: _Losses) -> Iterator[Event]:
     evaluation = Evaluation(trainer)
     for _ in evaluation:
@@ -164,6 +184,8 @@ def _describe(trainer: Trainer) -> Started:
             "The loss is not a mean over samples, so training and test_loss depend on how batches are cut. "
             "For a sum, a token mean or class weights, return (sum, weight)."
         ] = None
+    if settings.compile and trainer.collective.size > 1:
+        notes["With compile, gradients are sent only after backward, so DDP would hide more of the allreduce."] = None
     if settings.global_batch > batches.samples:
         notes[f"A batch size is above the {batches.samples:,} training samples, so each step takes all of them."] = None
     total_steps = settings.epochs * batches.steps_per_epoch
@@ -184,8 +206,8 @@ def _describe(trainer: Trainer) -> Started:
     )
 
 
-def _finish(trainer: Trainer, step: int, diverged: bool, compilations: int | None) -> Finished:
-    peaks = gather(trainer.collective, [trainer.device.peak_memory() or 0])
+def _finish(trainer: Trainer, step: int, diverged: bool, compilations: int | None, peak: int) -> Finished:
+    peaks = gather(trainer.collective, [peak])
     weights = b""
     if trainer.collective.rank == 0 and not diverged:
         state = trainer.model.state_dict()

@@ -43,28 +43,40 @@ class PooledStatistics:
 
     def __init__(self, model: nn.Module, collective: Collective, enabled: bool) -> None:
         layers = [module for module in model.modules() if enabled and isinstance(module, _NormBase)]
-        self._buffers = [buffer for layer in layers for buffer in layer.buffers(recurse=False)]
+        kinds: dict[torch.dtype, list[torch.Tensor]] = {}
+        for buffer in (buffer for layer in layers for buffer in layer.buffers(recurse=False)):
+            kinds.setdefault(buffer.dtype, []).append(buffer)
+        self._kinds = list(kinds.values())  # each is worked on as one flat tensor, in few kernels
         self._collective = collective
-        self._start: list[torch.Tensor] = []
-        self._change: list[torch.Tensor] = []
+        self._starts: list[torch.Tensor] = []
+        self._changes: list[torch.Tensor] = []
 
     def begin_step(self) -> None:
-        self._start = [buffer.clone() for buffer in self._buffers]
-        self._change = [torch.zeros_like(buffer, dtype=_dtype_of_change(buffer)) for buffer in self._buffers]
+        self._starts = [_flat(buffers) for buffers in self._kinds]
+        self._changes = [
+            torch.zeros_like(each, dtype=torch.promote_types(each.dtype, torch.float32)) for each in self._starts
+        ]
 
     def end_piece(self, fraction: float) -> None:
-        for buffer, start, change in zip(self._buffers, self._start, self._change, strict=True):
-            change.add_(buffer - start, alpha=fraction)
-            buffer.copy_(start)
+        for buffers, start, change in zip(self._kinds, self._starts, self._changes, strict=True):
+            change.add_(_flat(buffers) - start, alpha=fraction)
+            _fill(buffers, start)
 
     def end_step(self) -> None:
-        if not self._buffers:
+        if not self._kinds:
             return
-        flat = torch.cat([change.reshape(-1) for change in self._change])
+        flat = torch.cat(self._changes)
         self._collective.allreduce(flat)
-        for buffer, change in zip(self._buffers, flat.split([each.numel() for each in self._buffers]), strict=True):
-            buffer.add_((change if buffer.is_floating_point() else change > 0).view(buffer.shape).to(buffer.dtype))
+        for buffers, start, change in zip(
+            self._kinds, self._starts, flat.split([*map(len, self._starts)]), strict=True
+        ):
+            _fill(buffers, start + (change if start.is_floating_point() else change > 0).to(start.dtype))
 
 
-def _dtype_of_change(buffer: torch.Tensor) -> torch.dtype:
-    return torch.promote_types(buffer.dtype, torch.float32)
+def _flat(buffers: list[torch.Tensor]) -> torch.Tensor:
+    return torch.cat([buffer.reshape(-1) for buffer in buffers])
+
+
+def _fill(buffers: list[torch.Tensor], flat: torch.Tensor) -> None:
+    parts = flat.split([buffer.numel() for buffer in buffers])
+    torch._foreach_copy_(buffers, [part.view(buffer.shape) for part, buffer in zip(parts, buffers, strict=True)])

@@ -24,6 +24,8 @@ def part_of_host(local_rank: int, chips: int) -> dict[str, str]:
 def join_mesh(local_rank: int, local_size: int, hosts: int) -> None:
     from torch_xla._internal import pjrt, tpu
 
+    if tpu.version() in (2, 3, 7):
+        raise InputError(f"accelerator: a TPU v{tpu.version()} chip is two devices. raydp runs on v4, v5 and v6.")
     if (hosts, local_size) != (tpu.num_tpu_workers(), tpu.num_available_chips()):
         if hosts > 1:
             raise InputError("devices: a trial on several TPU hosts needs every chip of one slice.")

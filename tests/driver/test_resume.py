@@ -118,6 +118,7 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(sweep, client, tmp_pa
     keys = {"epochs": 4, "momentum": 0.9, "storage": str(tmp_path / "kept")}
     keys["args"] = {"fault": "raise", "at_step": 35, "once": str(tmp_path / "once")}
     assert sweep(**keys).trials[0].status == "failed"
+    sweep(resume=True, **keys | {"epochs": 1})  # other trials' ending leaves this one's checkpoints alone
     older, latest = sorted((tmp_path / "kept").rglob("*.ckpt"))
     latest.write_bytes(latest.read_bytes()[:-10] + bytes(10))
     (trial,) = sweep(resume=True, **keys).trials

@@ -1,4 +1,4 @@
-"""On real GPUs, with torch and pytest alone. RAYDP_TEST_DATA may name a folder with Fashion-MNIST's files."""
+"""On real GPUs, with torch, NumPy and pytest alone. RAYDP_TEST_DATA may name a folder with Fashion-MNIST's files."""
 
 import contextlib
 import os
@@ -93,5 +93,5 @@ def test_a_sweep_through_ray(tmp_path):
 
     words = [f"workload={TOY}", "batch_size=16", "lr=0.1", f"share_devices={torch.cuda.device_count() < 2}", "--json"]
     one, two = json.loads(cli("sweep", "lenet", *words, RAYDP_HOME=tmp_path).stdout)["trials"]
-    assert two["params"]["accelerator"] == "cuda"
+    assert two["params"]["accelerator"] == "cuda" and "scaling_efficiency" in two["metrics"]
     assert two["metrics"]["test_loss"] == pytest.approx(one["metrics"]["test_loss"], abs=1e-4)

@@ -2,6 +2,8 @@
 
 import contextlib
 import http.server
+import json
+import shutil
 import sqlite3
 import threading
 import time
@@ -9,9 +11,11 @@ import time
 import pytest
 
 import raydp
+from raydp.secrets import without_passwords
+from raydp.tracking import recovery
 from raydp.tracking.courier import Courier
-from raydp.tracking.outbox import SWEEP, Outbox, Update
-from raydp.tracking.store import Store
+from raydp.tracking.outbox import SWEEP, Outbox, Taken, Update
+from raydp.tracking.store import HOME_TAG, Store
 from tests.helpers import TOY, history, until
 from tests.servers import MlflowServer, Running, free_port
 
@@ -23,16 +27,57 @@ def parent(client):
     return client.create_run(Store().experiment("couriers")).info.run_id
 
 
-def deliver(sweep_id, *updates):
-    said = []
-    with (
-        contextlib.closing(Outbox(sweep_id)) as outbox,
-        contextlib.closing(Courier(Store(), outbox, said.append)) as courier,
-    ):
-        for update in updates:
-            outbox.put(update)
-        assert courier.drain(patience=5)
+def deliver(sweep_id, *updates, drains=True):
+    said, outbox = [], until(lambda: free_outbox(sweep_id))
+    for update in updates:
+        outbox.put_files(*update) if isinstance(update, tuple) else outbox.put(update)
+    with contextlib.closing(Courier(Store(), outbox, said.append)) as courier:
+        assert courier.drain(patience=0.5) == drains
         return courier.run_ids, said
+
+
+def free_outbox(sweep_id):
+    with contextlib.suppress(Taken):
+        return Outbox(sweep_id)
+
+
+def test_an_upload_that_is_refused_holds_up_no_figure(client, sweep, tmp_path):
+    (tmp_path / "file").touch()
+    experiment = client.create_experiment("no artifacts", (tmp_path / "file").as_uri())
+    parent = client.create_run(experiment).info.run_id
+    updates = [Update("a", "a", status="FINISHED"), ("a", {"weights.pt": b"1"}), Update("b", "b", figures={"x": 1.0})]
+    ids, said = deliver(parent, *updates, drains=False)
+    assert client.get_run(ids["a"]).info.status == "FINISHED" and client.get_run(ids["b"]).data.metrics == {"x": 1}
+    assert "not taking updates" in said[0]
+    with pytest.raises(raydp.InputError, match="cannot use"):
+        sweep(name="no artifacts")
+
+
+def test_an_old_outbox_does_not_overwrite_what_another_machine_finished(client, parent, home):
+    client.set_tag(parent, HOME_TAG, "another machine's")
+    client.set_terminated(parent)
+    deliver(parent, Update(SWEEP, status="KILLED"))
+    assert client.get_run(parent).info.status == "FINISHED" and list((home / "undelivered" / parent).iterdir())
+
+
+def test_a_sweep_that_ends_leaves_no_trial_running(client, parent):
+    ids, _ = deliver(parent, Update("key", "name", status="RUNNING"), Update(SWEEP, status="FAILED"))
+    assert client.get_run(ids["key"]).info.status == "KILLED"
+
+
+@pytest.mark.parametrize(
+    "uri",
+    [
+        "pg://me@corp:w0rd@h/db",
+        "pg://me:a w0rd@h/db",
+        "https://w0rd@h/x",
+        "x://h?c=UID%3Dme%3BPWD%3Dw0rd",
+        "s3://k:a/w0rd@b",
+    ],
+)
+def test_passwords_are_hidden(uri):
+    assert "w0rd" not in without_passwords(f"OSError: {uri} is down")
+    assert without_passwords("http://h:5000/a for me@h") == "http://h:5000/a for me@h"
 
 
 def test_delivering_again_doubles_nothing(client, parent):
@@ -128,7 +173,7 @@ def test_a_server_that_is_down_gets_its_records_from_the_next_command(server, cl
 
 
 @pytest.mark.slow
-def test_a_lost_head_loses_nothing_with_a_server_and_s3(server, sweep, tmp_path, monkeypatch, capfd):
+def test_a_lost_head_loses_nothing_with_a_server_and_s3(server, cluster, sweep, tmp_path, monkeypatch, capfd):
     import boto3
     from moto.server import ThreadedMotoServer
 
@@ -149,13 +194,19 @@ def test_a_lost_head_loses_nothing_with_a_server_and_s3(server, sweep, tmp_path,
             "storage": f"s3://bucket/runs?scheme=http&endpoint_override=127.0.0.1:{port}&region=us-east-1",
         }
         (calm,) = sweep(**keys).trials
-        keys |= {"args": {"at_step": 25, "once": str(tmp_path / "once")}, "sweep": {"args.fault": [None, "raise"]}}
-        monkeypatch.setenv("RAYDP_HOME", str(tmp_path / "first head"))
-        done, _ = sweep(**keys).trials
-        assert len([each for each in bucket.objects.all() if each.key.endswith(".ckpt")]) == 2
+        clock = tmp_path / "clock"
+        keys |= {"args": {"slow_forward": 0.08, "clock": str(clock)}, "sweep": {"seed": [1, 2, 3, 0]}}
+        job = {"name": "lost head", "workload": TOY, "batch_size": 16, "lr": 0.1, **keys}
+        (tmp_path / "job.yaml").write_text(json.dumps(job))
+        running = Running("sweep", tmp_path / "job.yaml", RAY_ADDRESS=cluster, RAYDP_HOME=tmp_path / "first head")
+        running.until(lambda: clock.exists() and len(clock.read_text().splitlines()) >= 115)
+        running.process.kill()
+        shutil.rmtree(tmp_path / "first head", ignore_errors=True)
         monkeypatch.setenv("RAYDP_HOME", str(tmp_path / "second head"))
-        kept, resumed = sweep(resume=True, **keys).trials
-        assert kept.run_id == done.run_id and "going on from step 20" in capfd.readouterr().err
+        monkeypatch.setattr(recovery, "SILENT_SECONDS", 0)
+        *_, resumed = trials = raydp.sweep(tmp_path / "job.yaml", resume=True).trials
+        assert "seed=0: going on from step 20" in capfd.readouterr().err and len(clock.read_text().splitlines()) < 140
+        assert all(len(history(Store().client, trial.run_id, "test_loss")) == 3 for trial in trials)
         assert history(Store().client, resumed.run_id) == history(Store().client, calm.run_id)
         assert not [each for each in bucket.objects.all() if each.key.endswith(".ckpt")]
         with pytest.raises(raydp.InputError, match="storage: cannot write to s3://absent"):

@@ -1,0 +1,116 @@
+"""Applies updates to a sweep's runs, so that one that is applied twice changes nothing more."""
+
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from mlflow.entities import LoggedModelOutput, Metric, Param, Run, RunTag
+
+from raydp.tracking.outbox import SWEEP, Letter, Update
+from raydp.tracking.store import PARENT_TAG, TRIAL_TAG, Store
+
+MAX_LINKS = 150  # as many ids as a tag holds
+MODEL_FOLDER = "model"
+
+
+@dataclass
+class _Known:
+    """What the store holds of a run."""
+
+    params: set[str] = field(default_factory=set)
+    tags: set[str] = field(default_factory=set)
+    last: dict[str, tuple[int, float]] = field(default_factory=dict)  # each metric's highest step, and its value
+
+
+class Writer:
+    def __init__(self, store: Store, sweep: Run, run_ids: dict[str, str]) -> None:
+        self._store, self._client = store, store.client
+        self._experiment_id, self._sweep_id = sweep.info.experiment_id, sweep.info.run_id
+        self._run_ids = run_ids
+        self._run_ids |= {key: run.info.run_id for key, run in self._trial_runs().items()}
+        self._known: dict[str, _Known] = {}
+
+    def create_runs(self, updates: Iterable[Update]) -> None:
+        for update in (update for update in updates if update.run not in self._run_ids):
+            tags = {PARENT_TAG: self._sweep_id, TRIAL_TAG: update.run}
+            run = self._client.create_run(self._experiment_id, update.time_ms, tags, update.name)
+            self._run_ids[update.run], self._known[update.run] = run.info.run_id, _Known()
+
+    def apply(self, letters: Sequence[Letter]) -> None:
+        """All are for one run."""
+        updates = [letter.update for letter in letters]
+        key = updates[0].run
+        run_id = self._run_ids[key]
+        known = self._known.pop(key, None) or self._read(run_id)  # forgotten if a call below fails
+        self._log(run_id, known, updates)
+        for letter in letters:
+            if (letter.files / MODEL_FOLDER).is_dir():
+                self._log_model(run_id, letter.files / MODEL_FOLDER)
+            elif letter.files.is_dir():
+                self._client.log_artifacts(run_id, str(letter.files))
+        last = next((update for update in reversed(updates) if update.status), None)
+        if last and last.status == "RUNNING":
+            self._client.update_run(run_id, last.status)
+        elif last:
+            for run in self._trial_runs().values() if key == SWEEP else ():
+                if run.info.status == "RUNNING":  # its driver could not say how it ended
+                    self._client.set_tag(run.info.run_id, "status", "interrupted")
+                    self._client.set_terminated(run.info.run_id, "KILLED", last.time_ms)
+            self._client.set_terminated(run_id, last.status, last.time_ms)
+        self._known[key] = known
+
+    def _trial_runs(self) -> dict[str, Run]:
+        return self._store.trial_runs(self._experiment_id, self._sweep_id)
+
+    def _read(self, run_id: str) -> _Known:
+        data = self._client.get_run(run_id).data
+        histories = {name: self._client.get_metric_history(run_id, name) for name in data.metrics}
+        last = {name: max((each.step, each.value) for each in history) for name, history in histories.items()}
+        return _Known(set(data.params), set(data.tags), last)
+
+    def _log(self, run_id: str, known: _Known, updates: list[Update]) -> None:
+        params = {name: value for each in updates for name, value in each.params.items() if name not in known.params}
+        tags: dict[str, str] = {}
+        for update in updates:
+            tags |= update.tags
+            for tag, keys in update.links.items():
+                tags[tag] = ",".join(filter(None, map(self._run_ids.get, keys[:MAX_LINKS])))
+        for name in [name for name, value in tags.items() if not value]:
+            del tags[name]
+            if name in known.tags:
+                self._client.delete_tag(run_id, name)
+                known.tags.remove(name)
+        metrics = [metric for update in updates for metric in _new_metrics(known, update)]
+        if metrics or params or tags:  # the client cuts this into the batches that a server takes
+            new_params, new_tags = itertools.starmap(Param, params.items()), itertools.starmap(RunTag, tags.items())
+            self._client.log_batch(run_id, metrics, list(new_params), list(new_tags))
+        known.params |= params.keys()
+        known.tags |= tags.keys()
+
+    def _log_model(self, run_id: str, folder: Path) -> None:
+        earlier = self._client.search_logged_models([self._experiment_id], f"source_run_id = '{run_id}'")
+        model = earlier[0] if earlier else self._client.create_logged_model(self._experiment_id, MODEL_FOLDER, run_id)
+        self._client.log_model_artifacts(model.model_id, str(folder))
+        self._client.finalize_logged_model(model.model_id, "READY")
+        outputs = self._client.get_run(run_id).outputs
+        if not (outputs and outputs.model_outputs):
+            self._client.log_outputs(run_id, [LoggedModelOutput(model.model_id, 0)])
+
+
+def _new_metrics(known: _Known, update: Update) -> list[Metric]:
+    """MLflow would store a step twice, and infinity as the largest float."""
+    metrics = []
+
+    def add(name: str, value: float, step: int) -> None:
+        known.last[name] = step, value
+        metrics.append(Metric(name, value if math.isfinite(value) else math.nan, update.time_ms, step))
+
+    for name, value, step in update.points:
+        if name not in known.last or step > known.last[name][0]:
+            add(name, value, step)
+    for name, value in update.figures.items():
+        if math.isfinite(value) and (name not in known.last or value != known.last[name][1]):
+            add(name, value, known.last[name][0] + 1 if name in known.last else 0)
+    return metrics
