@@ -70,7 +70,7 @@ def pool(cluster):
 def warm(pool, monkeypatch):
     """Makes commands in this process use the shared replicas."""
     pool.cancelled.clear()
-    for module in ("sweep", "verify", "doctor"):
+    for module in ("sweep", "verify", "doctor", "allreduce"):
         opener = importlib.import_module(f"raydp.driver.{module}")
         monkeypatch.setattr(opener, "open_pool", lambda *_: contextlib.nullcontext(pool))
 

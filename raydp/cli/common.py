@@ -23,6 +23,10 @@ Overrides = Annotated[
 Address = Annotated[
     str | None, typer.Option(help="A Ray head's HOST:PORT, or auto. Default: RAY_ADDRESS, or else a private Ray.")
 ]
+PatternOption = Annotated[
+    str | None,
+    typer.Option("--pattern", help="For other logs: a regular expression with the groups step, and loss or rate."),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document, and nothing else, on stdout.")]
 
 

@@ -14,10 +14,12 @@ from ray.util.collective.types import ReduceOp
 from raydp.collectives import xla
 from raydp.collectives.distributed import Distributed, gloo_group, nccl
 from raydp.collectives.meeting import Meeting
-from raydp.collectives.protocol import Collective, Wait, barrier, prove
+from raydp.collectives.protocol import Collective, Op, Wait, barrier, prove
 from raydp.training.devices import Device
 
 _GLOO = "RAYDP_GLOO"
+_OPS: dict[Op, Any] = {"sum": ReduceOp.SUM, "prod": ReduceOp.PRODUCT, "max": ReduceOp.MAX, "min": ReduceOp.MIN}
+_OP_NAMES = {op: name for name, op in _OPS.items()}
 _meetings: dict[str, Meeting] = {}  # Ray gives a back end's constructor only the size, the rank and the name
 
 
@@ -40,9 +42,7 @@ class _GlooBackend(BaseGroup):
         self.inner.close()
 
     def allreduce(self, tensor: Any, allreduce_options: Any = None) -> None:
-        if allreduce_options and allreduce_options.reduceOp != ReduceOp.SUM:
-            self._refuse()
-        self.inner.allreduce(tensor[0])
+        self.inner.allreduce(tensor[0], _OP_NAMES[allreduce_options.reduceOp] if allreduce_options else "sum")
 
     def broadcast(self, tensor: Any, broadcast_options: Any = None) -> None:
         if broadcast_options and broadcast_options.root_rank != 0:
@@ -53,7 +53,9 @@ class _GlooBackend(BaseGroup):
         barrier(self.inner)
 
     def _refuse(self, *_: Any, **__: Any) -> None:
-        raise NotImplementedError(f"{self.backend()} sums, broadcasts from rank 0, and waits. It does nothing else.")
+        raise NotImplementedError(
+            f"{self.backend()} allreduces, broadcasts from rank 0, and waits. It does nothing else."
+        )
 
     reduce = allgather = reducescatter = send = recv = _refuse
 
@@ -72,8 +74,8 @@ class _RayGroup:
     def host(self) -> Collective:
         return self
 
-    def allreduce(self, tensor: torch.Tensor) -> None:
-        collective.allreduce(tensor, self._name)
+    def allreduce(self, tensor: torch.Tensor, op: Op = "sum") -> None:
+        collective.allreduce(tensor, self._name, _OPS[op])
 
     def start_allreduce(self, tensor: torch.Tensor) -> Wait:
         return self._inner.start_allreduce(tensor)  # ray.util.collective has no word for this

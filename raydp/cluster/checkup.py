@@ -1,15 +1,20 @@
-"""What `raydp doctor` measures inside a replica."""
+"""What `raydp doctor` and `raydp allreduce` measure inside a replica."""
 
 import shutil
-import statistics
-import time
+from collections.abc import Iterator
 
 import torch
+from ray._private.utils import estimate_available_memory
 
-from raydp.cluster.messages import NodeFacts
-from raydp.collectives.protocol import Collective, barrier
+from raydp.cluster.messages import NodeFacts, TooLarge
+from raydp.collectives.benchmark import measure
+from raydp.collectives.protocol import Collective, gather
+from raydp.collectives.request import Request
+from raydp.observations import Row
 from raydp.training.devices import Device
 from raydp.workloads.archives import ARCHIVES, is_on_node
+
+COPIES = 6  # input, result, expected values, their comparison, and room for the collective's own buffers
 
 
 def node_facts(interface: str | None) -> NodeFacts:
@@ -21,17 +26,16 @@ def node_facts(interface: str | None) -> NodeFacts:
     return NodeFacts(interface, shared_memory, torch.cuda.device_count(), data)
 
 
-def allreduce_seconds(collective: Collective, device: Device, size_bytes: int) -> float:
-    """The median of a few sums, each of which is checked."""
-    seconds = []
-    for _ in range(5):
-        values = torch.full((size_bytes // 4,), collective.rank + 1.0, device=device.target)
-        device.synchronize()
-        barrier(collective)
-        began = time.perf_counter()
-        collective.allreduce(values)
-        device.synchronize()
-        seconds.append(time.perf_counter() - began)
-        if not bool((values == collective.size * (collective.size + 1) / 2).all()):
-            raise RuntimeError(f"an allreduce of {size_bytes:,} bytes gave wrong values.")
-    return statistics.median(seconds)
+def benchmark(
+    collective: Collective, device: Device, request: Request, on_host: int, on_device: int
+) -> Iterator[Row | TooLarge | None]:
+    """`on_host` and `on_device` are the most ranks that share one."""
+    for size in request.sizes:
+        free = estimate_available_memory() / on_host
+        if device.target.type == "cuda":
+            torch.cuda.empty_cache()
+            free = min(free, torch.cuda.mem_get_info(device.target)[0] / on_device)
+        if gather(collective, [size * COPIES > free]).any():
+            yield TooLarge(size)
+            return
+        yield (yield from measure(collective, device.target, device.synchronize, request, size))

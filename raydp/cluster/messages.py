@@ -44,3 +44,8 @@ class NodeFacts:
     shared_memory_bytes: int | None
     gpus: int  # that torch can use
     data: tuple[str, ...]  # built-in data that needs no download
+
+
+@dataclass(frozen=True)
+class TooLarge:
+    bytes: int  # the first size of a benchmark that does not fit in memory

@@ -15,9 +15,11 @@ from raydp.cluster.messages import Assignment, Kind, NodeFacts, Raised
 from raydp.collectives.distributed import StoreServer
 from raydp.collectives.meeting import Meeting
 from raydp.collectives.protocol import Collective, CollectiveError, Solo
+from raydp.collectives.request import Request
 from raydp.errors import InputError
 from raydp.events import Compared, Event, Progress
 from raydp.records import Seat
+from raydp.settings import Settings
 from raydp.training import loop, tpu, verification
 from raydp.training.devices import open_device
 from raydp.training.export import export_model
@@ -76,9 +78,13 @@ class Replica:
     def facts(self) -> Iterator[NodeFacts]:
         yield checkup.node_facts(interface_of(self._address))
 
-    def time_allreduce(self, meeting: Meeting, sizes: tuple[int, ...]) -> Iterator[float]:
-        seconds = [checkup.allreduce_seconds(self.group(meeting), self.device, size) for size in sizes]
-        yield from seconds if meeting.rank == 0 else ()
+    def allreduce(self, meeting: Meeting, request: Request, on_host: int, on_device: int) -> Iterator[object]:
+        self.device.begin_trial(Settings())  # with the allocator that training has
+        said = time.monotonic()
+        for event in checkup.benchmark(self.group(meeting), self.device, request, on_host, on_device):
+            if meeting.rank == 0 and (event or time.monotonic() - said > 1):
+                yield event
+                said = time.monotonic()
 
     def task(self, assignment: Assignment) -> Task:
         settings = assignment.settings

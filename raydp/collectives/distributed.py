@@ -9,7 +9,9 @@ import torch
 import torch.distributed as dist
 
 from raydp.collectives.meeting import Meeting
-from raydp.collectives.protocol import Collective, CollectiveError, Wait
+from raydp.collectives.protocol import Collective, CollectiveError, Op, Wait
+
+_OPS = {"sum": dist.ReduceOp.SUM, "prod": dist.ReduceOp.PRODUCT, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
 
 
 class StoreServer:
@@ -60,12 +62,12 @@ class Distributed:
     def host(self) -> Collective:
         return self._host or self
 
-    def allreduce(self, tensor: torch.Tensor) -> None:
-        self.start_allreduce(tensor)()
+    def allreduce(self, tensor: torch.Tensor, op: Op = "sum") -> None:
+        self.start_allreduce(tensor, op)()
 
-    def start_allreduce(self, tensor: torch.Tensor) -> Wait:
+    def start_allreduce(self, tensor: torch.Tensor, op: Op = "sum") -> Wait:
         real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-        work = _blaming_peers(lambda: self.group.allreduce([real]), dist.DistError)
+        work = _blaming_peers(lambda: self.group.allreduce([real], _OPS[op]), dist.DistError)
         return lambda: _blaming_peers(work.wait)
 
     def broadcast(self, tensor: torch.Tensor) -> None:

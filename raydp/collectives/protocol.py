@@ -1,10 +1,11 @@
 """What training needs from a group of replicas."""
 
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import Literal, Protocol
 
 import torch
 
+Op = Literal["sum", "prod", "max", "min"]
 Wait = Callable[[], None]
 
 
@@ -22,8 +23,8 @@ class Collective(Protocol):
     def host(self) -> "Collective":
         """The same ranks, for tensors in host memory. Using it never waits for the device."""
 
-    def allreduce(self, tensor: torch.Tensor) -> None:
-        """Sums over the ranks, leaving the same bits on each."""
+    def allreduce(self, tensor: torch.Tensor, op: Op = "sum") -> None:
+        """Combines over the ranks, leaving the same bits on each."""
 
     def start_allreduce(self, tensor: torch.Tensor) -> Wait:
         """Sums in the background. Leave `tensor` alone until the returned function has been called."""
@@ -43,7 +44,7 @@ class Solo:
     def host(self) -> Collective:
         return self
 
-    def allreduce(self, tensor: torch.Tensor) -> None:
+    def allreduce(self, tensor: torch.Tensor, op: Op = "sum") -> None:
         pass
 
     def start_allreduce(self, tensor: torch.Tensor) -> Wait:

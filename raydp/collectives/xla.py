@@ -2,7 +2,7 @@
 
 import torch
 
-from raydp.collectives.protocol import Collective, Wait
+from raydp.collectives.protocol import Collective, Op, Wait
 
 
 class Staged:
@@ -11,9 +11,9 @@ class Staged:
     def __init__(self, host: Collective) -> None:
         self.host, self.rank, self.size = host, host.rank, host.size
 
-    def allreduce(self, tensor: torch.Tensor) -> None:
+    def allreduce(self, tensor: torch.Tensor, op: Op = "sum") -> None:
         staged = _on_host(tensor)
-        self.host.allreduce(staged)
+        self.host.allreduce(staged, op)
         tensor.copy_(staged)
 
     def start_allreduce(self, tensor: torch.Tensor) -> Wait:
@@ -31,12 +31,12 @@ class Staged:
 class Native(Staged):
     """The allreduce is a graph of its own. Ranks with uneven shares run different graphs, which one may not span."""
 
-    def allreduce(self, tensor: torch.Tensor) -> None:
+    def allreduce(self, tensor: torch.Tensor, op: Op = "sum") -> None:
         import torch_xla
         import torch_xla.core.xla_model as xm
 
         torch_xla.sync()
-        xm.all_reduce(xm.REDUCE_SUM, [tensor])
+        xm.all_reduce(xm.REDUCE_MUL if op == "prod" else op, [tensor])
         torch_xla.sync()
 
 

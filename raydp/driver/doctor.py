@@ -10,12 +10,15 @@ from raydp.cluster.messages import Assignment, NodeFacts
 from raydp.cluster.placement import Need, Node
 from raydp.cluster.pool import Pool, Unavailable, open_pool
 from raydp.cluster.team import Team, TeamError
+from raydp.collectives.request import Request
 from raydp.driver.fitting import Fitter
 from raydp.driver.interruption import interruptible
 from raydp.driver.plan import Plan
 from raydp.errors import InputError
+from raydp.observations import Row
 from raydp.report.checkup import Finding
 from raydp.report.progress import Display
+from raydp.report.table import in_bytes
 from raydp.settings import Settings
 
 TIMEOUT_SECONDS = 30.0
@@ -111,10 +114,14 @@ def _check_allreduce(pool: Pool, need: Need, collective: str) -> Finding:
     check = f"allreduce ({collective})"
     try:
         with pool.team(need, TIMEOUT_SECONDS) as team:
-            small, large = team.together(collective, "time_allreduce", (SMALL, LARGE))
+            events = team.together(collective, "allreduce", Request((SMALL, LARGE), 3, 1), need.devices, 1)
+            rows = [event for event in events if isinstance(event, Row)]
             hosts = len({seat.node_id for seat in team.seats})
     except (InputError, TeamError, Unavailable) as error:
         fix = "Open every TCP port between the nodes." + " Run a job with env.NCCL_DEBUG=INFO." * (collective == "nccl")
         return Finding("cluster", check, str(error), fix)
     where = f"{need.devices} ranks on {hosts} node{'s' * (hosts > 1)}"
-    return Finding("cluster", check, f"{where}: 8 B in {small * 1e6:,.0f} µs, 4 MiB in {large * 1e3:,.1f} ms")
+    if any(row.out_of_place.wrong for row in rows):
+        return Finding("cluster", check, f"{where}: wrong values", "Run `raydp allreduce` to see at which sizes.")
+    times = ", ".join(f"{in_bytes(row.bytes)} in {row.out_of_place.time_us:,.0f} µs" for row in rows)
+    return Finding("cluster", check, f"{where}: {times}")

@@ -2,6 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
+from typing import Any
 
 from raydp.cluster.inventory import Inventory
 from raydp.cluster.messages import Assignment
@@ -13,6 +14,13 @@ from raydp.settings import Settings
 
 
 @dataclass(frozen=True)
+class Settled:
+    settings: Settings  # with no `auto` left
+    need: Need
+    fault: tuple[str, str] | None  # the setting that cannot be met here, and why
+
+
+@dataclass(frozen=True)
 class Fitted:
     trial: Trial
     assignment: Assignment
@@ -20,12 +28,12 @@ class Fitted:
     obstacle: str | None  # why it is skipped
 
 
-class Fitter:
-    def __init__(self, plan: Plan, inventory: Inventory) -> None:
-        self._plan, self._inventory = plan, inventory
+class Settler:
+    def __init__(self, inventory: Inventory) -> None:
+        self._inventory = inventory
         self._answers: dict[Need, tuple[str | None, bool]] = {}
 
-    def fit(self, settings: Settings) -> Fitted:
+    def settle(self, settings: Settings) -> Settled:
         need = self._inventory.need(settings)
         if need not in self._answers:
             layout = place(need, self._inventory.nodes)
@@ -40,8 +48,17 @@ class Fitter:
         if shares and settings.collective == "nccl":
             faults["collective"] = "nccl refuses two replicas on one GPU. Use auto or gloo with share_devices."
         if settings.collective == "auto":
-            native = {"GPU": "gloo" if settings.share_devices else "nccl", "TPU": "xla"}
-            settings = dataclasses.replace(settings, collective=native.get(need.resource, "gloo"))  # type: ignore[arg-type]
-        obstacles = (str(self._plan.job.error(name, problem)) for name, problem in faults.items() if problem)
-        assignment = Assignment(self._plan.source, self._plan.for_replicas(settings))
-        return Fitted(self._plan.trial(settings), assignment, need, next(obstacles, None))
+            native: dict[str, Any] = {"GPU": "gloo" if settings.share_devices else "nccl", "TPU": "xla", "CPU": "gloo"}
+            settings = dataclasses.replace(settings, collective=native[need.resource])
+        return Settled(settings, need, next(((name, problem) for name, problem in faults.items() if problem), None))
+
+
+class Fitter:
+    def __init__(self, plan: Plan, inventory: Inventory) -> None:
+        self._plan, self._settler = plan, Settler(inventory)
+
+    def fit(self, settings: Settings) -> Fitted:
+        settled, plan = self._settler.settle(settings), self._plan
+        assignment = Assignment(plan.source, plan.for_replicas(settled.settings))
+        obstacle = str(plan.job.error(*settled.fault)) if settled.fault else None
+        return Fitted(plan.trial(settled.settings), assignment, settled.need, obstacle)

@@ -61,7 +61,7 @@ def torch_trainer(job: Job | str | PathLike[str]) -> TorchTrainer:
             resources_per_worker=need.bundle(node, layout.sharing if layout else 1),
             placement_strategy={None: "PACK", 1: "STRICT_SPREAD"}.get(need.devices_per_node, "STRICT_PACK"),
         ),
-        run_config=RunConfig(
+        run_config=RunConfig(  # type: ignore[call-arg]  # Ray annotates its first version of Train
             storage_path=storage if "://" in storage else str(spec.path(storage)),
             failure_config=FailureConfig(max_failures=settings.max_restarts),
             checkpoint_config=CheckpointConfig(num_to_keep=2),

@@ -25,6 +25,11 @@ _WORDS: dict[str, bool | None] = {
     **dict.fromkeys(("null", "~", ""), None),
 }
 _TEXT_KEYS = ("name", "workload", "data", "storage")
+_HINTS = {
+    "\t": " Indent with spaces, not tabs.",
+    "\xa0": " There is a no-break space here: type a plain one.",
+    "```": " Remove the Markdown fence.",
+}
 _Parser = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
@@ -92,8 +97,8 @@ def parse(text: str, origin: str, key: Key = ()) -> tuple[Any, dict[Key, int]]:
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         number = mark.line + 1 if mark else 1
-        line = "".join(text.splitlines()[number - 1 : number])
-        hint = " Indent with spaces, not tabs." if "\t" in line else ""
+        before, line = ["", "", *text.splitlines()[:number]][-2:]
+        hint = next((hint for sign, hint in _HINTS.items() if sign in line or sign in before), "")
         problem = " ".join(filter(None, (error.context, error.problem)))
         raise InputError(f"{origin}:{number}: not valid YAML: {problem}.{hint}") from None
     except yaml.YAMLError as error:

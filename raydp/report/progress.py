@@ -37,9 +37,9 @@ class _Running:
 
 
 class Display:
-    def __init__(self) -> None:
+    def __init__(self, live: bool = True) -> None:
         self._console = Console(file=sys.stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
-        self._live = sys.stderr.isatty()
+        self._live = live and sys.stderr.isatty()
         self._bars = bars.Progress(
             bars.TextColumn("{task.description}", markup=False),
             bars.BarColumn(bar_width=20),

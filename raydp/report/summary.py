@@ -51,7 +51,7 @@ class Summary:
         settings = record.trial.settings
         row = settings.labels(self.axes)
         row["effective lr"] = f"{settings.effective_lr:.4g}" if settings.lr_scaling != "none" else ""
-        notes = [*([record.status] if record.status != "finished" else []), *record.caveats]
+        notes: list[str] = [*([record.status] if record.status != "finished" else []), *record.caveats]
         for split, prefix in (("validation", "validation "), ("test", "")):
             kinds = [kind for kind in ("score", "accuracy", "loss") if f"{split}_{kind}" in record.scores]
             for kind in ("score", "accuracy", "loss"):

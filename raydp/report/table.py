@@ -20,3 +20,9 @@ def table(rows: Sequence[Mapping[str, str]], left: Sequence[str] = ()) -> list[s
 
 def significant(value: float, digits: int = 3) -> str:
     return f"{value:,.0f}" if abs(value) >= 10 ** (digits - 1) else f"{value:#.{digits}g}"
+
+
+def in_bytes(size: float) -> str:
+    """As nccl-tests counts them, in powers of 1024."""
+    power = max((power for power in range(4) if size >= 1024**power), default=0)
+    return f"{size / 1024**power:.6g} {('B', 'KiB', 'MiB', 'GiB')[power]}"

@@ -118,6 +118,17 @@ class Store:
             )
         return found
 
+    def find_run(self, run_id: str) -> Run:
+        def get() -> Run:
+            try:
+                return self.client.get_run(run_id)
+            except MlflowException as error:
+                if error.error_code == "RESOURCE_DOES_NOT_EXIST":
+                    raise InputError(f"There is no run {run_id} in {self.uri}.") from None
+                raise
+
+        return self.patiently(get)
+
     def sweeps(self, query: str | None = None, job_name: str | None = None) -> Iterator[Run]:
         """The latest first."""
         if job_name:

@@ -1,10 +1,7 @@
 """What a sweep writes to MLflow: a parent run, and a child run for each trial."""
 
 import functools
-import hashlib
-import json
 import math
-import re
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -18,6 +15,7 @@ from raydp.events import Evaluated, Progress
 from raydp.records import RESULTS, Caveat, Status, Trial, TrialRecord
 from raydp.tracking.courier import Courier
 from raydp.tracking.location import runs_link
+from raydp.tracking.names import safe_name, texts
 from raydp.tracking.outbox import SWEEP, Outbox, Point, Taken, Update
 from raydp.tracking.recovery import SILENT_SECONDS, driven_elsewhere
 from raydp.tracking.store import (
@@ -32,7 +30,6 @@ from raydp.tracking.store import (
 )
 from raydp.tracking.writer import MODEL_FOLDER
 
-MAX_TEXT = 5000  # MLflow cuts longer params and refuses longer tags; the job's and the trial's files have it all
 _RUN_STATUS: dict[Status, str] = {"failed": "FAILED", "interrupted": "KILLED", "skipped": "KILLED"}
 
 
@@ -87,7 +84,7 @@ class SweepLog:
         self._check_claim()
         for name, text in files.items():
             self._store.patiently(functools.partial(client.log_text, self.sweep_id, text, name))
-        self._outbox.put(Update(SWEEP, tags=_texts(tags)))
+        self._outbox.put(Update(SWEEP, tags=texts(tags)))
 
     def _check_claim(self) -> None:
         if self._courier.ousted:
@@ -101,8 +98,8 @@ class SweepLog:
         return self._courier.run_ids.get(key)
 
     def trial_began(self, trial: Trial, tags: Mapping[str, str]) -> None:
-        params = _texts({_safe_name(name): value for name, value in trial.settings.params().items()})
-        self._outbox.put(Update(trial.key, trial.name, params, _texts({**tags, "status": "running"}), status="RUNNING"))
+        params = texts({safe_name(name): value for name, value in trial.settings.params().items()})
+        self._outbox.put(Update(trial.key, trial.name, params, texts({**tags, "status": "running"}), status="RUNNING"))
 
     def trial_progressed(self, trial: Trial, *events: Progress | Evaluated) -> None:
         self._check_claim()
@@ -138,7 +135,7 @@ class SweepLog:
         stale = record.evaluations[-1].metrics if record.evaluations and record.status == "diverged" else {}
         points = [(name, math.nan, record.steps + 1) for name in stale]
         status = _RUN_STATUS.get(record.status, "FINISHED")
-        self._outbox.put(Update(record.trial.key, record.trial.name, {}, _texts(tags), points, figures, status))
+        self._outbox.put(Update(record.trial.key, record.trial.name, {}, texts(tags), points, figures, status))
         self._outbox.put_files(record.trial.key, {RECORD_FILE: encode_record(record)})
         if weights:
             self._outbox.put_files(record.trial.key, {WEIGHTS_FILE: weights})
@@ -181,14 +178,3 @@ class SweepLog:
 
 def _claim(store: Store) -> dict[str, str]:
     return {HOME_TAG: store.home_id, HEARTBEAT_TAG: str(int(time.time()))}
-
-
-def _texts(values: Mapping[str, Any]) -> dict[str, str]:
-    texts = {name: value if isinstance(value, str) else json.dumps(value) for name, value in values.items()}
-    return {name: text if len(text) <= MAX_TEXT else text[: MAX_TEXT - 1] + "…" for name, text in texts.items()}
-
-
-def _safe_name(name: str) -> str:
-    """MLflow takes few characters in a name. Different names stay different."""
-    safe = re.sub(r"[^\w. -]", "_", name)[:200]
-    return name if safe == name else f"{safe}-{hashlib.sha256(name.encode()).hexdigest()[:6]}"

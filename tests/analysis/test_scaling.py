@@ -57,7 +57,7 @@ def test_the_interval_covers_the_truth(trials, between):
                 records.append(record(np.mean(repeats), repeats=repeats, devices=devices, seed=seed))
         low, high = scaling(records)[records[-1].trial.key].interval
         covered += low <= 0.8 <= high
-    assert covered / 300 >= 0.91 and high / low < 2
+    assert covered / 300 >= 0.91 and high / low < 1.5 + 30 * between
 
 
 def stretch(first, seconds, warm=0, parts=()):

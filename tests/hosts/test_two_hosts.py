@@ -133,6 +133,16 @@ def test_a_slow_link_shows_in_efficiency_and_in_the_allreduce(laptop, unshaped):
     assert slow["step_ms/allreduce"] > 0.8 * GRADIENT_BITS / 100e6 * 1000
 
 
+def test_allreduce_finds_the_links_bandwidth(laptop):
+    laptop.lab.shape("100mbit")
+    try:
+        result = laptop.json("allreduce", "-e", "4M", "-f", "8", "-n", "3", "-w", "1", "--devices-per-node", "1")
+    finally:
+        laptop.lab.shape(None)
+    print("Mbit/s:", {name: result["metrics"][name] * 8000 for name in ("peak_busbw", "fitted_busbw")})
+    assert result["metrics"]["fitted_busbw"] * 8000 == pytest.approx(100, rel=0.15)
+
+
 def test_doctor(laptop):
     result = laptop.json("doctor", "job.yaml")
     found = {(each["where"], each["check"]): each["found"] for each in result["findings"]}

@@ -67,6 +67,7 @@ def test_nodes_are_asked_for_and_released_when_no_coming_trial_needs_them(tmp_pa
     (tmp_path / "cluster.yaml").write_text(json.dumps(CONFIG))
     head = {"RAY_CLOUD_INSTANCE_ID": FAKE_HEAD_NODE_ID, "RAY_OVERRIDE_NODE_ID_FOR_TESTING": FAKE_HEAD_NODE_ID}
     flags = ["--head", "--num-cpus=0", "--disable-usage-stats", f"--autoscaling-config={tmp_path}/cluster.yaml"]
+    subprocess.run(["ray", "get-auth-token", "--generate"], check=True, capture_output=True)
     subprocess.run(["ray", "start", *flags], env=os.environ | FAKE | head, check=True)
     with contextlib.ExitStack() as stack:
         stack.callback(subprocess.run, ["ray", "stop", "--force"])

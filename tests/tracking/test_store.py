@@ -205,7 +205,9 @@ def test_a_lost_head_loses_nothing_with_a_server_and_s3(server, cluster, sweep, 
         monkeypatch.setenv("RAYDP_HOME", str(tmp_path / "second head"))
         monkeypatch.setattr(recovery, "SILENT_SECONDS", 0)
         *_, resumed = trials = raydp.sweep(tmp_path / "job.yaml", resume=True).trials
-        assert "seed=0: going on from step 20" in capfd.readouterr().err and len(clock.read_text().splitlines()) < 140
+        # A trial whose result had not reached the server goes on from its last checkpoint too.
+        again = capfd.readouterr().err.count("going on from step 20")
+        assert again >= 1 and len(clock.read_text().splitlines()) <= 120 + 10 * again
         assert all(len(history(Store().client, trial.run_id, "test_loss")) == 3 for trial in trials)
         assert history(Store().client, resumed.run_id) == history(Store().client, calm.run_id)
         assert not [each for each in bucket.objects.all() if each.key.endswith(".ckpt")]

@@ -5,6 +5,7 @@ import dataclasses
 import pytest
 import torch
 
+from raydp.driver.compare import compare, load_sides
 from tests.helpers import history
 from tests.training import contract
 from tests.training.groups import on_replicas
@@ -29,6 +30,12 @@ def test_compilation_is_counted_and_kept_out_of_the_timing(sweep, client, optimi
     assert history(client, trial.run_id) == pytest.approx(history(client, eager.run_id), abs=1e-4)
     assert 1 <= trial.metrics["compilations"] <= 12 and trial.metrics["warmup_seconds"] > 0
     assert "sec_per_epoch" in trial.metrics and "step_ms/forward" not in trial.metrics
+
+
+def test_cpu_and_xla_compare_as_a_match(sweep):
+    ids = [sweep(accelerator=accelerator, epochs=5).trials[0].run_id for accelerator in ("cpu", "xla")]
+    loss = compare(load_sides(ids, None, print), 0.01, 0.02, range(2**62)).worst_loss.result
+    assert (loss.verdict, loss.steps) == ("match", 50)
 
 
 def in_fp32(collective, device, name):

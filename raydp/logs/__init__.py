@@ -1,0 +1,1 @@
+"""Readers for other tools' logs. They stream, and recognise a format by its content."""

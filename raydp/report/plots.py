@@ -1,0 +1,60 @@
+"""Pictures. matplotlib is imported only when one is drawn."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from raydp.analysis.bandwidth import by_size
+from raydp.observations import Observed, Points
+from raydp.report.table import in_bytes
+
+
+def _figure(rows: int, columns: int, size: tuple[float, float], **options: Any) -> tuple[Any, Any]:
+    from matplotlib.figure import Figure
+
+    figure = Figure(size, dpi=120, layout="constrained")
+    axes = figure.subplots(rows, columns, squeeze=False, **options).ravel()
+    for each in axes:
+        each.grid(alpha=0.3)
+    return figure, axes
+
+
+def _legend(axes: Any, names: Sequence[str], below: Any = None) -> None:
+    """Names are text: `$` starts no formula, and a leading `_` hides none."""
+    legend = (below or axes).legend(
+        axes.get_lines()[: len(names)], names, fontsize="small", loc="outside lower center" if below else "best"
+    )
+    for text in legend.get_texts():
+        text.set_parse_math(False)
+
+
+def plot_curves(runs: Sequence[Observed], path: Path) -> None:
+    with_bandwidth = [run for run in runs if "peak_busbw" in run.metrics]
+    figure, axes = _figure(1, 2 if with_bandwidth else 1, (10 if with_bandwidth else 7, 4.2 + 0.2 * len(runs)))
+    for index, run in enumerate(runs):
+        rows = by_size(run.rows)
+        style = {"marker": ".", "color": f"C{index}"}
+        axes[0].loglog(list(rows), [row.out_of_place.time_us for row in rows.values()], **style)
+        if run in with_bandwidth:
+            axes[1].plot(list(rows), [row.out_of_place.busbw for row in rows.values()], **style)
+    for each, label in zip(axes, ("time (µs)", "bus bandwidth (GB/s)"), strict=False):
+        each.set_xscale("log", base=2)
+        each.xaxis.set_major_formatter(lambda size, _: in_bytes(size))
+        each.tick_params(axis="x", labelrotation=45)
+        each.set(xlabel="size", ylabel=label)
+    _legend(axes[0], [run.name for run in runs], below=figure)
+    figure.savefig(path)
+
+
+def plot_losses(losses: Mapping[str, Points], differences: Points, tolerance: float, path: Path) -> None:
+    figure, (upper, lower) = _figure(2, 1, (8, 5.5), sharex=True)
+    for points, style in zip(losses.values(), ("-", "--"), strict=True):
+        upper.plot(list(differences), [points[step] for step in differences], style, linewidth=1.2)
+    _legend(upper, list(losses))
+    upper.set(ylabel="loss")
+    lower.plot(list(differences), list(map(abs, differences.values())), ".", color="C2")
+    lower.axhline(tolerance, color="C3", linewidth=1)
+    lower.set_yscale("symlog", linthresh=tolerance / 1000)
+    lower.set(xlabel="step", ylabel="relative difference", ylim=(0, 3 * max(tolerance, min(lower.get_ylim()[1], 1e6))))
+    _legend(lower, ["|B − A| / |A|", "tolerance"])
+    figure.savefig(path)
