@@ -1,9 +1,32 @@
-"""What a replica reports while it trains."""
+"""What a replica is told of when to stop, and what it reports while it trains."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
 STEP_PARTS = ("data", "forward", "loss", "backward", "allreduce", "optimizer")
+Bucket = tuple[int, float]  # its bytes, and the part of the last backward pass that is over when it can be sent
+
+
+@dataclass(frozen=True)
+class Cutoff:
+    """What may end a trial early. Every rank applies it to the same figures, so they all stop at one step."""
+
+    timing: bool = False  # a few steps for their speed alone: no evaluation, checkpoint or weights
+    floors: tuple[tuple[float, float], ...] = ()  # from an epoch on, the quality below which it is pruned
+    seconds: float = math.inf  # of training, after which it is pruned unless it has reached its target
+
+
+def timing_steps(trial_steps: int) -> int:
+    """How long a timing is: ten steps of warm-up, and a tenth of the trial that it stands for, within bounds."""
+    return min(trial_steps, 10 + min(max(trial_steps // 10, 30), 200))
+
+
+def deciding_metric(scores: Mapping[str, float]) -> str | None:
+    """Validation before test, and the workload's score or accuracy before its loss."""
+    names = (f"{split}_{kind}" for split in ("validation", "test") for kind in ("score", "accuracy", "loss"))
+    return next((name for name in names if name in scores), None)
 
 
 @dataclass(frozen=True)
@@ -23,6 +46,20 @@ class Started:
     channels_last: bool
     threads: int
     notes: tuple[str, ...] = ()
+    validation_samples: int | None = None
+
+    def quality(self, scores: Mapping[str, float]) -> float | None:
+        """The deciding metric, signed so that more is better."""
+        name = deciding_metric(scores)
+        if name is None or not math.isfinite(scores[name]):
+            return None
+        return scores[name] if self.higher_is_better and not name.endswith("_loss") else -scores[name]
+
+    def reaches(self, scores: Mapping[str, float], target: float | None) -> bool:
+        quality = self.quality(scores)
+        if target is None or quality is None or str(deciding_metric(scores)).endswith("_loss"):
+            return False
+        return quality >= (target if self.higher_is_better else -target)
 
 
 @dataclass(frozen=True)
@@ -64,6 +101,8 @@ class Finished:
     weights: bytes  # empty except on rank 0
     peak_memory_bytes: int | None
     compilations: int | None
+    pruned: bool
+    buckets: tuple[Bucket, ...]
 
 
 Event = Started | Progress | Timed | Evaluated | Checkpointed | Finished

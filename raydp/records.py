@@ -1,13 +1,14 @@
-"""What is known about a trial. These are stored with each run, so a new field needs a default."""
+"""What is known about a trial and a sweep. These are stored with the runs, so a new field needs a default."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
-from raydp.events import Started
+from raydp.events import Bucket, Started, deciding_metric
 from raydp.settings import Settings
 
 Status = Literal["finished", "diverged", "pruned", "failed", "skipped", "interrupted"]
 Caveat = Literal["extrapolated", "derived", "simulated", "contended", "uneven", "restarted"]
+Objective = Literal["accuracy", "time_to_target", "cost_to_target"]
 RESULTS: tuple[Status, ...] = ("finished", "diverged", "pruned")  # running these again would tell nothing new
 
 
@@ -16,6 +17,7 @@ class Trial:
     key: str  # the same for the same settings and code, and for nothing else
     name: str
     settings: Settings  # with secrets hidden
+    timing: bool = False  # a few steps, run for other trials' sake
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ class Speed:
     busiest_rank: int
     straggler_ms: float  # how much longer that rank computes than the median of the others
     pace: tuple[float, ...] = ()  # samples per second, in up to a hundred consecutive blocks of steady steps
+    buckets: tuple[Bucket, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -65,11 +68,20 @@ class TrialRecord:
     restarts: int = 0
     caveats: tuple[Caveat, ...] = ()
     versions: dict[str, str] = field(default_factory=dict)
+    sources: tuple[str, ...] = ()  # of a derived trial, the keys of those that gave its accuracy and its speed
 
     @property
     def scores(self) -> dict[str, float]:
         """The last evaluation. A diverged trial has none: its earlier ones describe weights that are gone."""
         return self.evaluations[-1].metrics if self.evaluations and self.status != "diverged" else {}
+
+    @property
+    def deciding_metric(self) -> str | None:
+        return deciding_metric(self.scores)
+
+    @property
+    def quality(self) -> float | None:
+        return self.started.quality(self.scores) if self.started else None
 
     @property
     def hardware(self) -> tuple[str, ...]:
@@ -96,3 +108,21 @@ class TrialRecord:
             if len(speed.step_ms) > 1:
                 figures["straggler_ms"] = speed.straggler_ms
         return {name: value for name, value in figures.items() if value is not None}
+
+
+@dataclass(frozen=True)
+class Brief:
+    """What a sweep set out to do. With its trials' records, that is all that a report needs."""
+
+    name: str
+    workload: str = ""
+    code_digest: str = ""
+    axes: dict[str, list[Any]] = field(default_factory=dict)
+    ranges: dict[str, bool] = field(default_factory=dict)  # axes given by their ends, and whether on a log scale
+    target: float | None = None
+    price: float | None = None
+    objective: Objective | None = None  # of a search
+    command: tuple[str, ...] = ()  # its job and overrides, less the axes; none for a job made in Python
+    job_keys: dict[str, Any] = field(default_factory=dict)  # of a job made in Python, less the axes
+    keys: tuple[str, ...] | None = None  # of its trials, where they are known; an edited job leaves others behind
+    ended: bool = False

@@ -50,6 +50,11 @@ class Settings:
     max_steps: int | None = None
     seed: int = 0
 
+    evals_per_epoch: int = 1
+    target_accuracy: float | None = None
+    stop_at_target: bool = False
+    price_per_device_hour: float | None = None
+
     checkpoint_seconds: float = 300.0
     timeout_seconds: float = 600.0
     max_restarts: int = 3
@@ -65,6 +70,19 @@ class Settings:
         """The peak learning rate, after `lr_scaling`."""
         exponent = {"none": 0.0, "linear": 1.0, "sqrt": 0.5}[self.lr_scaling]
         return float(self.lr * (self.global_batch / (self.base_batch_size or self.global_batch)) ** exponent)
+
+    def steps(self, train_samples: int) -> int:
+        whole = self.epochs * -(-train_samples // self.global_batch)
+        return min(whole, self.max_steps or whole)
+
+    def samples_by(self, step: int, train_samples: int) -> int:
+        """How many samples have been trained on after so many steps."""
+        epochs, within = divmod(step, -(-train_samples // self.global_batch))
+        return epochs * train_samples + within * self.global_batch
+
+    def without(self, names: Iterable[str]) -> str:
+        """Text that is equal for trials that differ in `names` alone. The batch counts as the global one."""
+        return repr(vars(self) | {"batch_size": self.global_batch, "batch_per_device": None} | dict.fromkeys(names))
 
     def params(self) -> dict[str, Any]:
         """The settings under their command-line names, with `batch_size` always the global batch."""
@@ -84,3 +102,7 @@ class Settings:
 
 # These decide how a trial is looked after, never what it computes or how fast.
 OPERATIONAL = frozenset({"checkpoint_seconds", "timeout_seconds", "max_restarts"})
+# These say how a sweep's results are judged.
+GOALS = frozenset({"target_accuracy", "price_per_device_hour"})
+# These change a trial's speed, and never its training.
+LAYOUT = frozenset({"devices", "devices_per_node", "cpus_per_device", "share_devices", "collective"})

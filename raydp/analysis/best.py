@@ -1,34 +1,23 @@
 """Which trial trained the best model."""
 
-import math
 from collections.abc import Sequence
 
 from raydp.records import TrialRecord
 
 
-def deciding_metric(record: TrialRecord) -> str | None:
-    """Validation before test, and the workload's score or accuracy before its loss."""
-    names = (f"{split}_{kind}" for split in ("validation", "test") for kind in ("score", "accuracy", "loss"))
-    return next((name for name in names if name in record.scores), None)
-
-
-def quality(record: TrialRecord) -> float | None:
-    """The deciding metric, signed so that more is better."""
-    name = deciding_metric(record)
-    if name is None or record.started is None or not math.isfinite(record.scores[name]):
-        return None
-    rising = record.started.higher_is_better and not name.endswith("_loss")
-    return record.scores[name] if rising else -record.scores[name]
-
-
-def best_trial(records: Sequence[TrialRecord]) -> TrialRecord | None:
-    """Among equals, the one on the fewest devices. Synthetic data has no best model."""
+def scored(records: Sequence[TrialRecord]) -> list[TrialRecord]:
+    """The finished trials whose quality can be compared. On synthetic data it means nothing."""
     candidates = [
         record
         for record in records
-        if record.status == "finished" and quality(record) is not None and record.trial.settings.data != "synthetic"
+        if record.status == "finished" and record.quality is not None and record.trial.settings.data != "synthetic"
     ]
-    metrics = [deciding_metric(record) for record in candidates]  # args can change what a workload measures
+    metrics = [record.deciding_metric for record in candidates]  # args can change what a workload measures
     usual = max(dict.fromkeys(metrics), key=metrics.count, default=None)
-    candidates = [record for record in candidates if deciding_metric(record) == usual]
-    return max(candidates, key=lambda record: (quality(record), -record.trial.settings.devices), default=None)
+    return [record for record in candidates if record.deciding_metric == usual]
+
+
+def best_trial(records: Sequence[TrialRecord]) -> TrialRecord | None:
+    """Among equals, the one on the fewest devices. A derived trial has no model."""
+    trained = [record for record in scored(records) if not record.sources]
+    return max(trained, key=lambda record: (record.quality, -record.trial.settings.devices), default=None)

@@ -6,17 +6,29 @@ import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
+from raydp.events import STEP_PARTS
 from raydp.records import Speed, TrialRecord
-from raydp.settings import OPERATIONAL, Settings
+from raydp.settings import GOALS, OPERATIONAL, Settings
 
 Interval = tuple[float, float]
 
-CANNOT_AFFECT_SPEED = OPERATIONAL | {
+CANNOT_AFFECT_SPEED = {
+    *OPERATIONAL,
+    *GOALS,
     *("lr", "lr_scaling", "base_batch_size", "warmup_epochs", "schedule"),
-    *("seed", "epochs", "max_steps", "test_samples"),
+    *("seed", "epochs", "max_steps", "test_samples", "evals_per_epoch", "stop_at_target"),
 }
 _ONLY_ON_OR_OFF_MATTERS = ("momentum", "weight_decay", "grad_clip")
+MAX_BASELINES = 50  # that a trial names; all are pooled
+
+
+@dataclass(frozen=True)
+class Pooled:
+    sec_per_epoch: float
+    variance: float | None  # of that mean, over its square
+    degrees: int
 
 
 @dataclass(frozen=True)
@@ -31,66 +43,114 @@ class Scaling:
         return {"speedup": self.speedup, "scaling_efficiency": self.efficiency}
 
 
-@dataclass(frozen=True)
-class _Pooled:
-    sec_per_epoch: float
-    variance: float | None  # of that mean, over its square
-    degrees: int
+@dataclass(frozen=True, eq=False)
+class Point:
+    """One timing, and the trials that repeat it or are derived from it."""
+
+    measured: Sequence[TrialRecord]
+    keys: frozenset[str]
+    pooled: Pooled
+    scaling: Scaling | None  # None where there is nothing fair to compare it with
+
+    @property
+    def settings(self) -> Settings:
+        return self.measured[0].trial.settings
+
+    @property
+    def devices(self) -> int:
+        return self.settings.devices
+
+    @property
+    def contended(self) -> bool:
+        return "contended" in self.measured[0].caveats
+
+    @property
+    def samples_per_sec(self) -> float:
+        assert self.measured[0].started
+        return self.measured[0].started.train_samples / self.pooled.sec_per_epoch
+
+    @property
+    def step_ms(self) -> dict[str, float]:
+        """The parts of a mean step on the busiest rank. XLA has none."""
+        speeds = [each.speed for each in self.measured if each.speed and each.speed.step_ms]
+        steps = [speed.step_ms[speed.busiest_rank] for speed in speeds]
+        return {part: statistics.fmean(step[part] for step in steps) for part in STEP_PARTS if steps}
+
+
+Curve = Sequence[Point]  # timings that differ in the device count alone, which rises
+
+
+def for_speed(settings: Settings) -> Settings:
+    """The same for all trials that repeat one timing."""
+    neutral: dict[str, Any] = {name: getattr(Settings, name) for name in CANNOT_AFFECT_SPEED}
+    neutral |= {name: float(bool(getattr(settings, name))) for name in _ONLY_ON_OR_OFF_MATTERS}
+    return dataclasses.replace(settings, **neutral)
 
 
 def family(settings: Settings) -> str:
     """Equal for trials whose speed can differ through the device count alone."""
-    values = {name: value for name, value in vars(settings).items() if name not in CANNOT_AFFECT_SPEED}
-    return repr(values | {name: bool(values[name]) for name in _ONLY_ON_OR_OFF_MATTERS} | {"devices": None})
+    return repr(vars(for_speed(settings)) | {"devices": None})
 
 
-def scaling(records: Sequence[TrialRecord]) -> dict[str, Scaling]:
-    """By trial key. A trial with nothing fair to be compared with is left out."""
+def scaling_curves(records: Sequence[TrialRecord]) -> list[Curve]:
     families: dict[object, dict[tuple[int, bool], list[TrialRecord]]] = defaultdict(lambda: defaultdict(list))
     for record in records:
         # A diverged trial computes on infinities and denormals, at another speed.
-        if record.speed and record.status in ("finished", "pruned") and len(record.hardware) == 1:
+        if record.speed and record.status in ("finished", "pruned"):
             settings = record.trial.settings
             threads = None if settings.share_devices else record.seats[0].threads  # those who share divide them
-            conditions = family(settings), record.hardware, threads, record.versions.get("torch")
+            mixed = record.seats if len(record.hardware) > 1 else None  # compared with nothing else
+            conditions = family(settings), record.hardware, mixed, threads, record.versions.get("torch")
             families[conditions][settings.devices, "contended" in record.caveats].append(record)
-    results: dict[str, Scaling] = {}
-    for groups in families.values():
-        fewest = min((devices for devices, contended in groups if not contended), default=None)
-        if fewest is None or (fewest > 1 and all(devices <= fewest for devices, _ in groups)):
-            continue  # eight devices compared with themselves would read as perfect scaling
-        baseline = groups[fewest, False]
-        for group in (group for (devices, _), group in groups.items() if devices >= fewest):
-            result = _compare(group, baseline)
-            results |= {record.trial.key: result for record in group}
-    return results
+    return [curve for groups in families.values() if (curve := _curve(groups))]
+
+
+def _curve(groups: dict[tuple[int, bool], list[TrialRecord]]) -> Curve:
+    # A derived trial is a copy of a timing, not a repeat.
+    measured = {place: own for place in sorted(groups) if (own := [each for each in groups[place] if not each.sources])}
+    fewest = min((devices for devices, contended in measured if not contended), default=math.inf)
+    if fewest > 1 and all(devices <= fewest for devices, _ in measured):
+        fewest = math.inf  # eight devices compared with themselves would read as perfect scaling
+    return [
+        Point(
+            group,
+            frozenset(record.trial.key for record in groups[place]),
+            _pool(group),
+            _compare(group, measured[int(fewest), False]) if place[0] >= fewest else None,
+        )
+        for place, group in measured.items()
+    ]
 
 
 def _compare(group: list[TrialRecord], baseline: list[TrialRecord]) -> Scaling:
-    from scipy.special import stdtrit
-
-    own, base = (_pool([record.speed for record in records if record.speed]) for records in (group, baseline))
+    own, base = _pool(group), _pool(baseline)
     devices, fewest = group[0].trial.settings.devices, baseline[0].trial.settings.devices
     speedup = base.sec_per_epoch / own.sec_per_epoch
-    efficiency = speedup * fewest / devices
-    result = Scaling(speedup, efficiency, fewest, tuple(record.trial.key for record in baseline), None)
-    if group is baseline or own.variance is None or base.variance is None:
-        return result
-    variance = own.variance + base.variance
-    degrees = own.degrees + base.degrees if len(group) == len(baseline) else min(own.degrees, base.degrees)
-    margin = math.exp(float(stdtrit(degrees, 0.975)) * math.sqrt(variance))
-    return dataclasses.replace(result, interval=(efficiency / margin, efficiency * margin))
+    efficiency, interval = speedup * fewest / devices, None
+    if group is not baseline and own.variance is not None and base.variance is not None:
+        degrees = own.degrees + base.degrees if len(group) == len(baseline) else min(own.degrees, base.degrees)
+        factor = math.exp(margin(own.variance + base.variance, degrees))
+        interval = efficiency / factor, efficiency * factor
+    return Scaling(speedup, efficiency, fewest, tuple(each.trial.key for each in baseline[:MAX_BASELINES]), interval)
 
 
-def _pool(speeds: list[Speed]) -> _Pooled:
+def margin(variance: float, degrees: float) -> float:
+    """Half the width of a 95% t interval."""
+    from scipy.special import stdtrit
+
+    return float(stdtrit(degrees, 0.975)) * math.sqrt(variance)
+
+
+def _pool(records: list[TrialRecord]) -> Pooled:
     """The stretches of one trial share its luck, so more of them do not make up for few trials."""
+    speeds: list[Speed] = [record.speed for record in records if record.speed]
     speeds = [speed for speed in speeds if speed.epoch_seconds] or speeds  # measured epochs before extrapolated ones
     means = [speed.sec_per_epoch for speed in speeds]
     mean = statistics.fmean(means)
     repeats = [repeat for speed in speeds for repeat in speed.repeats]
     if len(repeats) < 2:
-        return _Pooled(mean, None, 0)
+        return Pooled(mean, None, 0)
     if len(means) == 1:  # all there is to go by: runs are taken to differ as much as its stretches do
-        return _Pooled(mean, statistics.variance(repeats) / mean**2, len(repeats) - 1)
+        return Pooled(mean, statistics.variance(repeats) / mean**2, len(repeats) - 1)
     variance = max(statistics.variance(means) / len(means), statistics.variance(repeats) / len(repeats))
-    return _Pooled(mean, variance / mean**2, len(means) - 1)
+    return Pooled(mean, variance / mean**2, len(means) - 1)

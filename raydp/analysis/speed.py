@@ -5,14 +5,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from raydp.events import STEP_PARTS, Started, Timed
+from raydp.events import STEP_PARTS, Bucket, Started, Timed
 from raydp.records import Speed
 
 MIN_REPEATS = 3
 BLOCKS = 5
 
 
-def measure_speed(stretches: Sequence[Timed], started: Started, restarted_at: int | None = None) -> Speed | None:
+def measure_speed(
+    stretches: Sequence[Timed], started: Started, restarted_at: int | None = None, buckets: tuple[Bucket, ...] = ()
+) -> Speed | None:
     """None if no full batch was trained in steady state."""
     if not stretches:
         return None
@@ -56,6 +58,7 @@ def measure_speed(stretches: Sequence[Timed], started: Started, restarted_at: in
         pace=tuple(
             float(samples.max() / block.mean()) for block in np.array_split(seconds[full], min(100, full.sum()))
         ),
+        buckets=buckets,
     )
 
 

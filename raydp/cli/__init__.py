@@ -5,10 +5,12 @@ from typing import Annotated
 import typer
 
 import raydp
-from raydp.cli import allreduce, compare, doctor, import_, sweep, ui, verify
+from raydp.cli import allreduce, compare, doctor, import_, predict, report, sweep, ui, verify
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(sweep.sweep)
+app.command()(report.report)
+app.command()(predict.predict)
 app.command()(verify.verify)
 app.command()(allreduce.allreduce)
 app.command("import")(import_.import_logs)

@@ -59,6 +59,10 @@ def working() -> Iterator[None]:
         os.close(stdout)
 
 
+def tell(text: str) -> None:
+    print(text, file=sys.stderr)
+
+
 def show(as_json: bool, document: Any, lines: Iterable[str]) -> None:
     """The result, on stdout. With `--json` the lines go to stderr."""
     print("\n".join(lines), file=sys.stderr if as_json else sys.stdout, flush=True)

@@ -1,13 +1,12 @@
 """`raydp compare`"""
 
 import re
-import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from raydp.cli.common import AsJson, PatternOption, show, working
+from raydp.cli.common import AsJson, PatternOption, show, tell, working
 from raydp.errors import InputError
 
 
@@ -32,7 +31,7 @@ def compare(
             raise InputError(f"--plot: {plot} is not a .png, .svg or .pdf in a folder that exists.")
         from raydp.driver import compare as driver
 
-        result = driver.compare(driver.load_sides(sides, pattern, lambda note: print(note, file=sys.stderr)), *limits)
+        result = driver.compare(driver.load_sides(sides, pattern, tell), *limits)
         if plot:
             result.plot(plot)
     show(as_json, result.as_json(), result.lines(markdown))

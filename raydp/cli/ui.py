@@ -15,7 +15,7 @@ from raydp.secrets import without_passwords
 def ui(port: Annotated[int, typer.Option(min=1, max=65535, help="The port on 127.0.0.1.")] = 5000) -> None:
     """Serve the results in MLflow's UI, to this machine alone."""
     with working():
-        from raydp.tracking.location import is_server, runs_link, tracking_uri, ui_command
+        from raydp.tracking.location import is_server, run_page, tracking_uri, ui_address, ui_command
 
         if is_server(tracking_uri()):
             raise InputError(
@@ -32,6 +32,8 @@ def ui(port: Annotated[int, typer.Option(min=1, max=65535, help="The port on 127
         store = Store()
         recover(store, print)
         if latest := next(store.sweeps(), None):
-            print(f"The latest sweep: {runs_link(store.uri, latest.info.experiment_id, latest.info.run_id, port)}")
+            print(
+                f"The latest sweep: {ui_address(store.uri, port)}{run_page(latest.info.experiment_id, latest.info.run_id)}"
+            )
         print(f"Serving {store.uri} at http://127.0.0.1:{port}. Ctrl-C ends it.")
     os.execve(sys.executable, command, environment)

@@ -28,7 +28,6 @@ class ReplicaActor:
         self._kind = kind
         self._replica: Any = None
         self._thread: int | None = None
-        self._stop = threading.Event()
 
     def versions(self) -> dict[str, str]:
         return versions()
@@ -38,9 +37,8 @@ class ReplicaActor:
         from raydp.cluster.replica import Replica, raised
 
         self._thread = threading.get_ident()
-        self._stop.clear()
         try:
-            self._replica = self._replica or Replica(self._kind, self._stop.is_set)
+            self._replica = self._replica or Replica(self._kind)
             for item in getattr(self._replica, method)(*arguments):  # noqa: UP028  (Ray sends values in)
                 yield item
         except (Exception, SystemExit) as error:
@@ -51,10 +49,6 @@ class ReplicaActor:
             self._thread = None
         if self._replica:
             self._replica.leave_group()
-
-    @ray.method(concurrency_group="control")
-    def stop(self) -> None:
-        self._stop.set()
 
     @ray.method(concurrency_group="control")
     def stack(self) -> Stack:

@@ -1,8 +1,9 @@
 """What the driver and a replica's actor say to each other, besides training's events."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
+from raydp.events import Cutoff
 from raydp.settings import Accelerator, Settings
 from raydp.workloads.source import Source
 
@@ -22,6 +23,7 @@ class Kind:
 class Assignment:
     source: Source
     settings: Settings
+    cutoff: Cutoff = field(default_factory=Cutoff)
 
 
 @dataclass(frozen=True)

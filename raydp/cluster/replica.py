@@ -4,7 +4,7 @@ import gc
 import os
 import socket
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import psutil
 import ray
@@ -20,7 +20,7 @@ from raydp.errors import InputError
 from raydp.events import Compared, Event, Progress
 from raydp.records import Seat
 from raydp.settings import Settings
-from raydp.training import loop, tpu, verification
+from raydp.training import description, loop, tpu, verification
 from raydp.training.devices import open_device
 from raydp.training.export import export_model
 from raydp.training.task import Task
@@ -31,14 +31,13 @@ from raydp.workloads.loading import explain, load_workload
 class Replica:
     """Each public generator is a call that the driver can make."""
 
-    def __init__(self, kind: Kind, stop_requested: Callable[[], bool]) -> None:
+    def __init__(self, kind: Kind) -> None:
         self._address = ray.util.get_node_ip_address()
         if interface := interface_of(self._address):
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
         if kind.mesh:
             tpu.join_mesh(*kind.mesh)
         self.device = open_device(kind.accelerator, kind.threads, _own_gpu() if kind.accelerator == "cuda" else 0)
-        self._stop_requested = stop_requested
         self._store = StoreServer(self._address, _session_folder())
         self._group: tuple[str, Collective] | None = None
         self._task: tuple[object, Task, float] | None = None
@@ -58,10 +57,16 @@ class Replica:
         assert self._task
         yield self._task[2]
 
+    def inspect(self, assignment: Assignment, factored: bool) -> Iterator[str | None]:
+        """Checks the target against the workload. For a factored plan, yields what rules that out."""
+        task, settings = self.task(assignment), assignment.settings
+        description.check_target(task, settings)
+        yield description.dependence_on_devices(task, settings) if factored else None
+
     def train(self, meeting: Meeting, assignment: Assignment, checkpoint: bytes | None) -> Iterator[Event]:
         trainer = Trainer(self.task(assignment), assignment.settings, self.group(meeting))
         try:
-            for event in loop.train(trainer, checkpoint, self._stop_requested):
+            for event in loop.train(trainer, checkpoint, assignment.cutoff):
                 if meeting.rank == 0:
                     yield event
         finally:

@@ -109,10 +109,6 @@ class Team:
         for _, event in self._events(method, [(each, *arguments) for each in meetings], self.timeout):
             yield event
 
-    def stop(self) -> None:
-        """Asks the trial to end after its next step."""
-        self.members[0].actor.stop.remote()
-
     def name(self, rank: int) -> str:
         return f"rank {rank} on {self.members[rank].node.host}"
 

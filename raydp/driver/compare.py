@@ -21,7 +21,7 @@ def load_sides(references: Sequence[str], pattern: str | None, tell: Callable[[s
         parts = [reference] if os.path.exists(reference) else reference.split(",")
         if len(set(parts)) < len(parts):
             raise InputError(f"{reference} names a run twice, which is no repeat.")
-        loaded = {part: _load(part, pattern, tell) for part in parts}
+        loaded = {part: load_runs(part, pattern, tell) for part in parts}
         for part, runs in loaded.items():
             if len(references) > 1 and len(runs) > 1 and os.path.exists(part) and not all(run.rows for run in runs):
                 raise InputError(
@@ -37,10 +37,10 @@ def load_sides(references: Sequence[str], pattern: str | None, tell: Callable[[s
     return sides
 
 
-def _load(reference: str, pattern: str | None, tell: Callable[[str], None]) -> list[Observed]:
+def load_runs(reference: str, pattern: str | None, tell: Callable[[str], None]) -> list[Observed]:
     name, _, number = reference.rpartition("#")
     if not os.path.exists(reference) and number.isdecimal() and os.path.exists(name):
-        runs = _load(name, pattern, tell)
+        runs = load_runs(name, pattern, tell)
         if not 1 <= int(number) <= len(runs):
             raise InputError(f"{reference}: {name} holds {len(runs)} runs, counted from 1.")
         return [runs[int(number) - 1]]
@@ -54,7 +54,7 @@ def _load(reference: str, pattern: str | None, tell: Callable[[str], None]) -> l
     from raydp.tracking.observed import load_observed
     from raydp.tracking.store import Store
 
-    return load_observed(Store(), reference)
+    return load_observed(Store(must_exist=True), reference)
 
 
 def compare(sides: list[list[Observed]], tolerance: float, threshold: float, steps: range) -> Comparison:

@@ -2,46 +2,41 @@
 
 import contextlib
 import dataclasses
+import math
 import shlex
+from collections.abc import Mapping
 
 from raydp.analysis.best import best_trial
-from raydp.analysis.scaling import Scaling, scaling
+from raydp.analysis.findings import Findings
 from raydp.cluster.pool import Pool
-from raydp.driver.fitting import Fitted
+from raydp.driver.agenda import Agenda
 from raydp.driver.interruption import Interrupted
 from raydp.driver.plan import Plan
-from raydp.driver.result import Recommendation, SweepResult, trial_results
-from raydp.driver.runner import Runner
+from raydp.driver.report import where_to_look, write_report
+from raydp.driver.result import SweepResult, sweep_result
 from raydp.errors import StorageError
-from raydp.records import TrialRecord
+from raydp.report.files import report_files
 from raydp.report.progress import Display
-from raydp.report.summary import Summary
-from raydp.tracking.store import WEIGHTS_FILE, Store
+from raydp.report.summary import summary
+from raydp.tracking.conclusions import conclusions
+from raydp.tracking.store import BRIEF_FILE, WEIGHTS_FILE, Store, encode
 from raydp.tracking.sweep_log import SweepLog
 
 CLOSING_SECONDS = 2.0  # `ray job stop` allows three
 
 
 class Ending:
-    def __init__(
-        self, plan: Plan, trials: list[Fitted], store: Store, log: SweepLog, runner: Runner, display: Display
-    ) -> None:
-        self._plan, self._trials, self._store, self._log = plan, trials, store, log
-        self._runner, self._display = runner, display
+    def __init__(self, plan: Plan, agenda: Agenda, store: Store, log: SweepLog, display: Display) -> None:
+        self._plan, self._agenda, self._store, self._log, self._display = plan, agenda, store, log, display
 
-    @property
-    def records(self) -> list[TrialRecord]:
-        done = self._runner.records
-        return [done[fitted.trial.key] for fitted in self._trials if fitted.trial.key in done]
-
-    def log_best_model(self, pool: Pool) -> None:
-        best = best_trial(self.records)
+    def log_best_model(self, pool: Pool, at_hand: Mapping[str, bytes]) -> None:
+        best = best_trial(self._agenda.records())
         if best is None:
             return
         key = best.trial.key
-        fitted = next(fitted for fitted in self._trials if fitted.trial.key == key)
+        fitted = self._agenda.trials[key]
         try:
-            weights = self._runner.best_weights.get(key) or self._store.weights_without_model(key, self._log.sweep_id)
+            weights = at_hand.get(key) or self._store.weights_without_model(key, self._log.sweep_id)
             if weights:
                 need = dataclasses.replace(fitted.need, devices=1, devices_per_node=None)
                 with pool.team(need, best.trial.settings.timeout_seconds) as team:
@@ -53,16 +48,20 @@ class Ending:
         except Exception as error:  # a model may hold anything, and the sweep's results do not depend on it
             self._display.tell(f"The best model could not be logged. Its run still has {WEIGHTS_FILE}. {error}")
 
-    def finish(self) -> tuple[SweepResult, Summary]:
-        records = self.records
-        scalings = scaling(records)
-        for key, result in scalings.items():
-            self._log.add_scaling(key, result.metrics(), result.interval or (), result.baseline_keys)
-        if best := best_trial(records):
-            self._log.name_best(best.trial)
-        self._log.end("FAILED" if any(record.status == "failed" for record in records) else "FINISHED")
-        self._log.close()
-        return self._outcome(scalings, best)
+    def finish(self) -> tuple[SweepResult, list[str]]:
+        log, findings = self._log, self._findings(ended=True)
+        log.put(conclusions(findings, log.as_opened))
+        answering = log.deliver()  # for the runs' ids
+        files: dict[str, bytes] = {}
+        try:
+            files = report_files(findings, log.sweep_id, log.run_id)
+        except Exception as error:  # the results do not depend on it
+            self._display.tell(f"The report could not be made: {error!r}")
+        page = str(write_report(log.sweep_id, files)) if files else None
+        log.add_files({**files, **self._agenda.files(), BRIEF_FILE: encode(findings.brief)})
+        log.end("FAILED" if any(record.status == "failed" for record in findings.trials) else "FINISHED")
+        log.close(math.inf if answering else CLOSING_SECONDS)
+        return self._outcome(findings, page)
 
     def abandon(self, error: BaseException) -> None:
         with contextlib.suppress(StorageError):
@@ -75,12 +74,13 @@ class Ending:
             self._display.tell(f"Stopped. To go on: raydp.sweep(job, resume={self._log.sweep_id!r})")
         self._log.close(CLOSING_SECONDS)
         if isinstance(error, Interrupted):
-            error.result = self._outcome({}, None)
+            error.result = self._outcome(self._findings(ended=False), None)
 
-    def _outcome(self, scalings: dict[str, Scaling], best: TrialRecord | None) -> tuple[SweepResult, Summary]:
-        log, records = self._log, self.records
-        recommendation = Recommendation(log.run_id(best.trial.key)) if best else None
-        result = SweepResult(
-            log.sweep_id, self._store.uri, recommendation, trial_results(records, scalings, log.run_id)
-        )
-        return result, Summary(records, scalings, best, list(self._plan.job.axes), self._store.uri, log.link)
+    def _findings(self, ended: bool) -> Findings:
+        brief = dataclasses.replace(self._plan.brief(), keys=tuple(self._agenda.keys()), ended=ended)
+        return Findings(brief, self._agenda.records())
+
+    def _outcome(self, findings: Findings, page: str | None) -> tuple[SweepResult, list[str]]:
+        log, uri = self._log, self._store.uri
+        result = sweep_result(findings, log.sweep_id, uri, page, log.run_id)
+        return result, [*summary(findings), "", *where_to_look(uri, log.as_opened, page)]

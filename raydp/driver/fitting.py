@@ -1,13 +1,14 @@
 """Settles what a job left to the cluster, and finds the trials that the cluster cannot run."""
 
 import dataclasses
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from raydp.cluster.inventory import Inventory
 from raydp.cluster.messages import Assignment
 from raydp.cluster.placement import Need, place
 from raydp.driver.plan import Plan, too_few_pieces
+from raydp.events import Cutoff
 from raydp.job.schema import accelerator_conflict
 from raydp.records import Trial
 from raydp.settings import Settings
@@ -23,9 +24,11 @@ class Settled:
 @dataclass(frozen=True)
 class Fitted:
     trial: Trial
+    settings: Settings  # with its secrets, and its paths as the job has them
     assignment: Assignment
     need: Need
     obstacle: str | None  # why it is skipped
+    tags: dict[str, str] = field(default_factory=dict)
 
 
 class Settler:
@@ -57,8 +60,12 @@ class Fitter:
     def __init__(self, plan: Plan, inventory: Inventory) -> None:
         self._plan, self._settler = plan, Settler(inventory)
 
-    def fit(self, settings: Settings) -> Fitted:
-        settled, plan = self._settler.settle(settings), self._plan
-        assignment = Assignment(plan.source, plan.for_replicas(settled.settings))
+    def fit(self, settings: Settings, cutoff: Cutoff | None = None) -> Fitted:
+        settled, plan, cutoff = self._settler.settle(settings), self._plan, cutoff or Cutoff()
+        assignment = Assignment(plan.source, plan.for_replicas(settled.settings), cutoff)
+        trial = plan.timing(settled.settings) if cutoff.timing else plan.trial(settled.settings)
         obstacle = str(plan.job.error(*settled.fault)) if settled.fault else None
-        return Fitted(plan.trial(settled.settings), assignment, settled.need, obstacle)
+        return Fitted(trial, settled.settings, assignment, settled.need, obstacle)
+
+    def timing(self, settings: Settings) -> Fitted:
+        return self.fit(settings, Cutoff(timing=True))

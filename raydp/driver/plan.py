@@ -5,14 +5,19 @@ import hashlib
 import json
 import os
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
+from raydp.analysis.scaling import CANNOT_AFFECT_SPEED, for_speed
 from raydp.errors import InputError, did_you_mean
 from raydp.job.job import JobSpec
-from raydp.records import Trial
+from raydp.records import Brief, Trial
 from raydp.secrets import redacted
-from raydp.settings import BUILT_IN_DATA, OPERATIONAL, Settings
+from raydp.settings import BUILT_IN_DATA, GOALS, OPERATIONAL, Settings
 from raydp.workloads.source import BUILT_IN, DEFAULT_DATA, Source, find_source
+
+_DEFAULTS = vars(Settings())
 
 
 @dataclass(frozen=True)
@@ -20,6 +25,9 @@ class Plan:
     job: JobSpec
     source: Source
     grid: list[Settings]  # as the job has them
+
+    def settings(self, point: Mapping[str, Any]) -> Settings:
+        return _with_data(self.job, self.job.settings(point))
 
     def for_replicas(self, settings: Settings) -> Settings:
         """With the data's path made absolute."""
@@ -32,14 +40,44 @@ class Plan:
         shown = Settings(**redacted(vars(settings)))
         varied = any(axis.partition(".")[0] == "env" for axis in self.job.axes)
         values = vars(settings) | ({} if varied else {"env": shown.env})  # a renewed credential changes nothing
-        identity = {name: value for name, value in values.items() if name not in OPERATIONAL - self.job.axes.keys()}
+        idle = (
+            (OPERATIONAL | GOALS) - self.job.axes.keys() - ({"target_accuracy"} if settings.stop_at_target else set())
+        )
+        identity = {name: value for name, value in values.items() if name not in idle}
         # Defaults are left out, so that a setting added by a later release does not change the key.
-        identity = {name: value for name, value in identity.items() if value != vars(Settings())[name]}
+        identity = {name: value for name, value in identity.items() if value != _DEFAULTS[name]}
         text = json.dumps([identity, self.source.function, self.source.digest], sort_keys=True)
-        return Trial(hashlib.sha256(text.encode()).hexdigest()[:16], self.name(shown), shown)
+        return Trial(hashlib.sha256(text.encode()).hexdigest()[:16], _name(shown.labels(self.job.axes)), shown)
 
-    def name(self, settings: Settings) -> str:
-        return " ".join(f"{name}={value}" for name, value in settings.labels(self.job.axes).items())[:240]
+    def timing(self, settings: Settings) -> Trial:
+        """One key serves all trials whose speed it gives."""
+        shown = self.trial(settings).settings
+        labels = {name: text for name, text in shown.labels(self.job.axes).items() if name not in CANNOT_AFFECT_SPEED}
+        return Trial(f"{self.trial(for_speed(settings)).key}-timing", f"timing {_name(labels)}", shown, timing=True)
+
+    def brief(self) -> Brief:
+        job, first = self.job, self.grid[0]
+        command, keys = job.without_axes()
+        return Brief(
+            job.name,
+            job.workload,
+            self.source.digest,
+            redacted(job.axes),
+            job.ranges,
+            first.target_accuracy,
+            first.price_per_device_hour,
+            job.search.objective if job.search else None,
+            command,
+            keys,
+        )
+
+
+def _name(labels: Mapping[str, str]) -> str:
+    return " ".join(f"{name}={value}" for name, value in labels.items())[:240]
+
+
+def _with_data(job: JobSpec, settings: Settings) -> Settings:
+    return dataclasses.replace(settings, data=settings.data or DEFAULT_DATA.get(job.workload))
 
 
 def make_plan(job: JobSpec, address: str | None = None) -> Plan:
@@ -49,7 +87,9 @@ def make_plan(job: JobSpec, address: str | None = None) -> Plan:
         source = find_source(job.workload, job.folder)
     except InputError as error:
         raise job.error("workload", str(error)) from None
-    grid = [dataclasses.replace(each, data=each.data or DEFAULT_DATA.get(job.workload)) for each in job.grid]
+    grid = [_with_data(job, each) for each in job.grid]
+    if job.workload in BUILT_IN and (target := grid[0].target_accuracy) is not None and not 0 < target <= 1:
+        raise job.error("target_accuracy", f"{target:g} is not between 0 and 1. Write 80% as 0.8.")
     for data, args in {repr((each.data, each.args)): (each.data, each.args) for each in grid}.values():
         if "data" in args and data:
             raise job.error("args.data", "is given as the setting `data`, not under args.")
@@ -76,13 +116,3 @@ def too_few_pieces(settings: Settings) -> str | None:
         f"{settings.micro_batch} cuts a batch of {settings.global_batch} into {pieces} "
         f"piece{'s' * (pieces > 1)}, fewer than the {settings.devices} devices. Lower it."
     )
-
-
-def needs_in_words(settings: Settings) -> str:
-    """What a trial will ask of a cluster, before there is one to settle `auto`."""
-    devices, cores = settings.devices, settings.devices * (settings.cpus_per_device or 1)
-    gpus, cpus = f"{devices} GPU{'s' * (devices > 1)}", f"{cores} CPU core{'s' * (cores > 1)}"
-    tpus = f"{devices} TPU chip{'s' * (devices > 1)} or {cpus}"
-    words = {"auto": f"{gpus} or {cpus}", "cuda": gpus, "cpu": cpus, "xla": tpus}[settings.accelerator]
-    nodes = -(-devices // (settings.devices_per_node or devices))
-    return words + (f" on {nodes} nodes" if nodes > 1 else "") + (", or fewer shared" if settings.share_devices else "")

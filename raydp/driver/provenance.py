@@ -7,6 +7,7 @@ from importlib import metadata
 from raydp.cluster.actor import versions
 from raydp.cluster.inventory import Inventory
 from raydp.driver.plan import Plan
+from raydp.tracking.store import BRIEF_FILE, encode
 
 
 def provenance_tags(plan: Plan) -> dict[str, str]:
@@ -32,6 +33,7 @@ def sweep_files(plan: Plan, inventory: Inventory) -> dict[str, str]:
     ]
     return {
         "job.yaml": plan.job.resolved_yaml(),
+        BRIEF_FILE: encode(plan.brief()).decode(),
         "hardware.json": json.dumps({"nodes": nodes}, indent=1),
     }
 

@@ -1,12 +1,13 @@
 """What `raydp.sweep` returns and `--json` prints. These names are a promise to users' scripts."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from raydp.analysis.scaling import Scaling
+from raydp.analysis.findings import Findings
 from raydp.records import Caveat, Status, TrialRecord
+from raydp.report.answer import answer, command
 
 
 @dataclass(frozen=True)
@@ -24,34 +25,57 @@ class TrialResult:
 @dataclass(frozen=True)
 class Recommendation:
     run_id: str | None
+    command: str | None
+    tied_run_ids: list[str]
+    fastest_run_id: str | None
+    cheapest_run_id: str | None
 
 
 @dataclass(frozen=True)
 class SweepResult:
     sweep_id: str
     tracking_uri: str
+    report: str | None
+    answer: list[str]
     recommendation: Recommendation | None
+    device_seconds: float
+    cost: float | None
     trials: list[TrialResult]
-    report: str | None = None  # the path of an HTML report; no sweep writes one yet
+    timings: list[TrialResult]
 
 
-def trial_results(
-    records: Sequence[TrialRecord], scalings: Mapping[str, Scaling], run_id: Callable[[str], str | None]
-) -> list[TrialResult]:
-    results = []
-    for record in records:
-        scaling = scalings.get(record.trial.key)
-        metrics = record.metrics() | (scaling.metrics() if scaling else {})
-        results.append(
-            TrialResult(
-                run_id=run_id(record.trial.key),
-                status=record.status,
-                reason=record.reason,
-                params=record.trial.settings.params(),
-                metrics={name: value if math.isfinite(value) else None for name, value in metrics.items()},
-                intervals={"scaling_efficiency": scaling.interval} if scaling and scaling.interval else {},
-                baseline_run_ids=list(filter(None, map(run_id, scaling.baseline_keys))) if scaling else [],
-                caveats=list(record.caveats),
-            )
+def sweep_result(
+    findings: Findings, sweep_id: str, uri: str, page: str | None, run_id: Callable[[str], str | None]
+) -> SweepResult:
+    def trial(record: TrialRecord) -> TrialResult:
+        scaling = findings.scaling(record)
+        return TrialResult(
+            run_id=run_id(record.trial.key),
+            status=record.status,
+            reason=record.reason,
+            params=record.trial.settings.params(),
+            metrics={name: each if math.isfinite(each) else None for name, each in findings.metrics(record).items()},
+            intervals={"scaling_efficiency": scaling.interval} if scaling and scaling.interval else {},
+            baseline_run_ids=list(filter(None, map(run_id, scaling.baseline_keys))) if scaling else [],
+            caveats=list(record.caveats),
         )
-    return results
+
+    recommendation = None
+    if (choice := findings.choice) and findings.brief.ended:  # the trials that are missing may be the best
+        chosen, fastest, cheapest = (
+            run_id(winner.group.typical.trial.key) if winner else None
+            for winner in (choice.recommended, choice.fastest, choice.cheapest)
+        )
+        ties = (run_id(group.typical.trial.key) for group in choice.recommended.ties)
+        recommendation = Recommendation(chosen, command(findings), list(filter(None, ties)), fastest, cheapest)
+    return SweepResult(
+        sweep_id,
+        uri,
+        page,
+        answer(findings),
+        recommendation,
+        findings.device_seconds,
+        findings.cost,
+        list(map(trial, findings.trials)),
+        list(map(trial, findings.timings)),
+    )

@@ -4,15 +4,16 @@ import contextlib
 import heapq
 import queue
 import threading
-from collections.abc import Sequence
 
 from raydp.analysis.best import best_trial
 from raydp.cluster.pool import Pool
 from raydp.cluster.team import Cancelled
+from raydp.driver.agenda import Agenda
 from raydp.driver.checkpoints import Checkpoints
 from raydp.driver.fitting import Fitted
 from raydp.driver.trial import TrialRun
 from raydp.errors import StorageError
+from raydp.events import Evaluated
 from raydp.records import RESULTS, TrialRecord
 from raydp.report.progress import Display
 from raydp.tracking.sweep_log import SweepLog
@@ -23,41 +24,52 @@ class Runner:
 
     def __init__(
         self,
+        agenda: Agenda,
         pool: Pool,
         log: SweepLog,
         checkpoints: Checkpoints,
         display: Display,
         tags: dict[str, str],
-        kept: dict[str, TrialRecord],
     ) -> None:
-        self._pool, self._log, self._checkpoints, self._display, self._tags = pool, log, checkpoints, display, tags
-        self.records = dict(kept)
-        self._checkpointed = list(kept)  # trials that have a result, and may still have checkpoints
+        self._agenda, self._tags = agenda, tags
+        self._pool, self._log, self._checkpoints, self._display = pool, log, checkpoints, display
+        self._checkpointed = list(agenda.known)  # trials that have a result, and may still have checkpoints
         self.best_weights: dict[str, bytes] = {}  # of the best trial so far alone
         self._running: dict[str, TrialRun] = {}
         self._ended: queue.SimpleQueue[tuple[TrialRun, TrialRecord | BaseException]] = queue.SimpleQueue()
 
-    def run(self, trials: Sequence[Fitted], at_once: int) -> None:
-        for fitted in trials:
-            if fitted.obstacle:
-                self._log.trial_began(fitted.trial, self._tags)
-                self._record(TrialRecord(fitted.trial, "skipped", fitted.obstacle))
-        waiting = [fitted for fitted in trials if not fitted.obstacle]
+    def run(self, at_once: int) -> None:
         try:
-            while waiting or self._running:
-                while waiting and len(self._running) < at_once:
-                    self._start(waiting.pop(0))
+            while self._start_more(at_once):
                 self._collect()
-                if waiting and at_once == 1:
-                    self._pool.keep_only([fitted.need for fitted in waiting])
-                elif waiting or self._running:
-                    self._pool.keep_at_most(sum(heapq.nlargest(at_once, (each.need.devices for each in waiting))))
+                coming = self._agenda.coming()
+                if coming and at_once == 1:
+                    self._pool.keep_only(coming)
+                elif coming or self._running:
+                    self._pool.keep_at_most(sum(heapq.nlargest(at_once, (need.devices for need in coming))))
         except BaseException:
             self._pool.cancelled.set()
             for run in self._running.values():
                 with contextlib.suppress(StorageError):
                     self._record(run.outcome or run.record("interrupted"), run.weights)
             raise
+
+    def _start_more(self, at_once: int) -> bool:
+        """Whether any trial is running."""
+        for record in self._agenda.derivable():
+            self._log.trial_began(record.trial, self._tags)
+            self._log.trial_progressed(
+                record.trial, *(Evaluated(each.step, each.metrics) for each in record.evaluations)
+            )
+            self._record(record)
+        while len(self._running) < at_once and (fitted := self._agenda.next()):
+            self._log.trial_began(fitted.trial, self._tags | fitted.tags)
+            if fitted.obstacle:
+                self._record(TrialRecord(fitted.trial, "skipped", fitted.obstacle))
+            else:
+                self._start(fitted)
+        self._display.expect(need.devices for need in self._agenda.coming())
+        return bool(self._running)
 
     def discard_checkpoints(self) -> None:
         """Those kept away from this node wait until the result is too."""
@@ -70,7 +82,6 @@ class Runner:
         run = self._running[fitted.trial.key] = TrialRun(
             fitted, self._pool, self._log, self._checkpoints, self._display
         )
-        self._log.trial_began(fitted.trial, self._tags)
 
         def work() -> None:
             try:
@@ -93,7 +104,7 @@ class Runner:
         if outcome.status in RESULTS:
             self._checkpointed.append(key)
         self.discard_checkpoints()
-        if best_trial([*(self.records[other] for other in self.best_weights), outcome]) is outcome:
+        if best_trial([*(self._agenda.known[other] for other in self.best_weights), outcome]) is outcome:
             self.best_weights = {key: run.weights}
 
     def _next_ended(self) -> tuple[TrialRun, TrialRecord | BaseException]:
@@ -103,6 +114,6 @@ class Runner:
                 return self._ended.get(timeout=0.1)
 
     def _record(self, record: TrialRecord, weights: bytes = b"") -> None:
-        self.records[record.trial.key] = record
         self._log.trial_ended(record, weights)
         self._display.trial_ended(record)
+        self._agenda.ended(record)

@@ -4,24 +4,24 @@ import contextlib
 from collections.abc import Sequence
 from os import PathLike
 
-from raydp.cluster.pool import Pool, Unavailable, open_pool
-from raydp.cluster.team import TeamError
+from raydp.cluster.pool import open_pool
+from raydp.driver.agenda import Agenda
 from raydp.driver.checkpoints import Checkpoints
 from raydp.driver.ending import CLOSING_SECONDS, Ending
+from raydp.driver.factored import Factored
 from raydp.driver.fitting import Fitted, Fitter
 from raydp.driver.interruption import interruptible
 from raydp.driver.plan import Plan, make_plan
+from raydp.driver.preflight import fit_grid, try_loading
 from raydp.driver.provenance import provenance_tags, sweep_files, sweep_tags
 from raydp.driver.result import SweepResult
 from raydp.driver.runner import Runner
-from raydp.errors import InputError, StorageError
+from raydp.errors import StorageError
 from raydp.job.job import Job, as_spec
 from raydp.records import RESULTS
 from raydp.report.progress import Display
-from raydp.report.summary import Summary
-from raydp.secrets import without_passwords
 from raydp.tracking.recovery import recover
-from raydp.tracking.store import Store
+from raydp.tracking.store import Store, StoredTrial
 from raydp.tracking.sweep_log import SweepLog
 
 
@@ -35,21 +35,24 @@ def sweep(job: Job | str | PathLike[str], *, address: str | None = None, resume:
     return run_sweep(plan, address, resume)[0]
 
 
-def run_sweep(plan: Plan, address: str | None, resume: bool | str) -> tuple[SweepResult, Summary]:
+def run_sweep(plan: Plan, address: str | None, resume: bool | str) -> tuple[SweepResult, list[str]]:
+    """The result, and the same in words."""
     with interruptible(), Display() as display, contextlib.ExitStack() as stack:
         checkpoints = Checkpoints(plan.job, display.tell, resuming=bool(resume))
         store = Store()
         recover(store, display.tell)
-        log, kept = None, {}
+        log, stored = None, {}
         try:
             if resume:  # claimed first, so that what it has done cannot change after it is read
                 earlier = store.find_sweep(plan.job.name, resume if isinstance(resume, str) else None)
                 log = SweepLog.reopen(store, earlier.info.run_id, display.tell)
-                kept = {each.trial.key: each for each in store.records(earlier).values() if each.status in RESULTS}
+                stored = store.trials(earlier)
             pool = stack.enter_context(open_pool(address, display.tell))
-            trials = _fit(plan, pool, display)
-            to_run = [fitted for fitted in trials if fitted.trial.key not in kept]
-            _try_loading(to_run, pool, display)
+            fitter = Fitter(plan, pool.inventory)
+            grid = fit_grid(plan, fitter, display.tell)
+            agenda = _agenda(plan, grid, stored, fitter, display)
+            if agenda.coming() or agenda.derivable():
+                try_loading(plan, [each for each in grid if each.trial.key not in agenda.known], pool, display.tell)
             log = log or SweepLog.begin(store, plan.job.name, display.tell)
             log.describe(sweep_tags(plan), sweep_files(plan, pool.inventory))
         except BaseException:
@@ -59,12 +62,14 @@ def run_sweep(plan: Plan, address: str | None, resume: bool | str) -> tuple[Swee
                 log.close(CLOSING_SECONDS)
             raise
 
-        runner = Runner(pool, log, checkpoints, display, provenance_tags(plan), kept)
-        ending = Ending(plan, trials, store, log, runner, display)
+        runner = Runner(agenda, pool, log, checkpoints, display, provenance_tags(plan))
+        ending = Ending(plan, agenda, store, log, display)
         try:
-            display.sweep_started(log.sweep_id, [fitted.trial for fitted in to_run], len(trials), bool(resume))
-            runner.run(to_run, plan.job.max_concurrent)
-            ending.log_best_model(pool)
+            agenda.begin(log.sweep_id)
+            done = sum(not record.trial.timing for record in agenda.records())
+            display.sweep_started(log.sweep_id, done, agenda.total, bool(resume), finished=not agenda.coming())
+            runner.run(plan.job.max_concurrent)
+            ending.log_best_model(pool, runner.best_weights)
             pool.close()  # devices cost money, and MLflow may be slow
             result = ending.finish()
         except BaseException as error:
@@ -74,37 +79,12 @@ def run_sweep(plan: Plan, address: str | None, resume: bool | str) -> tuple[Swee
         return result
 
 
-def _fit(plan: Plan, pool: Pool, display: Display) -> list[Fitted]:
-    fitter = Fitter(plan, pool.inventory)
-    trials = list({fitted.trial.key: fitted for fitted in map(fitter.fit, plan.grid)}.values())
-    if all(fitted.obstacle for fitted in trials):
-        raise InputError("\n".join(dict.fromkeys(str(fitted.obstacle) for fitted in trials)))
-    if plan.grid[0].accelerator == "auto" and trials[0].need.accelerator == "cpu":
-        display.tell("No GPU was found, so this runs on CPU cores.")
-    return trials
+def _agenda(
+    plan: Plan, grid: Sequence[Fitted], stored: dict[str, StoredTrial], fitter: Fitter, display: Display
+) -> Agenda:
+    kept = {key: each.record for key, each in stored.items() if each.record and each.record.status in RESULTS}
+    if plan.job.search:
+        from raydp.driver.search import Searching
 
-
-def _try_loading(trials: Sequence[Fitted], pool: Pool, display: Display) -> None:
-    """A workload that cannot load is bad input, unless other trials load it with other arguments."""
-    runnable = [fitted for fitted in trials if not fitted.obstacle]
-    if not runnable:
-        return
-    first = runnable[0]
-    alike = [fitted for fitted in runnable if _loads_like(fitted, first)]
-    # With nodes that are there already, it costs nothing to start all the replicas at once.
-    largest = first if pool.inventory.can_grow else max(alike, key=lambda fitted: fitted.need.devices)
-    display.tell("Starting replicas and loading data.")
-    try:
-        with pool.team(largest.need, first.trial.settings.timeout_seconds) as team:
-            team.load(largest.assignment)
-    except TeamError as error:
-        if error.blame != "lost" and all(_loads_like(fitted, first, anywhere=True) for fitted in runnable):
-            raise InputError(without_passwords(str(error))) from None
-    except Unavailable:
-        pass  # the trial will say so
-
-
-def _loads_like(one: Fitted, other: Fitted, anywhere: bool = False) -> bool:
-    names: tuple[str, ...] = ("args", "data", "train_samples", "test_samples", "accelerator", "env")
-    names += () if anywhere else ("cpus_per_device", "devices_per_node")
-    return all(getattr(one.assignment.settings, name) == getattr(other.assignment.settings, name) for name in names)
+        return Searching(plan, grid, kept, {key: each.tags for key, each in stored.items()}, fitter, display.tell)
+    return Factored(grid, kept, fitter) if plan.job.factored else Agenda(grid, kept)

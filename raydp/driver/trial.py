@@ -83,6 +83,8 @@ class TrialRun:
         assert self._finished
         if self._finished.diverged:
             return self.record("diverged", f"the loss blew up by step {self._finished.step}")
+        if self._finished.pruned:
+            return self.record("pruned", f"it was far behind the search's best by step {self._finished.step}")
         return self.record("finished")
 
     def _resume(self, checkpoint: Checkpoint) -> None:
@@ -154,7 +156,9 @@ class TrialRun:
         # Infinities and denormals compute at another speed.
         speed = None
         if started and status != "diverged":
-            speed = measure_speed(history.stretches, started, history.first_attempt_steps)
+            speed = measure_speed(
+                history.stretches, started, history.first_attempt_steps, finished.buckets if finished else ()
+            )
         caveats: dict[Caveat, bool] = {
             "extrapolated": speed is not None and not speed.epoch_seconds,
             "simulated": history.simulated,

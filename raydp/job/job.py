@@ -12,11 +12,10 @@ from typing import Any
 from raydp.errors import InputError
 from raydp.job.document import Document, Key, read_document, write_document
 from raydp.job.overrides import overridden
-from raydp.job.schema import TRIAL_KEYS, Fault, checked, checked_axis, conflicts
+from raydp.job.schema import MAX_TRIALS, TRIAL_KEYS, Fault, checked, checked_axis, conflicts
+from raydp.job.search import DEFAULT_TRIALS, Search, checked_member, checked_range, is_range
 from raydp.secrets import redacted
 from raydp.settings import Settings
-
-MAX_TRIALS = 10_000
 
 
 class Job:
@@ -50,12 +49,17 @@ class JobSpec:
         self.reference = reference  # how the command line names this job
         self._overrides = overrides
         self.axes: dict[str, list[Any]] = {}
+        self.ranges: dict[str, bool] = {}  # axes that hold a range's two ends, and whether it is on a log scale
         self._keys: dict[str, Any] = {}
         for key, value in document.content.items():
             with self._located(key):
+                if str(key).startswith("search."):
+                    raise Fault(key, "goes under `search:`, without the prefix.")
                 self._keys[key] = checked(key, value)
         for key, values in self._keys.pop("sweep", {}).items():
             with self._located("sweep", key):
+                if is_range(values):
+                    values, self.ranges[key] = checked_range(key, values)
                 self.axes[key] = checked_axis(key, values)
         if "workload" not in self._keys:
             raise self.error("workload", "is missing. Name a built-in one, such as lenet, or my_model.py:build.")
@@ -63,9 +67,33 @@ class JobSpec:
         self.name: str = self._keys.get("name") or Path(reference or self.workload.partition(":")[0]).stem
         self.max_concurrent: int = self._keys.get("max_concurrent", 1)
         self.storage: str | None = self._keys.get("storage")
-        if (count := math.prod(map(len, self.axes.values()))) > MAX_TRIALS:
+        self.factored: bool = self._keys.get("plan") == "factored"
+        self.search = self._search()
+        if (count := math.prod(map(len, self.axes.values()))) > MAX_TRIALS and not self.search:
             raise self.error("sweep", f"makes {count:,} trials, and the most is {MAX_TRIALS:,}. Shorten an axis.")
-        self.grid = [self.settings(point) for point in self._points()]
+        # Of a search, these are the corners of its space, which are checked before any point inside is drawn.
+        self.grid = [self.settings(point) for point in itertools.islice(self._points(), MAX_TRIALS)]
+
+    def _search(self) -> Search | None:
+        """None also where overrides have fixed every axis, which leaves one plain trial."""
+        if self._keys.get("search") is None:
+            for axis in self.ranges:
+                raise self.error(axis, "a range needs a search. Add `search: {trials: 20}`, or list values as [a, b].")
+            return None
+        members = {}
+        for name, value in self._keys["search"].items():
+            with self._located("search", name):
+                members[name] = checked_member(name, value)
+        if not (members.get("trials") or members.get("minutes")):
+            members["trials"] = DEFAULT_TRIALS
+        search = Search(**members)
+        if self.factored:
+            raise self.error("plan", "factored fills in a grid, and a search has none. Keep one of them.")
+        if search.objective != "accuracy" and self._keys.get("target_accuracy") is None:
+            raise self.error("search.objective", f"{search.objective} needs target_accuracy.")
+        if len(self.axes.get("seed", ())) > 1:
+            raise self.error("seed", "a search would pick the luckiest seed. Fix it, and sweep seeds on the result.")
+        return search if any(len(values) > 1 for values in self.axes.values()) else None
 
     def settings(self, point: Mapping[str, Any]) -> Settings:
         """The job's settings at one value of each axis."""
@@ -104,7 +132,18 @@ class JobSpec:
         """A job file that runs this job again, with defaults written out and secrets hidden."""
         fixed = {key: value for key, value in vars(Settings()).items() if value is not None} | self._keys
         fixed = {key: value for key, value in fixed.items() if key not in self.axes or key in ("args", "env")}
-        return dict(redacted({"name": self.name, "workload": self.workload} | fixed | {"sweep": self.axes}))
+        ranges = {
+            key: {"low": self.axes[key][0], "high": self.axes[key][1], "log": log} for key, log in self.ranges.items()
+        }
+        return dict(redacted({"name": self.name, "workload": self.workload} | fixed | {"sweep": self.axes | ranges}))
+
+    def without_axes(self) -> tuple[tuple[str, ...], dict[str, Any]]:
+        """To run one trial again: the job's words on a command line, or else its keys. Secrets are hidden."""
+        if self.reference is None:
+            return (), redacted({key: value for key, value in self._keys.items() if key not in ("search", "plan")})
+        names = (word.partition("=")[0].removeprefix("sweep.") for word in self.shown_overrides())
+        fixed = (name not in self.axes and name.partition(".")[0] not in ("search", "plan") for name in names)
+        return (self.reference, *itertools.compress(self.shown_overrides(), fixed)), {}
 
     def resolved_yaml(self) -> str:
         return write_document(self.resolved())

@@ -8,6 +8,7 @@ from typing import Any
 
 from raydp.errors import InputError
 from raydp.job.document import Document, Key, parse, scalar
+from raydp.job.search import is_range
 from raydp.settings import BUILT_IN_DATA
 
 _RIVALS = {"batch_size": "batch_per_device", "batch_per_device": "batch_size"}
@@ -38,6 +39,9 @@ def overridden(document: Document, overrides: Sequence[str]) -> Document:
 
 
 def _set(content: dict[str, Any], name: str, values: list[Any]) -> Key:
+    if len(values) == 1 and is_range(values[0]) and name not in ("args", "env"):
+        content["sweep"][name] = values[0]
+        return ("sweep", name)
     if len(values) > 1:
         content["sweep"][name] = values
         return ("sweep", name)

@@ -5,13 +5,15 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import fields
-from typing import Annotated, Any, get_type_hints
+from typing import Annotated, Any, Literal, get_type_hints
 
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, TypeAdapter, ValidationError
 
 from raydp.errors import did_you_mean
 from raydp.secrets import redacted
-from raydp.settings import Settings
+from raydp.settings import GOALS, Settings
+
+MAX_TRIALS = 10_000
 
 
 class Fault(Exception):
@@ -68,6 +70,9 @@ _TRIAL_RULES: dict[str, Any] = {
     "weight_decay": _real(ge=0),
     "warmup_epochs": _real(ge=0),
     "grad_clip": _real(gt=0) | None,
+    "evals_per_epoch": _whole(ge=1, le=10**4),
+    "target_accuracy": _real() | None,
+    "price_per_device_hour": _real(gt=0, le=10**6) | None,
     "checkpoint_seconds": _real(gt=0),
     "timeout_seconds": _real(ge=1, le=10**6),
     **dict.fromkeys(("train_samples", "test_samples", "cpus_per_device", "devices_per_node"), _COUNT | None),
@@ -79,6 +84,15 @@ _JOB_RULES: dict[str, Any] = {
     "sweep": dict[str, Any],
     "max_concurrent": _whole(ge=1, le=1024),
     "storage": _TEXT | None,
+    "plan": Literal["full", "factored"],
+    "search": dict[str, Any] | None,
+}
+_SEARCH_RULES: dict[str, Any] = {
+    "search.sampler": Literal["tpe", "random"],
+    "search.trials": _whole(ge=1, le=MAX_TRIALS) | None,
+    "search.minutes": _real(gt=0, le=10**7) | None,
+    "search.objective": Literal["accuracy", "time_to_target", "cost_to_target"],
+    "search.prune": bool,
 }
 TRIAL_KEYS = tuple(field.name for field in fields(Settings))
 
@@ -88,13 +102,14 @@ _OTHER_NAMES = {
     "dataset": "data",
     "batch": "batch_size",
     "steps": "max_steps",
+    **dict.fromkeys(("eval_every", "eval_steps", "eval_interval"), "evals_per_epoch"),
     **dict.fromkeys(("gpus", "num_gpus", "num_workers", "workers", "replicas", "world_size"), "devices"),
 }
 
 
 @functools.cache
 def _adapter(setting: str) -> TypeAdapter[Any]:
-    return TypeAdapter((get_type_hints(Settings) | _TRIAL_RULES | _JOB_RULES)[setting])
+    return TypeAdapter((get_type_hints(Settings) | _TRIAL_RULES | _JOB_RULES | _SEARCH_RULES)[setting])
 
 
 def checked(setting: str, value: Any) -> Any:
@@ -102,7 +117,7 @@ def checked(setting: str, value: Any) -> Any:
     group, dot, member = setting.partition(".")
     if dot and member and group in ("args", "env"):
         return checked(group, {member: value})[member]
-    if setting not in TRIAL_KEYS and setting not in _JOB_RULES:
+    if setting not in TRIAL_KEYS and setting not in _JOB_RULES and setting not in _SEARCH_RULES:
         advice = did_you_mean(_OTHER_NAMES.get(setting, setting), (*TRIAL_KEYS, *_JOB_RULES))
         raise Fault(setting, f"unknown key {'' if setting.isascii() else ascii(setting)}".strip() + f". {advice}")
     if value is None and setting in ("args", "env", "sweep"):
@@ -116,13 +131,15 @@ def checked(setting: str, value: Any) -> Any:
         advice = ""
         if isinstance(value, list) and setting in TRIAL_KEYS:
             advice = " To try each of them, put it under `sweep:`."
+        elif isinstance(value, dict) and "low" in value:
+            advice = " Put a range under `sweep:`."
         elif isinstance(value, str) and "," in value:
             advice = " Write decimals with a point, and several values as [a, b] under `sweep:`."
         raise Fault(setting, f"{shown} {rule}.{advice}") from None
 
 
 def checked_axis(setting: str, values: Any) -> list[Any]:
-    if setting in _JOB_RULES:
+    if setting in _JOB_RULES or setting in _SEARCH_RULES or setting in GOALS:
         raise Fault(setting, "holds for the whole sweep, so it cannot be an axis.")
     if isinstance(values, dict):
         member = next(iter(values), "NAME")
@@ -153,6 +170,8 @@ def conflicts(settings: Settings) -> Iterator[Fault]:
         yield Fault("nesterov", "needs momentum above 0.")
     if settings.warmup_epochs > settings.epochs:
         yield Fault("warmup_epochs", f"{settings.warmup_epochs:g} is more than epochs ({settings.epochs}).")
+    if settings.stop_at_target and settings.target_accuracy is None:
+        yield Fault("stop_at_target", "needs target_accuracy.")
     if problem := accelerator_conflict(settings):
         yield problem
 

@@ -1,7 +1,6 @@
 """What `raydp compare` found: as text, as Markdown, as JSON and as a picture."""
 
 import dataclasses
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +11,7 @@ from raydp.analysis.comparison import LossComparison, SpeedComparison, relative_
 from raydp.errors import InputError
 from raydp.observations import Observed
 from raydp.report.plots import plot_curves, plot_losses
-from raydp.report.table import in_bytes, significant, table
+from raydp.report.table import in_bytes, markdown_table, markdown_text, significant, table
 
 _WORST_FIRST = ("differ", "slower", "inconclusive", "same", "match", "faster")
 Rows = list[dict[str, str]]
@@ -84,9 +83,9 @@ class Comparison:
         lines: list[str] = []
         for block in self._blocks():
             if isinstance(block, str):
-                lines += [f"- {_escaped(block)}" if markdown else block]
+                lines += [f"- {markdown_text(block)}" if markdown else block]
             elif block:
-                lines += ["", *(_markdown_table(block) if markdown else table(block, left=["differs", "A", "B"])), ""]
+                lines += ["", *(markdown_table(block) if markdown else table(block, left=["differs", "A", "B"])), ""]
         return lines
 
     def plot(self, path: Path) -> None:
@@ -189,13 +188,3 @@ def _speed_in_words(speed: SpeedComparison) -> str:
     if speed.moved:
         words.append("The part that moved most is {}, from {:.4g} to {:.4g} ms.".format(*speed.moved))
     return " ".join(words)
-
-
-def _escaped(text: str) -> str:
-    return re.sub(r"([\\`*_\[\]<>|&#~$@])", r"\\\1", " ".join(text.split()))
-
-
-def _markdown_table(rows: Rows) -> list[str]:
-    names = [name for name in dict.fromkeys(name for row in rows for name in row) if any(row.get(name) for row in rows)]
-    lines = [names, ["---"] * len(names), *([_escaped(row.get(name, "")) for name in names] for row in rows)]
-    return [f"| {' | '.join(cells)} |" for cells in lines]

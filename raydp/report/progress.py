@@ -5,16 +5,16 @@ import sys
 import threading
 import time
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
 from rich import progress as bars
 from rich.console import Console
 
-from raydp.analysis.best import deciding_metric
 from raydp.events import Progress, Started
 from raydp.records import Trial, TrialRecord
+from raydp.report.table import counted, duration
 from raydp.secrets import without_passwords
 
 LINE_EVERY_SECONDS = 15.0
@@ -51,9 +51,10 @@ class Display:
         )
         self._lock = threading.RLock()
         self._running: dict[str, _Running] = {}
-        self._waiting: dict[str, int] = {}  # each trial's device count
+        self._waiting: Counter[int] = Counter()
         self._seconds: dict[int, list[float]] = defaultdict(list)  # of ended trials, by device count
-        self._total = self._ended = 0
+        self._total: int | None = None
+        self._ended = 0
 
     def __enter__(self) -> Self:
         if self._live:
@@ -67,15 +68,19 @@ class Display:
     def tell(self, text: str) -> None:
         self._console.print(without_passwords(text))
 
-    def sweep_started(self, sweep_id: str, trials: Sequence[Trial], total: int, resumed: bool) -> None:
-        self._waiting = {trial.key: trial.settings.devices for trial in trials}
-        self._total, self._ended = total, total - len(trials)
+    def sweep_started(self, sweep_id: str, done: int, total: int | None, resumed: bool, finished: bool) -> None:
+        """A search that is bounded by time alone has no `total`."""
+        self._total, self._ended = total, done
         if not resumed:
-            self.tell(f"Sweep {sweep_id}: {total} trial{'s' * (total != 1)}.")
-        elif trials:
-            self.tell(f"Resuming sweep {sweep_id}: {self._ended} of {total} trials are done already.")
+            self.tell(f"Sweep {sweep_id}: {'a search' if total is None else counted(total, 'trial')}.")
+        elif finished:
+            self.tell(f"Nothing to resume: all {done} trials of sweep {sweep_id} are done.")
         else:
-            self.tell(f"Nothing to resume: all {total} trials of sweep {sweep_id} are done.")
+            self.tell(f"Resuming sweep {sweep_id}: {done}{f' of {total}' * bool(total)} trials are done already.")
+
+    def expect(self, device_counts: Iterable[int]) -> None:
+        """Of the trials that have yet to start."""
+        self._waiting = Counter(device_counts)
 
     def trial_started(self, trial: Trial, started: Started, step: int) -> None:
         with self._lock:
@@ -99,31 +104,27 @@ class Display:
     def trial_ended(self, record: TrialRecord) -> None:
         with self._lock:
             self._forget(record.trial)
-            self._ended += 1
-            if record.status == "finished" and record.wall_seconds:
+            self._ended += not record.trial.timing
+            if record.status == "finished" and record.wall_seconds and not record.trial.timing:
                 self._seconds[record.trial.settings.devices].append(record.wall_seconds)
-            facts = [f"{name} {record.scores[name]:.4f}"] if (name := deciding_metric(record)) else []
+            facts = [f"{name} {record.scores[name]:.4f}"] if (name := record.deciding_metric) else []
             facts += [f"{record.speed.sec_per_epoch:.3g} s/epoch"] if record.speed else []
             facts += record.caveats
             ending = f": {record.reason}" if record.reason else f", {', '.join(facts)}" if facts else ""
-            self.tell(f"[{self._ended}/{self._total}] {record.trial.name}: {record.status}{ending}")
+            count = "" if record.trial.timing else f"[{self._ended}{f'/{self._total}' * bool(self._total)}] "
+            self.tell(f"{count}{record.trial.name}: {record.status}{ending}")
 
     def _forget(self, trial: Trial) -> None:
-        self._waiting.pop(trial.key, None)
         if running := self._running.pop(trial.key, None):
             self._bars.remove_task(running.bar)
 
     def _time_left(self) -> str:
         """A waiting trial is taken to last as long as others with its device count, or else the running ones."""
+        if any(running.trial.timing for running in self._running.values()):
+            return "timing"
         paces = [(running, pace) for running in self._running.values() if (pace := running.pace())]
         typical = statistics.fmean(pace for _, pace in paces)
         seconds = sum(pace * (1 - running.step / running.started.total_steps) for running, pace in paces)
-        for devices, count in Counter(self._waiting.values()).items():
+        for devices, count in self._waiting.items():
             seconds += count * statistics.fmean(self._seconds[devices][-8:] or [typical])
         return f"about {duration(seconds / len(self._running))} left in the sweep"
-
-
-def duration(seconds: float) -> str:
-    if seconds < 90:
-        return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"

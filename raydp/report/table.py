@@ -1,13 +1,19 @@
-"""Plain-text tables that are never wrapped or cut, so that they survive logs and pasting."""
+"""Tables and numbers as text. A table is never wrapped or cut, so it survives logs and pasting."""
 
+import math
+import re
 from collections.abc import Mapping, Sequence
 
 from rich.cells import cell_len
 
 
+def columns(rows: Sequence[Mapping[str, str]]) -> list[str]:
+    """The rows' keys, less those that are empty throughout."""
+    return [name for name in dict.fromkeys(name for row in rows for name in row) if any(row.get(name) for row in rows)]
+
+
 def table(rows: Sequence[Mapping[str, str]], left: Sequence[str] = ()) -> list[str]:
-    """Columns are the rows' keys. One that is empty throughout is left out."""
-    names = [name for name in dict.fromkeys(name for row in rows for name in row) if any(row.get(name) for row in rows)]
+    names = columns(rows)
     cells = [names, *([row.get(name) or ("" if name in left else "-") for name in names] for row in rows)]
     widths = [max(cell_len(line[column]) for line in cells) for column in range(len(names))]
 
@@ -16,6 +22,30 @@ def table(rows: Sequence[Mapping[str, str]], left: Sequence[str] = ()) -> list[s
         return text + space if name in left else space + text
 
     return ["  ".join(map(padded, line, names, widths)).rstrip() for line in cells]
+
+
+def markdown_text(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|&#~$@])", r"\\\1", " ".join(text.split()))
+
+
+def markdown_table(rows: Sequence[Mapping[str, str]]) -> list[str]:
+    names = columns(rows)
+    header, *body = ([markdown_text(row.get(name, "")) for name in names] for row in ({n: n for n in names}, *rows))
+    return [f"| {' | '.join(cells)} |" for cells in (header, ["---"] * len(names), *body)]
+
+
+def duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.2g} s" if seconds < 10 else f"{seconds:.0f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 5400 else f"{seconds / 3600:,.1f} h"
+
+
+def money(amount: float) -> str:
+    return f"${amount:,.2f}" if amount >= 0.1 else f"${amount:.{1 - math.floor(math.log10(amount or 1))}f}"
+
+
+def counted(amount: int, noun: str) -> str:
+    return f"{amount:,} {noun}{'s' * (amount != 1)}"
 
 
 def significant(value: float, digits: int = 3) -> str:

@@ -23,26 +23,42 @@ def is_server(uri: str) -> bool:
     return uri.startswith(("http://", "https://", "databricks"))
 
 
-def runs_link(uri: str, experiment_id: str, sweep_id: str, port: int = UI_PORT) -> str:
+def ui_address(uri: str, port: int = UI_PORT) -> str:
+    if not uri.startswith("http"):
+        return f"http://127.0.0.1:{port}/"
+    parts = urlsplit(uri)
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}/"
+
+
+def run_page(experiment_id: str, run_id: str, below: str = "") -> str:
+    """Without the workflow, the UI opens on its pages for generative AI."""
+    return f"#/experiments/{experiment_id}/runs/{run_id}{below}?workflowType=machine_learning"
+
+
+def runs_page(experiment_id: str, sweep_id: str) -> str:
     """Opens on the sweep's trials with their figures, where MLflow's own page would hide both."""
-    base = f"http://127.0.0.1:{port}"
-    if uri.startswith("http"):
-        parts = urlsplit(uri)
-        base = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}"
     query = {
         "workflowType": "machine_learning",
         "searchFilter": f"tags.`mlflow.parentRunId` = '{sweep_id}'",
         "selectedColumns": ",".join(_COLUMNS),
     }
-    return f"{base}/#/experiments/{experiment_id}/runs?{urlencode(query, quote_via=quote, safe=',')}"
+    return f"#/experiments/{experiment_id}/runs?{urlencode(query, quote_via=quote, safe=',')}"
+
+
+def require_results() -> None:
+    """For commands that only read, and so should not make a store."""
+    uri = tracking_uri()
+    if uri.startswith("sqlite:///") and not os.path.exists(uri.removeprefix("sqlite:///").partition("?")[0]):
+        raise InputError(f"There are no results at {uri}. Run a sweep first, or set RAYDP_HOME.")
 
 
 def ui_command(port: int) -> tuple[list[str], dict[str, str]]:
     """The command and environment of a server for the local store. The URI stays off the command line."""
-    uri = tracking_uri()
-    if uri.startswith("sqlite:///") and not os.path.exists(uri.removeprefix("sqlite:///")):
-        raise InputError(f"There are no results at {uri}. Run a sweep first, or set RAYDP_HOME.")
-    environment = os.environ | {"MLFLOW_BACKEND_STORE_URI": uri, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    require_results()
+    environment = os.environ | {
+        "MLFLOW_BACKEND_STORE_URI": tracking_uri(),
+        "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
+    }
     flags = ["--host", "127.0.0.1", "--port", str(port), "--workers", "1"]
     return [
         sys.executable,

@@ -1,20 +1,18 @@
 """Imported logs and allreduce curves in MLflow, and any stored run as `compare` sees it."""
 
-import json
 import math
 import tempfile
 import time
 from pathlib import Path
 
 from mlflow.entities import Metric, Param, Run
-from pydantic import TypeAdapter
 
 from raydp.errors import InputError
 from raydp.observations import Observed
 from raydp.records import TrialRecord
 from raydp.report.plots import plot_curves
 from raydp.tracking.names import safe_name, texts
-from raydp.tracking.store import FORMAT, KIND_TAG, RECORD_FILE, Store, decode_record
+from raydp.tracking.store import FORMAT, KIND_TAG, RECORD_FILE, Store, decode, encode
 
 OBSERVED_FILE = "observed.json"
 
@@ -47,9 +45,7 @@ def save_observed(store: Store, experiment: str, run: Observed) -> str:
     try:
         store.patiently(lambda: client.log_batch(run_id, metrics, params))
         with tempfile.TemporaryDirectory() as folder:
-            Path(folder, OBSERVED_FILE).write_text(
-                json.dumps({"format": FORMAT, **TypeAdapter(Observed).dump_python(run)})
-            )
+            Path(folder, OBSERVED_FILE).write_bytes(encode(run))
             if any(row.bytes for row in run.rows):
                 plot_curves([run], Path(folder, "curve.png"))
             store.patiently(lambda: client.log_artifacts(run_id, folder))
@@ -63,22 +59,18 @@ def load_observed(store: Store, run_id: str) -> list[Observed]:
     """A run, or a sweep's trials that ran to an end."""
     run = store.find_run(run_id)
     if run.data.tags.get(KIND_TAG) == "sweep":
-        records = store.records(run).items()
         runs = [
-            _of_trial(store, store.find_run(each), record)
-            for each, record in records
-            if record.status in ("finished", "diverged", "failed")
+            _of_trial(store, store.find_run(each.run_id), each.record)
+            for each in store.current_trials(run)[1]
+            if each.record and each.record.status in ("finished", "diverged", "failed") and not each.record.sources
         ]
         if not runs:
             raise InputError(f"Sweep {run_id} has no trial that ran to an end.")
         return sorted(runs, key=lambda each: each.name)
-    if content := store.artifact(run_id, RECORD_FILE):
-        return [_of_trial(store, run, decode_record(content))]
-    if content := store.artifact(run_id, OBSERVED_FILE):
-        fields = json.loads(content)
-        if fields.pop("format") > FORMAT:
-            raise InputError(f"Run {run_id} was written by a newer raydp. Upgrade to read it.")
-        return [TypeAdapter(Observed).validate_python(fields)]
+    if content := store.artifact(run, RECORD_FILE):
+        return [_of_trial(store, run, decode(content, TrialRecord))]
+    if content := store.artifact(run, OBSERVED_FILE):
+        return [decode(content, Observed)]
     raise InputError(f"Run {run_id} has not ended, or was not made by raydp.")
 
 

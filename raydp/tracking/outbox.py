@@ -33,6 +33,7 @@ class Update:
     figures: dict[str, float] = field(default_factory=dict)  # logged where they are not the metric's last value
     status: str = ""
     links: dict[str, list[str]] = field(default_factory=dict)  # tags that list other trials, whose ids come later
+    withdrawn: list[str] = field(default_factory=list)  # figures that no longer hold: NaN, where the run has them
     time_ms: int = field(default_factory=lambda: int(time.time() * 1000))
 
 

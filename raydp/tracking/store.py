@@ -7,20 +7,22 @@ import tempfile
 import time
 import uuid
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from filelock import FileLock
 from mlflow import MlflowClient
 from mlflow.entities import Run
 from mlflow.exceptions import MlflowException
+from mlflow.utils.file_utils import local_file_uri_to_path
 from pydantic import TypeAdapter
 
 from raydp.errors import InputError
 from raydp.home import home, write_atomically
-from raydp.records import TrialRecord
+from raydp.records import Brief, TrialRecord
 from raydp.secrets import without_passwords
-from raydp.tracking.location import is_server, tracking_uri
+from raydp.tracking.location import is_server, require_results, tracking_uri
 from raydp.tracking.relocation import follow_move
 
 FORMAT = 1
@@ -29,6 +31,7 @@ KIND_TAG = "raydp.kind"
 TRIAL_TAG = "raydp.trial"
 HOME_TAG = "raydp.home"
 HEARTBEAT_TAG = "raydp.heartbeat"
+BRIEF_FILE = "sweep.json"
 RECORD_FILE = "trial.json"
 WEIGHTS_FILE = "weights.pt"
 LOCKED_SECONDS = 120.0
@@ -37,25 +40,36 @@ T = TypeVar("T")
 
 
 @functools.cache
-def _records() -> TypeAdapter[TrialRecord]:
-    return TypeAdapter(TrialRecord)
+def _adapter(kind: type[Any]) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)
 
 
-def encode_record(record: TrialRecord) -> bytes:
-    return json.dumps({"format": FORMAT, **_records().dump_python(record)}, indent=1).encode()
+def encode(value: Any) -> bytes:
+    """A record, a brief or an observed run, as it is stored."""
+    return json.dumps({"format": FORMAT, **_adapter(type(value)).dump_python(value)}, indent=1).encode()
 
 
-def decode_record(content: bytes) -> TrialRecord:
+def decode(content: bytes, kind: type[T]) -> T:
     fields = json.loads(content)
     if fields.pop("format") > FORMAT:
-        raise InputError("This sweep was written by a newer raydp. Upgrade to read it.")
-    return _records().validate_python(fields)
+        raise InputError("This run was written by a newer raydp. Upgrade to read it.")
+    value: T = _adapter(kind).validate_python(fields)
+    return value
+
+
+@dataclass(frozen=True)
+class StoredTrial:
+    run_id: str
+    tags: dict[str, str]
+    record: TrialRecord | None  # None until it has come to an end
 
 
 class Store:
     """Calls here wait for the store and fail if it does. They are made before and after training, never during."""
 
-    def __init__(self) -> None:
+    def __init__(self, must_exist: bool = False) -> None:
+        if must_exist:
+            require_results()
         self._uri = tracking_uri()
         self.uri = without_passwords(self._uri)
         self.lock = FileLock(home() / "store.lock")
@@ -118,6 +132,11 @@ class Store:
             )
         return found
 
+    def named_sweep(self, reference: str | None) -> Run:
+        """By its id, or the latest of the job with that name, or the latest of all."""
+        is_id = re.fullmatch(r"[0-9a-f]{32}", reference or "")
+        return self.find_sweep(None, reference) if is_id else self.find_sweep(reference, None)
+
     def find_run(self, run_id: str) -> Run:
         def get() -> Run:
             try:
@@ -142,24 +161,39 @@ class Store:
         runs = self._search([experiment_id], f"tags.`{PARENT_TAG}` = '{sweep_id}'")
         return {run.data.tags[TRIAL_TAG]: run for run in runs if TRIAL_TAG in run.data.tags}
 
-    def records(self, sweep: Run) -> dict[str, TrialRecord]:
-        """By run id, for the trials that have come to an end."""
+    def trials(self, sweep: Run) -> dict[str, StoredTrial]:
+        """By key, in the order that they first began."""
         runs = self.patiently(lambda: self.trial_runs(sweep.info.experiment_id, sweep.info.run_id))
-        files = {run.info.run_id: self.artifact(run.info.run_id, RECORD_FILE) for run in runs.values()}
-        return {run_id: decode_record(content) for run_id, content in files.items() if content}
+        stored = {}
+        for key, run in sorted(runs.items(), key=lambda each: each[1].info.start_time):
+            content = self.artifact(run, RECORD_FILE)
+            stored[key] = StoredTrial(run.info.run_id, run.data.tags, decode(content, TrialRecord) if content else None)
+        return stored
+
+    def current_trials(self, sweep: Run) -> tuple[Brief, list[StoredTrial]]:
+        """Without those that an edit of the job or its code has left behind."""
+        if not (content := self.artifact(sweep, BRIEF_FILE)):
+            raise InputError(f"Sweep {sweep.info.run_id} has no {BRIEF_FILE}. Its artifacts may have been removed.")
+        brief, trials = decode(content, Brief), self.trials(sweep)
+        if brief.keys is None:
+            return brief, [each for each in trials.values() if each.tags.get("code_digest") == brief.code_digest]
+        return brief, [trials[key] for key in brief.keys if key in trials]
 
     def weights_without_model(self, key: str, sweep_id: str) -> bytes | None:
         """The weights of a trial that an earlier driver ran, unless it logged their model too."""
         run = self.trial_runs(self.client.get_run(sweep_id).info.experiment_id, sweep_id)[key]
         outputs = self.client.get_run(run.info.run_id).outputs
-        return None if outputs and outputs.model_outputs else self.artifact(run.info.run_id, WEIGHTS_FILE)
+        return None if outputs and outputs.model_outputs else self.artifact(run, WEIGHTS_FILE)
 
-    def artifact(self, run_id: str, name: str) -> bytes | None:
+    def artifact(self, run: Run, name: str) -> bytes | None:
         def download() -> bytes | None:
-            if not any(file.path == name for file in self.client.list_artifacts(run_id)):
+            if run.info.artifact_uri.startswith(("file:", "/")):  # spares two queries for each of a thousand trials
+                path = Path(local_file_uri_to_path(run.info.artifact_uri), name)
+                return path.read_bytes() if path.exists() else None
+            if not any(file.path == name for file in self.client.list_artifacts(run.info.run_id)):
                 return None
             with tempfile.TemporaryDirectory() as folder:
-                return Path(self.client.download_artifacts(run_id, name, folder)).read_bytes()
+                return Path(self.client.download_artifacts(run.info.run_id, name, folder)).read_bytes()
 
         return self.patiently(download)
 

@@ -4,7 +4,7 @@ import functools
 import math
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, get_args
 
@@ -14,7 +14,6 @@ from raydp.errors import InputError, StorageError
 from raydp.events import Evaluated, Progress
 from raydp.records import RESULTS, Caveat, Status, Trial, TrialRecord
 from raydp.tracking.courier import Courier
-from raydp.tracking.location import runs_link
 from raydp.tracking.names import safe_name, texts
 from raydp.tracking.outbox import SWEEP, Outbox, Point, Taken, Update
 from raydp.tracking.recovery import SILENT_SECONDS, driven_elsewhere
@@ -26,7 +25,7 @@ from raydp.tracking.store import (
     RECORD_FILE,
     WEIGHTS_FILE,
     Store,
-    encode_record,
+    encode,
 )
 from raydp.tracking.writer import MODEL_FOLDER
 
@@ -38,7 +37,7 @@ class SweepLog:
 
     def __init__(self, store: Store, sweep: Run, outbox: Outbox, tell: Callable[[str], None]) -> None:
         self.sweep_id: str = sweep.info.run_id
-        self.link = runs_link(store.uri, sweep.info.experiment_id, self.sweep_id)
+        self.as_opened = sweep
         self._store, self._outbox, self._tell = store, outbox, tell
         self._status_before: str | None = sweep.info.status if sweep.info.status != "RUNNING" else None
         self._courier = Courier(store, outbox, tell, driving=True)
@@ -99,7 +98,8 @@ class SweepLog:
 
     def trial_began(self, trial: Trial, tags: Mapping[str, str]) -> None:
         params = texts({safe_name(name): value for name, value in trial.settings.params().items()})
-        self._outbox.put(Update(trial.key, trial.name, params, texts({**tags, "status": "running"}), status="RUNNING"))
+        tags = texts({**tags, "status": "running", "timing": "true" * trial.timing})
+        self._outbox.put(Update(trial.key, trial.name, params, tags, status="RUNNING"))
 
     def trial_progressed(self, trial: Trial, *events: Progress | Evaluated) -> None:
         self._check_claim()
@@ -136,18 +136,16 @@ class SweepLog:
         points = [(name, math.nan, record.steps + 1) for name in stale]
         status = _RUN_STATUS.get(record.status, "FINISHED")
         self._outbox.put(Update(record.trial.key, record.trial.name, {}, texts(tags), points, figures, status))
-        self._outbox.put_files(record.trial.key, {RECORD_FILE: encode_record(record)})
+        self._outbox.put_files(record.trial.key, {RECORD_FILE: encode(record)})
         if weights:
             self._outbox.put_files(record.trial.key, {WEIGHTS_FILE: weights})
 
-    def add_scaling(
-        self, key: str, figures: Mapping[str, float], interval: Sequence[float], baselines: Sequence[str]
-    ) -> None:
-        tags = {"scaling_efficiency_interval": ",".join(f"{end:.4f}" for end in interval)}
-        self._outbox.put(Update(key, tags=tags, figures=dict(figures), links={"baseline_run_ids": list(baselines)}))
+    def put(self, updates: Iterable[Update]) -> None:
+        for update in updates:
+            self._outbox.put(update)
 
-    def name_best(self, trial: Trial) -> None:
-        self._outbox.put(Update(SWEEP, tags={"best_trial": trial.name}, links={"best_run_id": [trial.key]}))
+    def add_files(self, files: Mapping[str, bytes]) -> None:
+        self._outbox.put_files(SWEEP, files)
 
     def add_model(self, key: str, pickled: bytes, torch_version: str) -> None:
         """As a pickle, which unlike an exported graph takes any batch size, any nesting and any control flow."""
@@ -170,8 +168,12 @@ class SweepLog:
         self._courier.driving = False
         self._outbox.put(Update(SWEEP, status=status or self._status_before or "FAILED"))
 
+    def deliver(self, limit: float = math.inf) -> bool:
+        """Whether MLflow has taken all that there is."""
+        return self._courier.drain(patience=30, limit=limit)
+
     def close(self, limit: float = math.inf) -> None:
-        if not self._courier.drain(patience=30, limit=limit):
+        if not self.deliver(limit):
             self._tell(f"Some records wait in {self._outbox.folder}. The next raydp command delivers them.")
         self._courier.close(patience=0.3 if self._outbox.waiting() or limit < math.inf else 5.0)
 

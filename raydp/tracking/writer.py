@@ -113,4 +113,7 @@ def _new_metrics(known: _Known, update: Update) -> list[Metric]:
     for name, value in update.figures.items():
         if math.isfinite(value) and (name not in known.last or value != known.last[name][1]):
             add(name, value, known.last[name][0] + 1 if name in known.last else 0)
+    for name in update.withdrawn:
+        if name in known.last and math.isfinite(known.last[name][1]):
+            add(name, math.nan, known.last[name][0] + 1)
     return metrics

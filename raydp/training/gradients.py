@@ -4,16 +4,15 @@ Gradients are packed into one flat buffer per dtype, and cut into buckets. A buc
 backward has filled it, and always in the same order, whichever parameters a replica happened to use.
 """
 
-from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import nn
 
 from raydp.collectives.protocol import Collective, Wait
 from raydp.errors import InputError
+from raydp.events import Bucket
 from raydp.training.devices import Device
-
-SIGNALS = 2  # flags that travel with the gradients, so that all ranks act on them at the same step
 
 
 class _Bucket:
@@ -72,6 +71,8 @@ class Gradients:
         self._dtype = torch.float64 if wide else torch.float32
         # On a CPU the flags ride in the last bucket. Elsewhere, reading them there would stall the device.
         self._flags_in_bucket = device.is_host
+        self._groups = self._group_parameters()
+        self._marks: list[tuple[int, Any]] | None = None
         self._buckets = self._make_buckets() if collective.size > 1 else []
         self._bucket_of = {id(each): bucket for bucket in self._buckets[:-1] for each in bucket.parameters}
         self._hooks = [
@@ -81,7 +82,7 @@ class Gradients:
         ]
         self.clear()
 
-    def _make_buckets(self) -> list[_Bucket]:
+    def _group_parameters(self) -> list[tuple[torch.dtype, list[nn.Parameter]]]:
         groups: list[tuple[torch.dtype, list[nn.Parameter]]] = []
         filling: dict[torch.dtype, list[nn.Parameter]] = {self._dtype: []}
         for parameter in reversed(self.parameters):  # about the order in which backward reaches them
@@ -91,9 +92,12 @@ class Gradients:
                 groups.append((parameter.dtype, group))
                 filling[parameter.dtype] = []
         last = filling.pop(self._dtype)
-        groups += [*((dtype, group) for dtype, group in filling.items() if group), (self._dtype, last)]
+        return [*groups, *((dtype, group) for dtype, group in filling.items() if group), (self._dtype, last)]
+
+    def _make_buckets(self) -> list[_Bucket]:
+        groups = self._groups
         lengths = [sum(parameter.numel() for parameter in group) for _, group in groups]
-        lengths[-1] += 2 + self._flags_in_bucket * (SIGNALS + len(self.parameters))
+        lengths[-1] += 2 + self._flags_in_bucket * (1 + len(self.parameters))
         stretches = {}
         for dtype in {dtype for dtype, _ in groups}:
             own = [length for length, (other, _) in zip(lengths, groups, strict=True) if other == dtype]
@@ -117,9 +121,41 @@ class Gradients:
     def backward(self, loss: torch.Tensor, *, last: bool) -> None:
         """Adds a piece's gradient. During the `last` piece, finished buckets leave while backward goes on."""
         self._sending = last
-        if loss.requires_grad:
+        if loss.requires_grad and last and self._marks == []:
+            self._marked_backward(loss, self._marks)
+        elif loss.requires_grad:
             loss.backward()
         self._sending = False
+
+    def mark_next_backward(self) -> None:
+        """Asks for `schedule`, which tells how much of an allreduce could hide behind backward on any network."""
+        self._marks = None if self._device.lazy else []
+
+    def _marked_backward(self, loss: torch.Tensor, marks: list[tuple[int, Any]]) -> None:
+        def mark(index: int) -> None:
+            marks.append((index, self._device.mark()))
+
+        hooks = [
+            parameter.register_post_accumulate_grad_hook(lambda _, index=index: mark(index))
+            for index, (_, group) in enumerate(self._groups[:-1])
+            for parameter in group
+        ]
+        mark(-1)
+        loss.backward()
+        mark(len(self._groups) - 1)
+        for hook in hooks:
+            hook.remove()
+
+    def schedule(self) -> tuple[Bucket, ...]:
+        """The buckets in the order that they are sent. The device has to have finished the marked pass."""
+        if not self._marks:
+            return ()
+        latest = {index: self._device.seconds(self._marks[0][1], mark) for index, mark in self._marks}
+        whole = latest[len(self._groups) - 1] or 1.0
+        return tuple(
+            (sum(parameter.nbytes for parameter in group), latest.get(index, whole) / whole)
+            for index, (_, group) in enumerate(self._groups)
+        )
 
     def _on_gradient(self, parameter: torch.Tensor) -> None:
         if not self._sending:
@@ -139,13 +175,13 @@ class Gradients:
         bucket.pack()
         self._sent.append(self._collective.start_allreduce(bucket.flat))
 
-    def allreduce(self, samples: int, signals: Sequence[bool]) -> tuple[torch.Tensor, list[bool]]:
+    def allreduce(self, samples: int, signal: bool) -> tuple[torch.Tensor, bool]:
         """Leaves the mean gradient in `.grad`, given that backward was of loss sums divided by `samples`.
 
-        Returns the global loss sum with its weight, and which of `signals` any rank raised.
+        Returns the global loss sum with its weight, and whether any rank raised `signal`.
         """
         if self._buckets:
-            signals = self._exchange(signals)
+            signal = self._exchange(signal)
         gradients = []
         for parameter in self.parameters:
             if parameter.grad is not None:
@@ -155,12 +191,12 @@ class Gradients:
         weight = self._tally[1]
         if gradients and not (self._flags_in_bucket and weight == samples):
             torch._foreach_mul_(gradients, torch.where(weight != 0, samples / weight, 0.0))
-        return self._tally, list(signals)
+        return self._tally, signal
 
-    def _exchange(self, signals: Sequence[bool]) -> list[bool]:
+    def _exchange(self, signal: bool) -> bool:
         while len(self._sent) < len(self._buckets) - 1:
             self._send_next()
-        flags = torch.tensor([*signals, *(each.grad is not None for each in self.parameters)], dtype=self._dtype)
+        flags = torch.tensor([signal, *(each.grad is not None for each in self.parameters)], dtype=self._dtype)
         last = self._buckets[-1]
         last.pack(torch.cat([self._tally, flags]) if self._flags_in_bucket else self._tally)
         self._collective.allreduce(last.flat)
@@ -175,10 +211,10 @@ class Gradients:
         }
         self._tally = last.extra[:2].clone()
         raised = [count > 0 for count in (last.extra[2:] if self._flags_in_bucket else flags).tolist()]
-        for parameter, used in zip(self.parameters, raised[SIGNALS:], strict=True):
+        for parameter, used in zip(self.parameters, raised[1:], strict=True):
             # A zero in place of None would let momentum and weight decay move an unused parameter.
             parameter.grad = sums[id(parameter)] if used else None
-        return raised[:SIGNALS]
+        return raised[0]
 
     def close(self) -> None:
         for hook in self._hooks:

@@ -3,33 +3,33 @@
 import io
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_map_only
 
 from raydp.collectives.protocol import barrier, gather
-from raydp.events import Checkpointed, Evaluated, Event, Finished, Progress, Started
+from raydp.events import Checkpointed, Cutoff, Evaluated, Event, Finished, Progress
+from raydp.training.description import describe
 from raydp.training.devices import Device
 from raydp.training.evaluation import Evaluation
-from raydp.training.normalisation import batch_norms
+from raydp.training.stopping import Stopping
 from raydp.training.trainer import Trainer
 
 CHECK_EVERY_STEPS = 10  # reading the losses makes the host wait for the device
 REPORT_EVERY_SECONDS = 0.5
 MAX_WARMUP_STEPS = 10
 BLOWN_UP = 1e6  # times the first loss; dead ReLUs can keep a ruined model's loss finite
+NO_CUTOFF = Cutoff()
 
 
-def train(
-    trainer: Trainer, checkpoint: bytes | None = None, stop_requested: Callable[[], bool] = lambda: False
-) -> Iterator[Event]:
+def train(trainer: Trainer, checkpoint: bytes | None = None, cutoff: Cutoff = NO_CUTOFF) -> Iterator[Event]:
     """Trains to the end, or on from `checkpoint`. Every rank yields the same events, `Progress` aside."""
     settings, collective, watch = trainer.settings, trainer.collective, trainer.watch
-    started = _describe(trainer)
+    started = describe(trainer, cutoff.timing)
     yield started
-    losses = _Losses(trainer)
+    losses, stopping = _Losses(trainer), Stopping(settings, started, cutoff)
     done = losses.restore(checkpoint) if checkpoint else 0
     steps = range(done, started.total_steps)
     warmup, peak = _Warmup(trainer, steps), _Peak(trainer.device)
@@ -37,13 +37,16 @@ def train(
     watch.start(done)
     saved_at = time.monotonic()
     for share, data in trainer.shares(steps):
+        if share.step == warmup.last_step:
+            trainer.gradients.mark_next_backward()
         save_due = collective.rank == 0 and time.monotonic() - saved_at >= settings.checkpoint_seconds
-        tally, (save, stop) = trainer.step(share, data, (save_due, stop_requested()))
+        tally, save = trainer.step(share, data, save_due)
         watch.end_step(len(share.batch), steady := warmup.is_over(share.step, len(share.batch)))
         losses.add(tally)
         done = share.step + 1
-        evaluate = done % started.steps_per_epoch == 0 or done == steps.stop
-        pause = evaluate or save or stop
+        save = (save or done % started.steps_per_epoch == 0) and not cutoff.timing
+        evaluate = stopping.evaluates_at(done)
+        pause = evaluate or save or done == steps.stop
         if pause or done % CHECK_EVERY_STEPS == 0:
             watch.settle()
             losses.read()
@@ -51,20 +54,32 @@ def train(
         if not (pause or losses.diverged):
             yield from losses.report_if_due()
             continue
-        yield watch.stop(collective)
+        yield (stretch := watch.stop(collective))
+        stopping.timed(stretch)
         yield losses.report()
         if evaluate and not losses.diverged:
-            yield from _evaluate(trainer, done, losses)
-        if losses.diverged or stop or done == steps.stop:
+            stopping.evaluated(done, (yield from _evaluate(trainer, done, losses)))
+        if losses.diverged or stopping.stops or done == steps.stop:
             break
-        yield Checkpointed(done, _serialised(losses.state(done)) if collective.rank == 0 else b"")
+        if save:
+            yield Checkpointed(done, _serialised(losses.state(done)) if collective.rank == 0 else b"")
+            saved_at = time.monotonic()
         trainer.device.synchronize()
         barrier(collective)
         warmup.skip_compilations()
         peak.after_step(steady=False)
         watch.start(done)
-        saved_at = time.monotonic()
-    yield _finish(trainer, done, losses.diverged, warmup.compilations, peak.bytes())
+    yield Finished(
+        done,
+        losses.diverged,
+        _weights(trainer)
+        if collective.rank == 0 and not (losses.diverged or stopping.pruned or cutoff.timing)
+        else b"",
+        int(gather(collective, [peak.bytes()]).max()) or None,
+        warmup.compilations,
+        stopping.pruned,
+        trainer.gradients.schedule(),
+    )
 
 
 class _Losses:
@@ -124,7 +139,7 @@ class _Warmup:
 
     def __init__(self, trainer: Trainer, steps: range) -> None:
         self._device = trainer.device
-        self._steady_from = steps.start + min(MAX_WARMUP_STEPS, max(1, len(steps) // 4))
+        self.last_step = steps.start + min(MAX_WARMUP_STEPS, max(1, len(steps) // 4)) - 1
         self._per_shape = self._device.tunes_per_shape or trainer.settings.compile
         self._sizes_seen: set[int] = set()
         self._count = self._device.compilations()
@@ -136,7 +151,7 @@ class _Warmup:
         compiled = self.skip_compilations()
         if self.compilations is not None:
             self.compilations += compiled
-        return step >= self._steady_from and not new_shape and not compiled
+        return step > self.last_step and not new_shape and not compiled
 
     def skip_compilations(self) -> int:
         """How many there have been since the last call."""
@@ -161,59 +176,20 @@ class _Peak:
         return self._steady_bytes if self._tunes else self._device.peak_memory() or 0
 
 
-def _evaluate(trainer: Trainer, step: int, losses: _Losses) -> Iterator[Event]:
+def _evaluate(trainer: Trainer, step: int, losses: _Losses) -> Generator[Event, None, dict[str, float]]:
     evaluation = Evaluation(trainer)
     for _ in evaluation:
         yield from losses.report_if_due()
     if "test_loss" in evaluation.metrics:
         losses.judge(evaluation.metrics["test_loss"])  # the last update has shown in no training loss yet
     yield Evaluated(step, evaluation.metrics)
+    return evaluation.metrics
 
 
-def _describe(trainer: Trainer) -> Started:
-    task, settings, batches = trainer.task, trainer.settings, trainer.batches
-    batch_norm = bool(batch_norms(trainer.model))
-    notes = {feed.note: None for feed in task.feeds.values() if feed.note}
-    if batch_norm and batches.has_lone_sample:
-        notes[
-            "A replica gets a piece of one sample. A BatchNorm layer that then has one value per channel "
-            "normalises it with its running statistics."
-        ] = None
-    if "loss" in task.not_additive(settings, trainer.model):
-        notes[
-            "The loss is not a mean over samples, so training and test_loss depend on how batches are cut. "
-            "For a sum, a token mean or class weights, return (sum, weight)."
-        ] = None
-    if settings.compile and trainer.collective.size > 1:
-        notes["With compile, gradients are sent only after backward, so DDP would hide more of the allreduce."] = None
-    if settings.global_batch > batches.samples:
-        notes[f"A batch size is above the {batches.samples:,} training samples, so each step takes all of them."] = None
-    total_steps = settings.epochs * batches.steps_per_epoch
-    return Started(
-        train_samples=batches.samples,
-        test_samples=task.feeds["test"].samples,
-        steps_per_epoch=batches.steps_per_epoch,
-        total_steps=min(total_steps, settings.max_steps or total_steps),
-        parameters=sum(parameter.numel() for parameter in trainer.model.parameters()),
-        gradient_bytes=sum(parameter.nbytes for parameter in trainer.gradients.parameters),
-        batch_norm=batch_norm,
-        uneven=batches.uneven,
-        higher_is_better=task.workload.higher_is_better,
-        data_path=task.feeds["train"].path,
-        channels_last=task.uses_channels_last(settings, trainer.model),
-        threads=torch.get_num_threads(),
-        notes=tuple(notes),
-    )
-
-
-def _finish(trainer: Trainer, step: int, diverged: bool, compilations: int | None, peak: int) -> Finished:
-    peaks = gather(trainer.collective, [peak])
-    weights = b""
-    if trainer.collective.rank == 0 and not diverged:
-        state = trainer.model.state_dict()
-        state.update((name, value.contiguous()) for name, value in list(state.items()) if torch.is_tensor(value))
-        weights = _serialised(state)
-    return Finished(step, diverged, weights, int(peaks.max()) or None, compilations)
+def _weights(trainer: Trainer) -> bytes:
+    state = trainer.model.state_dict()
+    state.update((name, value.contiguous()) for name, value in list(state.items()) if torch.is_tensor(value))
+    return _serialised(state)
 
 
 def _serialised(state: Any) -> bytes:

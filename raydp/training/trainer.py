@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from raydp.errors import InputError
 from raydp.settings import Settings
 from raydp.training.batches import Batches, Share, sample_order, seed_for
 from raydp.training.feeds import Batch
-from raydp.training.gradients import SIGNALS, Gradients
+from raydp.training.gradients import Gradients
 from raydp.training.measures import weighted
 from raydp.training.normalisation import PooledStatistics, batch_norms, lone_sample_rule
 from raydp.training.optimizers import make_optimizer, rate_factor
@@ -43,10 +43,8 @@ class Trainer:
         self._start_scaler()
         self.watch = Stopwatch(self.device)
 
-    def step(
-        self, share: Share, data: Iterator[Batch], signals: Sequence[bool] = (False,) * SIGNALS
-    ) -> tuple[torch.Tensor, list[bool]]:
-        """One update. Returns the global batch's loss sum and weight, and the signals that any rank raised."""
+    def step(self, share: Share, data: Iterator[Batch], signal: bool = False) -> tuple[torch.Tensor, bool]:
+        """One update. Returns the global batch's loss sum and weight, and whether any rank raised `signal`."""
         precision, lap, samples = self.settings.precision, self.watch.lap, len(share.batch)
         self.gradients.clear()
         self.statistics.begin_step()
@@ -65,7 +63,7 @@ class Trainer:
                 self.gradients.backward(self.scaler.scale(total / samples), last=piece is share.pieces[-1])
             self.statistics.end_piece(len(piece) / samples)
             lap("backward")
-        result = self.gradients.allreduce(samples, signals)
+        result = self.gradients.allreduce(samples, signal)
         self.statistics.end_step()
         lap("allreduce")
         self._update(share.step)

@@ -1,0 +1,190 @@
+"""Which configuration to take, and which others cannot be told from it."""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from raydp.analysis.best import scored
+from raydp.analysis.scaling import Point, Pooled, margin
+from raydp.analysis.target import epochs_to_target
+from raydp.records import Brief, TrialRecord
+from raydp.settings import GOALS, LAYOUT, OPERATIONAL, Settings
+
+_IDLE = (*OPERATIONAL, *GOALS)  # these may change when a sweep is resumed
+EDGE = 0.1  # of a range, from either end
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """Trials that differ in their seed alone."""
+
+    records: Sequence[TrialRecord]  # that finished, from the worst to the best
+    diverged: int
+    epochs: Sequence[float]  # to the target, of those that reached it and have a timing
+    timing: Pooled | None
+
+    @property
+    def typical(self) -> TrialRecord:
+        """The median seed's, as the best one's would flatter."""
+        return self.records[(len(self.records) - 1) // 2]
+
+    @property
+    def settings(self) -> Settings:
+        return self.typical.trial.settings
+
+    @property
+    def seeds(self) -> int:
+        return len(self.records) + self.diverged
+
+    @property
+    def qualities(self) -> list[float]:
+        return [record.quality for record in self.records if record.quality is not None]
+
+    @property
+    def seconds(self) -> list[float]:
+        """To the target, on the pooled timing, so that no trial wins by a lucky clock."""
+        return [epochs * self.timing.sec_per_epoch for epochs in self.epochs] if self.timing else []
+
+    @property
+    def device_seconds(self) -> list[float]:
+        return [seconds * self.settings.devices for seconds in self.seconds]
+
+
+@dataclass(frozen=True)
+class Winner:
+    group: Group
+    ties: Sequence[Group]
+
+
+@dataclass(frozen=True)
+class Choice:
+    groups: Sequence[Group]
+    most_accurate: Winner
+    fastest: Winner | None  # to the target
+    cheapest: Winner | None  # None too where the devices differ, as one price cannot fit them all
+    recommended: Winner
+
+
+def choose(brief: Brief, trials: Sequence[TrialRecord], points: Mapping[str, Point]) -> Choice | None:
+    groups = _groups(brief, trials, points)
+    if not groups:
+        return None
+    most_accurate = _most_accurate(groups)
+    reached = [group for group in groups if group.seconds]
+    fastest = _soonest(reached, lambda group: group.seconds)
+    kinds = {(group.typical.hardware, group.settings.cpus_per_device) for group in reached}
+    cheapest = _soonest(reached, lambda group: group.device_seconds) if len(kinds) == 1 else None
+    wanted = {"accuracy": most_accurate, "cost_to_target": cheapest}.get(brief.objective or "")
+    return Choice(groups, most_accurate, fastest, cheapest, wanted or fastest or most_accurate)
+
+
+def _groups(brief: Brief, trials: Sequence[TrialRecord], points: Mapping[str, Point]) -> list[Group]:
+    def configuration(record: TrialRecord) -> str:
+        # The name tells apart trials whose settings differ in a hidden secret or in an axis such as max_restarts.
+        labels = record.trial.settings.labels(brief.axes) | {"seed": ""}
+        return record.trial.settings.without(("seed", *_IDLE)) + repr(labels)
+
+    members: dict[str, list[TrialRecord]] = defaultdict(list)
+    for record in sorted(scored(trials), key=lambda record: record.quality or 0):
+        members[configuration(record)].append(record)
+    diverged: dict[str, int] = defaultdict(int)
+    for record in trials:
+        diverged[configuration(record)] += record.status == "diverged"
+    groups = []
+    for name in (name for name in diverged if name in members):  # in the trials' order
+        timings = [points[record.trial.key] for record in members[name] if record.trial.key in points]
+        timing = min(timings, key=lambda point: point.contended).pooled if timings else None
+        epochs = (epochs_to_target(record, brief.target) for record in members[name])
+        groups.append(Group(members[name], diverged[name], [each for each in epochs if each is not None], timing))
+    return groups
+
+
+def training_of(record: TrialRecord) -> str:
+    """Equal for trials that take the same steps, up to rounding and to which sample gets which random draw."""
+    settings = record.trial.settings
+    exact = settings.micro_batch or not (record.started and record.started.batch_norm)
+    return settings.without((*_IDLE, *(LAYOUT if exact else ())))
+
+
+def _most_accurate(groups: Sequence[Group]) -> Winner:
+    ranked = sorted(groups, key=lambda each: (each.diverged, -statistics.fmean(each.qualities), each.settings.devices))
+    best, rounding = ranked[0], _rounding(groups)
+    seen, ties = {training_of(record) for record in best.records}, []
+    for other in ranked[1:]:
+        gap = statistics.fmean(best.qualities) - statistics.fmean(other.qualities)
+        if training_of(other.typical) not in seen and other.diverged == best.diverged:
+            seen |= {training_of(record) for record in other.records}
+            ties += [other] if gap <= _quality_noise(best, other, rounding) else []
+    return Winner(best, ties)
+
+
+def _quality_noise(one: Group, other: Group, rounding: float) -> float:
+    """The gap that chance explains. Seeds show all of it; without them, only the test set's size and rounding do."""
+    if len(one.records) > 1 and len(other.records) > 1:
+        return _between_seeds(one.qualities, other.qualities)
+    started, metric = one.typical.started, str(one.typical.deciding_metric)
+    if not (started and metric.endswith("_accuracy")):
+        return rounding
+    rates = statistics.fmean(one.qualities), statistics.fmean(other.qualities)
+    samples = started.validation_samples or started.test_samples
+    return max(rounding, 1.96 * math.sqrt(sum(rate * (1 - rate) for rate in rates) / samples))
+
+
+def _between_seeds(ones: Sequence[float], others: Sequence[float]) -> float:
+    degrees = len(ones) + len(others) - 2
+    squares = sum(statistics.pvariance(values) * len(values) for values in (ones, others))
+    return margin(squares / degrees * (1 / len(ones) + 1 / len(others)), degrees) if degrees else 0.0
+
+
+def _rounding(groups: Sequence[Group]) -> float:
+    """The median gap between trials that differ in their devices alone."""
+    twins: dict[str, list[float]] = defaultdict(list)
+    for record in (record for group in groups for record in group.records if not record.sources):
+        twins[training_of(record)].append(record.quality or 0)
+    return statistics.median([max(each) - min(each) for each in twins.values() if len(each) > 1] or [0.0])
+
+
+def _soonest(groups: Sequence[Group], measure: Callable[[Group], list[float]]) -> Winner | None:
+    """One that reaches the target with more of its seeds comes first, however slowly."""
+
+    def reliability(group: Group) -> float:
+        return len(group.epochs) / group.seeds
+
+    def order(group: Group) -> tuple[float, ...]:
+        return -reliability(group), round(math.log(statistics.fmean(measure(group))), 9), -max(group.qualities)
+
+    if not groups:
+        return None
+    best, *others = sorted(groups, key=order)
+    gaps = ((other, order(other)[1] - order(best)[1]) for other in others if reliability(other) == reliability(best))
+    return Winner(best, [other for other, gap in gaps if gap <= _time_noise(best, other)])
+
+
+def _time_noise(one: Group, other: Group) -> float:
+    """In the logarithm of their ratio: from the seeds' epochs, and from the timings unless they share one."""
+    noises = [_between_seeds(*([math.log(epochs) for epochs in group.epochs] for group in (one, other)))]
+    if one.timing and other.timing and one.timing is not other.timing:
+        degrees = one.timing.degrees + other.timing.degrees
+        noises.append(margin((one.timing.variance or 0) + (other.timing.variance or 0), degrees) if degrees else 0)
+    return math.hypot(*noises)
+
+
+def edges(brief: Brief, settings: Settings, tried: Sequence[Settings]) -> dict[str, str]:
+    """The axes on which `settings` lies at the `low` or the `high` end, and on which a value beyond it exists."""
+    found = {}
+    values = [vars(each) | each.params() for each in (settings, *tried)]
+    for axis in (axis for axis in brief.axes if axis not in ("seed", *LAYOUT, *_IDLE, "evals_per_epoch")):
+        own, *others = (each.get(axis) for each in values)
+        numbers = brief.axes[axis] if axis in brief.ranges else others
+        if not all(type(number) in (int, float) for number in (own, *numbers)) or len(set(numbers)) < 2:
+            continue
+        scale = math.log if brief.ranges.get(axis) else float
+        value, low, high = (scale(number) for number in (own, min(numbers), max(numbers)))  # type: ignore[arg-type]
+        near = EDGE * (high - low) if axis in brief.ranges else 0
+        if value >= high - near:
+            found[axis] = "high"
+        elif value <= low + near and min(numbers) != 0 and (min(numbers), type(own)) != (1, int):
+            found[axis] = "low"
+    return found

@@ -1,0 +1,73 @@
+"""`raydp predict`"""
+
+import dataclasses
+import re
+from typing import Annotated
+
+import typer
+
+from raydp.cli.common import AsJson, show, tell, working
+from raydp.errors import InputError
+
+_RATES = {
+    f"{prefix}{unit}": 1000.0**power / bits
+    for power, prefix in enumerate(("", "k", "M", "G", "T"))
+    for unit, bits in (("bit", 8), ("bps", 8), ("b", 8), ("B", 1))
+}
+_TIMES = {"us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1.0}
+
+
+def predict(
+    source: Annotated[
+        str,
+        typer.Argument(
+            metavar="SWEEP", help="A sweep's or trial's id, a job's name, or a CSV of devices,samples_per_sec."
+        ),
+    ],
+    devices: Annotated[str, typer.Option(help="The device counts to predict, such as 8,16.")],
+    network: Annotated[str | None, typer.Option(help="An allreduce curve: a run's id, or an nccl-tests log.")] = None,
+    bandwidth: Annotated[str | None, typer.Option(help="Or a link's bandwidth, such as 25Gbit or 3GB/s.")] = None,
+    latency: Annotated[str | None, typer.Option(help="With --bandwidth, one hop's latency. Default: 50us.")] = None,
+    devices_per_node: Annotated[int | None, typer.Option(min=1, help="How many share a node.")] = None,
+    price: Annotated[
+        float | None, typer.Option("--price-per-device-hour", help="In dollars. Default: the sweep's.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Predict throughput, efficiency and cost on device counts that did not run."""
+    with working():
+        if not re.fullmatch(r"[1-9]\d{0,5}(, ?[1-9]\d{0,5})*", devices, re.ASCII):
+            raise InputError(f"--devices: {devices!r} is not a list of counts from 1, such as 8,16.")
+        if (network and bandwidth) or (latency and not bandwidth):
+            raise InputError("Give the network as --network, or as --bandwidth with an optional --latency.")
+        if price is not None and not 0 < price <= 1e6:
+            raise InputError(f"--price-per-device-hour: {price:g} is not a price above 0.")
+        from raydp.analysis.network import Network
+        from raydp.driver.predict import run_predict
+        from raydp.report.forecast import forecast_lines
+
+        link, stated = None, []
+        if bandwidth:
+            rate = _quantity("--bandwidth", bandwidth.removesuffix("/s"), _RATES, "25Gbit or 3GB/s")
+            hop = _quantity("--latency", latency or "50us", _TIMES, "20us")
+            if rate < 1:
+                raise InputError("--bandwidth: it has to be above 0.")
+            link, stated = (
+                Network.stated(rate, hop),
+                [f"The link carries {rate / 1e9:g} GB/s, with {hop * 1e6:g} µs a hop."],
+            )
+        counts = sorted({int(count) for count in devices.split(",")})
+        forecast = run_predict(source, counts, link or network, devices_per_node, price, tell)
+        forecast.assumptions.extend(stated)
+    show(as_json, dataclasses.asdict(forecast), forecast_lines(forecast))
+
+
+def _quantity(flag: str, text: str, units: dict[str, float], example: str) -> float:
+    """A bare number is refused: a link is sold in bits, and measured in bytes."""
+    found = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(\D+)", text, re.ASCII)
+    unit = found and next(
+        (each for each in units if each == found[2] or (len(each) > 3 and each.lower() == found[2].lower())), None
+    )
+    if not (found and unit):
+        raise InputError(f"{flag}: {text!r} is not a number with a unit, such as {example}.")
+    return float(found[1]) * units[unit]

@@ -1,0 +1,179 @@
+"""The few sentences that a sweep ends in."""
+
+import statistics
+from collections.abc import Iterator, Sequence
+
+from raydp.analysis.choice import Choice, Group, Winner, edges
+from raydp.analysis.findings import Findings
+from raydp.analysis.limits import PAYS, Cause, Limit, find_limit
+from raydp.analysis.scaling import CANNOT_AFFECT_SPEED, Point
+from raydp.analysis.target import dollars, epochs_by
+from raydp.job.rerun import rerun_command
+from raydp.records import Brief
+from raydp.report.table import counted, duration, money, significant
+
+_CAUSES: dict[Cause, str] = {
+    "data": "loading data",
+    "compute": "compute that does not shrink with each device's share",
+    "allreduce": "the allreduce",
+    "straggler": "waiting for a straggler",
+}
+FEW_SEARCHED = 10
+
+
+def answer(findings: Findings) -> list[str]:
+    choice, brief = findings.choice, findings.brief
+    sentences = [] if brief.ended else ["This sweep has not ended, so this is of its trials so far."]
+    sentences += _winners(choice, brief) if choice else [_no_winner(findings)]
+    curve = findings.curve_of(findings.recommended)
+    if limit := find_limit(curve):
+        sentences.append(_scaling(limit, brief, several=len(findings.curves) > 1))
+    elif curve:
+        sentences.append("Nothing is known of its scaling, which needs undisturbed timings at two device counts.")
+    if choice:
+        sentences += _edges(findings, choice.recommended.group)
+        if doubts := list(_doubts(findings, choice)):
+            sentences.append(f"The evidence is thin: {'; '.join(doubts)}.")
+    if findings.device_seconds:
+        sentences.append(f"The sweep's trials took {held(findings.device_seconds, brief.price)}.")
+    return sentences
+
+
+def command(findings: Findings) -> str | None:
+    brief, record = findings.brief, findings.recommended
+    return rerun_command(brief.command, brief.job_keys, brief.axes, record.trial.settings) if record else None
+
+
+def held(device_seconds: float, price: float | None) -> str:
+    return f"{duration(device_seconds)} of device time" + (
+        f" ({money(dollars(device_seconds, price))})" if price else ""
+    )
+
+
+def group_name(group: Group, brief: Brief) -> str:
+    labels = group.settings.labels(axis for axis in brief.axes if axis != "seed")
+    return " ".join(f"{name}={value}" for name, value in labels.items())
+
+
+def curve_name(point: Point, brief: Brief) -> str:
+    """What tells its scaling curve from the sweep's others."""
+    labels = point.settings.labels(axis for axis in brief.axes if axis not in CANNOT_AFFECT_SPEED)
+    left_out = ("devices", "lr", "batch" if point.settings.batch_per_device else "")
+    labels |= {"batch_per_device": str(point.settings.batch_per_device)} if point.settings.batch_per_device else {}
+    return " ".join(f"{name}={value}" for name, value in labels.items() if name not in left_out)
+
+
+def with_spread(values: Sequence[float]) -> str:
+    return f"{statistics.fmean(values):.4f}" + (f" ± {statistics.stdev(values):.4f}" if len(values) > 1 else "")
+
+
+def scores(group: Group) -> list[float]:
+    return [record.scores[str(record.deciding_metric)] for record in group.records]
+
+
+def _winners(choice: Choice, brief: Brief) -> list[str]:
+    best, fastest, cheapest = choice.most_accurate.group, choice.fastest, choice.cheapest
+    metric = str(best.typical.deciding_metric)
+    seeds = f" over {len(best.records)} seeds" if len(best.records) > 1 else ""
+    title = "Most accurate" if metric.endswith("_accuracy") else "Best"
+    said = {
+        id(choice.most_accurate): f"{title}: {_named(best, brief)}, with {metric} {with_spread(scores(best))}{seeds}."
+    }
+    if fastest:
+        said[id(fastest)] = f"Fastest to {metric} {brief.target:g}: {_to_target(fastest.group, brief)}."
+    if fastest and cheapest:
+        same = cheapest.group is fastest.group
+        said[id(cheapest)] = "Cheapest: the same." if same else f"Cheapest: {_to_target(cheapest.group, brief)}."
+        if choice.recommended is cheapest:
+            said[id(cheapest)] = f"Cheapest to {metric} {brief.target:g}: {_to_target(cheapest.group, brief)}."
+    sentences = []
+    if brief.target is not None and not fastest:
+        untimed = any(group.epochs for group in choice.groups)
+        sentences.append(
+            f"No {'timed' if untimed else 'finished'} trial reached the target, {metric} {brief.target:g}."
+        )
+    for winner in {id(each): each for each in (choice.recommended, fastest, cheapest) if each}.values():
+        sentences.append(f"{said[id(winner)]} {_ties(winner, brief)}".strip())
+    if fastest and not cheapest:
+        sentences.append("The devices differ, so one price cannot tell which is the cheapest.")
+    return sentences
+
+
+def _named(group: Group, brief: Brief) -> str:
+    return group_name(group, brief) + " (derived)" * ("derived" in group.typical.caveats)
+
+
+def _to_target(group: Group, brief: Brief) -> str:
+    seconds = statistics.fmean(group.seconds)
+    seeds = f", with {len(group.epochs)} of its {group.seeds} seeds" if group.seeds > 1 else ""
+    cost = held(seconds * group.settings.devices, brief.price)
+    return f"{_named(group, brief)}, in {duration(seconds)} and {cost}{seeds}"
+
+
+def _ties(winner: Winner, brief: Brief) -> str:
+    if not winner.ties:
+        return ""
+    names = [group_name(group, brief) for group in winner.ties[:2]]
+    names += [f"{len(winner.ties) - 2} more"] if len(winner.ties) > 2 else []
+    return f"It is a tie with {' and with '.join(names)}: the gap is within the noise."
+
+
+def _no_winner(findings: Findings) -> str:
+    synthetic = [point for point in findings.points.values() if point.settings.data == "synthetic"]
+    if not synthetic:
+        return "No trial finished with a score, so there is nothing to recommend."
+    top = max(synthetic, key=lambda point: point.samples_per_sec)
+    return (
+        "The data is synthetic, so there is no accuracy to recommend on. The highest throughput is "
+        f"{significant(top.samples_per_sec)} samples/s, at devices={top.devices} {curve_name(top, findings.brief)}."
+    )
+
+
+def _scaling(limit: Limit, brief: Brief, several: bool) -> str:
+    point = limit.beyond or limit.paying
+    scaling = point.scaling
+    assert scaling
+    subject = f"At {curve_name(point, brief)}, scaling" if several else "Scaling"
+    figures = f"{scaling.speedup:.2f}× as fast as {scaling.baseline_devices}, an efficiency of {scaling.efficiency:.2f}"
+    if limit.beyond:
+        text = (
+            f"{subject} stops paying beyond {counted(limit.paying.devices, 'device')}: {point.devices} are {figures}."
+        )
+    else:
+        text = f"{subject} still pays at {point.devices} devices, the most that ran: they are {figures}."
+    if limit.cause and scaling.efficiency < 0.98:
+        text += f" What limits it is {_CAUSES[limit.cause]}, with {limit.share:.0%} of the time lost."
+    return text
+
+
+def _edges(findings: Findings, group: Group) -> list[str]:
+    tried = [record.trial.settings for record in findings.trials if record.status in ("finished", "pruned", "diverged")]
+    found = edges(findings.brief, group.settings, tried)
+    advice = ", and ".join(f"a {'higher' if end == 'high' else 'lower'} {axis}" for axis, end in found.items())
+    space = "search's range" if findings.brief.objective else "grid"
+    return [f"The choice lies at the edge of the {space}, so try {advice}."] if found else []
+
+
+def _doubts(findings: Findings, choice: Choice) -> Iterator[str]:
+    group, brief = choice.recommended.group, findings.brief
+    record = group.typical
+    if len(choice.groups) == 1:
+        yield "no other configuration finished"
+    elif group.seeds == 1:
+        yield f"one seed cannot show how runs vary ({'rerun it with' if brief.objective else 'add'} seed=0,1,2)"
+    if brief.objective and len(findings.trials) < FEW_SEARCHED:
+        yield f"the search ran only {counted(len(findings.trials), 'trial')}"
+    if group.diverged:
+        yield f"it diverged with {group.diverged} of its {group.seeds} seeds"
+    if missing := sum(each.status in ("failed", "skipped", "interrupted") for each in findings.trials):
+        yield f"{counted(missing, 'trial')} gave no result"
+    if choice.fastest and group.epochs and min(group.epochs) <= epochs_by(record, record.evaluations[0].step):
+        yield "the first evaluation was past the target already, so its time is an upper bound (raise evals_per_epoch)"
+    curve = findings.curve_of(record)
+    marks = {mark for point in curve for each in point.measured for mark in each.caveats} & {"simulated", "contended"}
+    if marks:
+        yield f"some of its timings are {' or '.join(sorted(marks))}"
+    limit = find_limit(curve)
+    scaling = (limit.beyond or limit.paying).scaling if limit else None
+    if scaling and scaling.interval and scaling.interval[0] < PAYS < scaling.interval[1]:
+        yield "the efficiency may lie anywhere from {:.2f} to {:.2f}".format(*scaling.interval)

@@ -1,0 +1,71 @@
+"""What MLflow is told once all trials have ended: the figures that join them, and the parent run's answer."""
+
+import hashlib
+from collections.abc import Iterator
+
+from mlflow.entities import Run
+
+from raydp.analysis.best import best_trial
+from raydp.analysis.findings import Findings
+from raydp.report.answer import curve_name
+from raydp.report.files import PAGE, answer_in_markdown
+from raydp.tracking.location import run_page, runs_page
+from raydp.tracking.names import MAX_TEXT, safe_name
+from raydp.tracking.outbox import SWEEP, Point, Update
+
+CURVES_TAG = "raydp.curves"
+MAX_CURVES = 12
+_OF_THE_TARGET = ("time_to_target", "device_seconds_to_target", "cost_to_target")
+
+
+def conclusions(findings: Findings, sweep: Run) -> Iterator[Update]:
+    """`sweep` is the parent run as this driver found it."""
+    for record in findings.records:
+        scaling, figures = findings.scaling(record), findings.joint_metrics(record)
+        tags = {"scaling_efficiency_interval": ",".join(f"{end:.4f}" for end in (scaling and scaling.interval) or ())}
+        links = {"baseline_run_ids": list(scaling.baseline_keys if scaling else ()), "derived_from": [*record.sources]}
+        withdrawn = [name for name in _OF_THE_TARGET if name not in figures and CURVES_TAG in sweep.data.tags]
+        yield Update(record.trial.key, tags=tags, figures=figures, links=links, withdrawn=withdrawn)
+    named = {"best": best_trial(findings.trials), "recommended": findings.recommended}
+    links = {f"{role}_run_id": [record.trial.key] if record else [] for role, record in named.items()}
+    tags = {f"{role}_trial": record.trial.name if record else "" for role, record in named.items()}
+    points, tags[CURVES_TAG] = _revised(_curves(findings), sweep.data.tags.get(CURVES_TAG))
+    tags["mlflow.note.content"] = _description(findings, sweep.info.experiment_id, sweep.info.run_id)
+    figures = {"device_seconds": findings.device_seconds} | ({"cost": findings.cost} if findings.cost else {})
+    yield Update(SWEEP, tags=tags, points=points, figures=figures, links=links)
+
+
+def _description(findings: Findings, experiment_id: str, sweep_id: str) -> str:
+    pages = {
+        "The report": run_page(experiment_id, sweep_id, f"/artifacts/{PAGE}"),
+        "The trials side by side": runs_page(experiment_id, sweep_id),
+    }
+    text = " · ".join(f"[{name}]({page})" for name, page in pages.items())
+    answer, room = answer_in_markdown(findings), MAX_TEXT - len(text) - 2
+    if len(answer) > room:  # whole paragraphs, so that no escape or fence is cut in two
+        answer = answer[:room].rpartition("\n\n")[0]
+    return f"{answer}\n\n{text}"
+
+
+def _curves(findings: Findings) -> list[Point]:
+    """With the device count as the step. The recommended trial's curve has the plain names."""
+    chosen = findings.curve_of(findings.recommended)
+    named = {"": chosen}
+    for curve in findings.curves[:MAX_CURVES] if len(findings.curves) > 1 else ():
+        named[f"/{safe_name(curve_name(curve[0], findings.brief).replace('=', ' '))}"] = curve
+    return [
+        (name + suffix, value, point.devices)
+        for suffix, curve in named.items()
+        for point in curve
+        if point.scaling
+        for name, value in (point.scaling.metrics() | {"samples_per_sec": point.samples_per_sec}).items()
+    ]
+
+
+def _revised(points: list[Point], stored: str | None) -> tuple[list[Point], str]:
+    """MLflow cannot take a point back, so curves that a resumed sweep has changed get new names."""
+    digest = hashlib.sha256(repr([(name, f"{value:.6g}", step) for name, value, step in points]).encode()).hexdigest()
+    number, _, before = (stored or "0 ").partition(" ")
+    revision = int(number) + (digest[:12] != before)
+    prefix = f"revision {revision}/" if revision > 1 else ""
+    return [(prefix + name, value, step) for name, value, step in points], f"{revision} {digest[:12]}"

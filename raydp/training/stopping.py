@@ -1,0 +1,36 @@
+"""When a trial evaluates, and when it ends before its last step."""
+
+import math
+from collections.abc import Mapping
+
+from raydp.events import Cutoff, Started, Timed
+from raydp.settings import Settings
+
+
+class Stopping:
+    def __init__(self, settings: Settings, started: Started, cutoff: Cutoff) -> None:
+        self._settings, self._started, self._cutoff = settings, started, cutoff
+        self._best, self._seconds, self._reached = -math.inf, 0.0, False
+        self.pruned = False
+
+    @property
+    def stops(self) -> bool:
+        return self.pruned or (self._reached and self._settings.stop_at_target)
+
+    def evaluates_at(self, step: int) -> bool:
+        times, per_epoch = self._settings.evals_per_epoch, self._started.steps_per_epoch
+        due = step * times // per_epoch > (step - 1) * times // per_epoch or step == self._started.total_steps
+        return due and not self._cutoff.timing
+
+    def timed(self, stretch: Timed) -> None:
+        self._seconds += sum(seconds for seconds, steady in zip(stretch.seconds, stretch.steady, strict=True) if steady)
+
+    def evaluated(self, step: int, scores: Mapping[str, float]) -> None:
+        started, quality = self._started, self._started.quality(scores)
+        self._best = max(self._best, -math.inf if quality is None else quality)
+        self._reached |= started.reaches(scores, self._settings.target_accuracy)
+        behind = any(
+            self._best < floor for epoch, floor in self._cutoff.floors if step >= epoch * started.steps_per_epoch
+        )
+        late = self._seconds > self._cutoff.seconds and not self._reached
+        self.pruned = (behind or late) and step < started.total_steps and not self.stops
