@@ -5,6 +5,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from raydp.analysis.best import scored
 from raydp.analysis.scaling import Point, Pooled, margin
@@ -174,14 +175,14 @@ def _time_noise(one: Group, other: Group) -> float:
 def edges(brief: Brief, settings: Settings, tried: Sequence[Settings]) -> dict[str, str]:
     """The axes on which `settings` lies at the `low` or the `high` end, and on which a value beyond it exists."""
     found = {}
-    values = [vars(each) | each.params() for each in (settings, *tried)]
+    values: list[Any] = [vars(each) | each.params() for each in (settings, *tried)]
     for axis in (axis for axis in brief.axes if axis not in ("seed", *LAYOUT, *_IDLE, "evals_per_epoch")):
         own, *others = (each.get(axis) for each in values)
-        numbers = brief.axes[axis] if axis in brief.ranges else others
+        numbers: list[Any] = brief.axes[axis] if axis in brief.ranges else others
         if not all(type(number) in (int, float) for number in (own, *numbers)) or len(set(numbers)) < 2:
             continue
         scale = math.log if brief.ranges.get(axis) else float
-        value, low, high = (scale(number) for number in (own, min(numbers), max(numbers)))  # type: ignore[arg-type]
+        value, low, high = (scale(number) for number in (own, min(numbers), max(numbers)))
         near = EDGE * (high - low) if axis in brief.ranges else 0
         if value >= high - near:
             found[axis] = "high"

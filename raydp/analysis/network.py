@@ -27,21 +27,21 @@ class Network:
 
     @classmethod
     def measured(cls, run: Observed) -> "Network":
+        ranks = run.ranks or 0
         faults = {
             "is not an allreduce curve": not run.rows or run.operation not in ("all_reduce", None),
             f"failed: {run.failure}": run.failure,
             "has no size large enough to show a bandwidth. Give --bandwidth": "peak_busbw" not in run.metrics,
-            "does not state two or more ranks. Use `raydp import --ranks`, and give that run's id": (run.ranks or 0)
-            < 2,
+            "does not state two or more ranks. Use `raydp import --ranks`, and give that run's id": ranks < 2,
         }
         if fault := next((fault for fault, applies in faults.items() if applies), None):
             raise InputError(f"--network: {run.name} {fault}.")
         latency, rows = run.metrics.get("latency_us", 0) / 1e6, by_size(run.rows)
         transfers = [max(0, row.out_of_place.time_us / 1e6 - latency) for row in rows.values()]
-        return cls(run.ranks or 2, latency, (0, *rows), (0, *transfers))
+        return cls(ranks, latency, (0, *rows), (0, *transfers))
 
     def seconds(self, size: float, ranks: int, ring: bool) -> float:
-        """Each rank sends 2(n−1)/n of the bytes. Latency grows with the ranks in a ring, and with their log in a tree."""
+        """Each rank sends 2(n−1)/n of the bytes. Latency grows with n in a ring, and with log n in a tree."""
         hops = (ranks - 1) / (self.ranks - 1) if ring else math.log(ranks, self.ranks)
         transfer = float(np.interp(size, self.sizes, self.transfers)) * max(1, size / self.sizes[-1])
         return self.latency * hops + transfer * (1 - 1 / ranks) / (1 - 1 / self.ranks)

@@ -125,10 +125,10 @@ def _assumed(
 ) -> Iterator[str]:
     settings, record = base.settings, base.measured[0]
     assert record.started
-    batch = f"{settings.batch_per_device} samples a device" if settings.batch_per_device else None
+    batch = f"{settings.batch_per_device} a device" if settings.batch_per_device else f"{settings.global_batch} in all"
     yield (
-        f"Each device is a {record.hardware[0]} of its own, with data as quick as in the sweep. The batch is "
-        f"{batch or f'{settings.global_batch} in all'}, and the gradients are {record.started.gradient_bytes / 1e6:.3g} MB."
+        f"The devices are {record.hardware[0]}, unshared, with data as quick as in the sweep. The batch is "
+        f"{batch}, and the gradients are {record.started.gradient_bytes / 1e6:.3g} MB."
     )
     yield f"Compute was measured at {', '.join(map(str, model.shares))} samples a device."
     if outside := sorted(

@@ -1,4 +1,4 @@
-"""A step on any number of devices: measured compute at each device's share, and the allreduce that it leaves exposed."""
+"""A step on any number of devices: measured compute at each device's share, and the allreduce left exposed."""
 
 import math
 from collections.abc import Sequence

@@ -32,8 +32,7 @@ def ui(port: Annotated[int, typer.Option(min=1, max=65535, help="The port on 127
         store = Store()
         recover(store, print)
         if latest := next(store.sweeps(), None):
-            print(
-                f"The latest sweep: {ui_address(store.uri, port)}{run_page(latest.info.experiment_id, latest.info.run_id)}"
-            )
+            page = run_page(latest.info.experiment_id, latest.info.run_id)
+            print(f"The latest sweep: {ui_address(store.uri, port)}{page}")
         print(f"Serving {store.uri} at http://127.0.0.1:{port}. Ctrl-C ends it.")
     os.execve(sys.executable, command, environment)

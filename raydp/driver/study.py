@@ -10,6 +10,7 @@ from pathlib import Path
 
 import optuna
 from optuna.storages.journal import JournalFileBackend, JournalStorage
+from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState, create_trial
 
 from raydp.analysis.target import target_metrics
@@ -70,13 +71,13 @@ class StudyFile:
     def __init__(self, path: Path, space: Space, brief: Brief) -> None:
         self.path, self._space, self._brief = path, space, brief
         self._trials: list[FrozenTrial] = []
-        self._direction = "maximize" if brief.objective == "accuracy" else "minimize"
+        self._maximize = brief.objective == "accuracy"
         self._study: optuna.Study | None = None
 
     def add(self, params: Params, record: TrialRecord) -> None:
         self._trials.append(self._frozen(params, record))
-        if self._direction == "maximize" and record.quality and record.quality != _value(record, self._brief):
-            self._direction, self._study = "minimize", None  # only a trial can show that a lower score is better
+        if self._maximize and record.quality and record.quality != _value(record, self._brief):
+            self._maximize, self._study = False, None  # only a trial can show that a lower score is better
         try:
             if self._study:
                 self._study.add_trial(self._trials[-1])
@@ -91,7 +92,8 @@ class StudyFile:
         for stale in (self.path, Path(f"{self.path}.lock")):
             stale.unlink(missing_ok=True)
         storage = JournalStorage(JournalFileBackend(str(self.path)))
-        return optuna.create_study(storage=storage, study_name=self._brief.name, direction=self._direction)
+        direction = StudyDirection.MAXIMIZE if self._maximize else StudyDirection.MINIMIZE
+        return optuna.create_study(storage=storage, study_name=self._brief.name, direction=direction)
 
     def _frozen(self, params: Params, record: TrialRecord) -> FrozenTrial:
         value = _value(record, self._brief)

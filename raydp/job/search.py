@@ -32,7 +32,7 @@ def checked_range(setting: str, value: dict[str, Any]) -> tuple[list[Any], bool]
     """Its two ends, and whether it is on a log scale."""
     if unknown := value.keys() - {"low", "high", "log"}:
         raise Fault(setting, f"a range has low, high and log, and no {min(unknown)}.")
-    ends = [value.get("low"), value.get("high")]
+    ends: list[Any] = [value.get("low"), value.get("high")]
     if None not in ends:
         ends = [checked(setting, end) for end in ends]
     if not all(type(end) in (int, float) and abs(end) < 1e300 for end in ends):

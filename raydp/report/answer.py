@@ -93,7 +93,10 @@ def _winners(choice: Choice, brief: Brief) -> list[str]:
             f"No {'timed' if untimed else 'finished'} trial reached the target, {metric} {brief.target:g}."
         )
     for winner in {id(each): each for each in (choice.recommended, fastest, cheapest) if each}.values():
-        sentences.append(f"{said[id(winner)]} {_ties(winner, brief)}".strip())
+        ties = _ties(winner, brief)
+        sentences.append(
+            said[id(winner)] + (f" {ties}" if ties and not any(ties in each for each in sentences) else "")
+        )
     if fastest and not cheapest:
         sentences.append("The devices differ, so one price cannot tell which is the cheapest.")
     return sentences
@@ -114,8 +117,8 @@ def _ties(winner: Winner, brief: Brief) -> str:
     if not winner.ties:
         return ""
     names = [group_name(group, brief) for group in winner.ties[:2]]
-    names += [f"{len(winner.ties) - 2} more"] if len(winner.ties) > 2 else []
-    return f"It is a tie with {' and with '.join(names)}: the gap is within the noise."
+    more = f", and {len(winner.ties) - 2} more" if len(winner.ties) > 2 else ""
+    return f"It is a tie with {', with '.join(names)}{more}: the gap is within the noise."
 
 
 def _no_winner(findings: Findings) -> str:

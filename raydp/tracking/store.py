@@ -37,11 +37,7 @@ WEIGHTS_FILE = "weights.pt"
 LOCKED_SECONDS = 120.0
 
 T = TypeVar("T")
-
-
-@functools.cache
-def _adapter(kind: type[Any]) -> TypeAdapter[Any]:
-    return TypeAdapter(kind)
+_adapter: Callable[[Any], TypeAdapter[Any]] = functools.cache(TypeAdapter)
 
 
 def encode(value: Any) -> bytes:

@@ -214,7 +214,7 @@ class Gradients:
         for parameter, used in zip(self.parameters, raised[1:], strict=True):
             # A zero in place of None would let momentum and weight decay move an unused parameter.
             parameter.grad = sums[id(parameter)] if used else None
-        return raised[0]
+        return bool(raised[0])
 
     def close(self) -> None:
         for hook in self._hooks:

@@ -1,5 +1,8 @@
-from raydp.events import Started
-from raydp.records import Evaluation, Seat, Speed, Trial, TrialRecord
+import dataclasses
+
+from raydp.analysis.findings import Findings
+from raydp.events import STEP_PARTS, Started
+from raydp.records import Brief, Evaluation, Seat, Speed, Trial, TrialRecord
 from raydp.settings import Settings
 
 
@@ -21,3 +24,26 @@ def record(seconds=10.0, scores=None, status="finished", caveats=(), device="A",
         speed=Speed(1000 / seconds, seconds, repeats, repeats, 0.1, (), 0, 0.0),
         caveats=caveats,
     )
+
+
+def trial(accuracies, seconds=10.0, parts=None, status="finished", **settings):
+    """With one evaluation after each epoch of ten steps. `parts` are each rank's milliseconds, by part."""
+    plain = record(seconds, status=status, **{"batch_size": 100} | settings)
+    evaluations = (Evaluation(10 * (epoch + 1), {"test_accuracy": value}) for epoch, value in enumerate(accuracies))
+    ranks = tuple(dict.fromkeys(STEP_PARTS, 0.0) | rank for rank in parts or ())
+    own = [sum(rank.values()) - rank["allreduce"] for rank in ranks] or [0]
+    speed = dataclasses.replace(
+        plain.speed, step_ms=ranks, busiest_rank=own.index(max(own)), straggler_ms=max(own) - min(own)
+    )
+    facts = dataclasses.replace(plain.started, test_samples=10_000)
+    return dataclasses.replace(
+        plain, evaluations=tuple(evaluations), speed=speed, started=facts, wall_seconds=seconds * len(accuracies)
+    )
+
+
+def findings(*records, **brief):
+    """Its axes are the settings in which `records` differ."""
+    every = [each.trial.settings.params() for each in records]
+    axes = {name: list(dict.fromkeys(each.get(name) for each in every)) for name in every[0]}
+    axes = {name: values for name, values in axes.items() if len(values) > 1}
+    return Findings(Brief(**{"name": "job", "axes": axes, "command": ("job.yaml",), "ended": True} | brief), records)

@@ -4,10 +4,15 @@ import numpy as np
 import pytest
 
 from raydp.analysis.best import best_trial
-from raydp.analysis.scaling import scaling
+from raydp.analysis.scaling import scaling_curves
 from raydp.analysis.speed import is_straggler, measure_speed
 from raydp.events import Timed
 from tests.analysis.records import record, started
+
+
+def scaling(records):
+    points = (point for curve in scaling_curves(records) for point in curve)
+    return {key: point.scaling for point in points if point.scaling for key in point.keys}
 
 
 def efficiencies(*records):

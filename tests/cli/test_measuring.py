@@ -1,7 +1,5 @@
 """`raydp allreduce`, `import` and `compare`."""
 
-import contextlib
-import json
 import subprocess
 import sys
 from unittest import mock
@@ -9,26 +7,12 @@ from unittest import mock
 import pytest
 import torch
 
-from raydp.cli import app
 from raydp.collectives.benchmark import measure
 from raydp.collectives.request import TYPES, Request
 from raydp.logs.reading import read_log
 from tests.helpers import history
 from tests.logs import samples
 from tests.training.groups import on_replicas
-
-
-@pytest.fixture
-def raydp(capfd, tmp_path):
-    def run(*words, status=0):
-        capfd.readouterr()
-        with contextlib.chdir(tmp_path):
-            found = app(list(map(str, words)), standalone_mode=False)
-        out, err = capfd.readouterr()
-        assert found == status, err
-        return err if status == 2 else json.loads(out) if "--json" in words else out
-
-    return run
 
 
 def test_allreduce_prints_a_table_that_our_reader_reads(raydp, warm, client, tmp_path):

@@ -99,8 +99,8 @@ def test_a_straggler_is_named(warm):
         "args.slow_forward=0.1",
         "args.on_rank=1",
     ]
-    _, summary = run_sweep(make_plan(load_job("lenet", overrides)), None, False)
-    assert any("rank 1 on" in line and "is a straggler" in line for line in summary.lines())
+    _, lines = run_sweep(make_plan(load_job("lenet", overrides)), None, False)
+    assert any("rank 1 on" in line and "is a straggler" in line for line in lines)
 
 
 @pytest.mark.slow

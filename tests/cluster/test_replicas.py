@@ -52,9 +52,8 @@ def test_results_open_after_they_are_moved(sweep, home, tmp_path, monkeypatch):
     shutil.copytree(home, tmp_path / "copy", ignore=shutil.ignore_patterns("data"))
     monkeypatch.setenv("RAYDP_HOME", str(tmp_path / "copy"))
     store = Store()
-    assert str(tmp_path) in store.client.get_run(trial.run_id).info.artifact_uri and store.artifact(
-        trial.run_id, "weights.pt"
-    )
+    run = store.find_run(trial.run_id)
+    assert str(tmp_path) in run.info.artifact_uri and store.artifact(run, "weights.pt")
 
 
 @pytest.mark.slow
@@ -75,9 +74,8 @@ def test_ray_train_follows_raydp_through_a_killed_worker(sweep, client, tmp_path
     assert result.metrics["test_loss"] == pytest.approx(trial.metrics["test_loss"], abs=1e-5)
     with result.checkpoint.as_directory() as folder:
         theirs = torch.load(f"{folder}/weights.pt")
-    torch.testing.assert_close(
-        theirs, torch.load(io.BytesIO(Store().artifact(trial.run_id, "weights.pt"))), atol=1e-5, rtol=0
-    )
+    ours = torch.load(io.BytesIO(Store().artifact(client.get_run(trial.run_id), "weights.pt")))
+    torch.testing.assert_close(theirs, ours, atol=1e-5, rtol=0)
 
 
 def test_a_trainer_is_one_trial():

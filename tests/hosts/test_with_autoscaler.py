@@ -22,7 +22,8 @@ CONFIG = {
     "max_workers": 2,
     "idle_timeout_minutes": 0.05,
     "provider": {
-        "type": "fake_multinode",
+        "type": "external",  # by its own name, Ray looks for a file of defaults that its wheel lacks
+        "module": "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider",
         "use_node_id_as_ip": True,
         "disable_node_updaters": True,
         "disable_launch_config_check": True,
@@ -70,7 +71,7 @@ def test_nodes_are_asked_for_and_released_when_no_coming_trial_needs_them(tmp_pa
     subprocess.run(["ray", "get-auth-token", "--generate"], check=True, capture_output=True)
     subprocess.run(["ray", "start", *flags], env=os.environ | FAKE | head, check=True)
     with contextlib.ExitStack() as stack:
-        stack.callback(subprocess.run, ["ray", "stop", "--force"])
+        stack.callback(subprocess.run, ["ray", "stop", "--force"], capture_output=True)
         words = [f"workload={TOY}", "batch_size=16", "lr=0.1", "devices=2,1,3", "args.slow_forward=0.7"]
         running = Running("sweep", "lenet", *words, RAY_ADDRESS="127.0.0.1:6379")
         running.until(lambda: workers() == 2)

@@ -1,0 +1,120 @@
+import json
+import math
+
+import optuna
+import pytest
+from optuna.storages.journal import JournalFileBackend, JournalStorage
+
+import raydp
+from raydp.analysis.pruning import cutoff
+from raydp.training.stopping import Stopping
+from tests.analysis.records import trial
+from tests.helpers import ROOT, history
+from tests.models.bowl import BEST_LR
+from tests.servers import Running
+
+BOWL = {"workload": f"{ROOT}/tests/models/bowl.py:build", "sweep": {"lr": {"low": 1e-4, "high": 10}}}
+
+
+def study_of(client, sweep_id):
+    path = client.download_artifacts(sweep_id, "study.log")
+    return optuna.load_study(study_name=None, storage=JournalStorage(JournalFileBackend(path)))
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2, 3))])
+def test_search_finds_the_known_best_learning_rate(sweep, client, seed):
+    result = sweep(search={"trials": 25}, seed=seed, **BOWL)
+    (best,) = (each for each in result.trials if each.run_id == result.recommendation.run_id)
+    assert best.params["lr"] == pytest.approx(BEST_LR, rel=0.25)
+    study = study_of(client, result.sweep_id)
+    assert len(study.trials) == 25 and study.best_params == {"lr": best.params["lr"]}
+    assert study.best_value == best.metrics["test_score"]
+
+
+def test_a_resumed_search_goes_on_as_if_it_had_not_stopped(sweep, client):
+    search = {"sampler": "random", "trials": 5}
+    whole = sweep(name="whole search", search=search, **BOWL)
+    first = sweep(search=search | {"trials": 2}, **BOWL)
+    rest = sweep(search=search, resume=True, **BOWL)
+    assert [each.run_id for each in rest.trials[:2]] == [each.run_id for each in first.trials]
+    assert [each.params["lr"] for each in rest.trials] == [each.params["lr"] for each in whole.trials]
+    assert len({each.params["lr"] for each in study_of(client, rest.sweep_id).trials}) == 5
+
+
+def test_a_trial_with_no_twin_gets_a_baseline_and_a_small_space_runs_out(sweep, capfd):
+    result = sweep(devices=2, epochs=2, search={"trials": 9}, sweep={"lr": [0.1, 0.2], "batch_size": [8, 16]})
+    assert len(result.trials) == 4 and "tried every point" in capfd.readouterr().err
+    timings = {each.params["batch_size"]: each for each in result.timings}
+    assert [each.params["devices"] for each in timings.values()] == [1, 1]
+    for each in result.trials:
+        assert each.baseline_run_ids == [timings[each.params["batch_size"]].run_id]
+        assert each.metrics["scaling_efficiency"] > 0
+
+
+def test_a_budget_of_time(sweep):
+    assert len(sweep(search={"minutes": 1e-6}, **BOWL).trials) == 1
+
+
+def test_hopeless_trials_are_pruned_and_never_chosen(sweep, client):
+    rates = [1e-7, 2e-7, 3e-7, 4e-7, 0.2, 0.25, 0.3, 0.35, 0.4, 0.45]
+    result = sweep(epochs=6, search={"sampler": "random", "trials": 10, "prune": True}, sweep={"lr": rates})
+    pruned = [each for each in result.trials if each.status == "pruned"]
+    assert pruned and all(each.params["lr"] < 1e-6 and len(history(client, each.run_id)) < 60 for each in pruned)
+    states = [each.state.name for each in study_of(client, result.sweep_id).trials]
+    assert states.count("PRUNED") == len(pruned)
+
+
+@pytest.mark.parametrize(
+    ("accuracies", "pruned_at"),
+    [([0.1, 0.5, 0.75, 0.8], None), ([0.09, 0.1, 0.6, 0.8], None), ([0.1, 0.1, 0.1, 0.1], 30)],
+)
+def test_pruning_waits_out_a_plateau(accuracies, pruned_at):
+    finished = [trial([0.1, 0.6, 0.75, 0.8], lr=lr) for lr in (0.1, 0.2, 0.3)]
+    started = finished[0].started.__class__(**vars(finished[0].started) | {"total_steps": 40})
+    stopping, stopped = Stopping(finished[0].trial.settings, started, cutoff(finished, "accuracy", None, 1)), None
+    for step, accuracy in zip((10, 20, 30, 40), accuracies, strict=True):
+        stopping.evaluated(step, {"test_accuracy": accuracy})
+        stopped = stopped or (step if stopping.pruned else None)
+    assert stopped == pruned_at
+
+
+def test_a_search_for_cost(sweep, client):
+    keys = {"target_accuracy": 0.8, "price_per_device_hour": 2, "epochs": 4}
+    result = sweep(search={"objective": "cost_to_target"}, sweep={"lr": [1e-6, 0.5]}, **keys)
+    values = {each.params["lr"]: each.value for each in study_of(client, result.sweep_id).trials}
+    (best,) = (each for each in result.trials if each.run_id == result.recommendation.run_id)
+    assert values == {1e-6: math.inf, 0.5: best.metrics["cost_to_target"]}
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"sweep": {"lr": {"low": 0.1, "high": 1}}}, "a range needs a search"),
+        ({"search": {}, "sweep": {"lr": {"low": 1, "high": 0.1}}}, "has to be below"),
+        ({"search": {}, "sweep": {"momentum": {"low": 0, "high": 0.9, "log": True}}}, "cannot start at 0"),
+        ({"search": {"n_trials": 3}}, "Did you mean trials"),
+        ({"search": {"objective": "time_to_target"}}, "needs target_accuracy"),
+        ({"search": {}, "plan": "factored"}, "Keep one"),
+        ({"search": {}, "sweep": {"seed": [1, 2]}}, "luckiest seed"),
+        ({"stop_at_target": True}, "needs target_accuracy"),
+    ],
+)
+def test_a_bad_search(keys, message):
+    with pytest.raises(raydp.InputError, match=message):
+        raydp.Job(workload="lenet", **keys)
+
+
+@pytest.mark.slow
+def test_the_lenet_search_resumes_after_a_kill(cluster, warm, client):
+    short = ["search.trials=4", "max_steps=60", "test_samples=500", "accelerator=cpu"]
+    running = Running("sweep", "lenet-search", *short, RAY_ADDRESS=cluster)
+    running.until(lambda: "[2/4]" in running.messages)
+    running.process.kill()
+    running.process.wait()
+    result = raydp.sweep(raydp.Job.load("lenet-search", *short), resume=True)
+    names = [client.get_run(each.run_id).info.run_name for each in result.trials]
+    assert len(set(names)) == 4 and all(f"[{n + 1}/4] {names[n]}:" in running.messages for n in (0, 1))
+    runs = client.search_runs([client.get_experiment_by_name("lenet-search").experiment_id])
+    assert [run.info.status for run in runs] == ["FINISHED"] * (5 + len(result.timings))
+    points = [json.loads(client.get_run(each.run_id).data.tags["raydp.point"])["params"] for each in result.trials]
+    assert [each.params for each in study_of(client, result.sweep_id).trials] == points
