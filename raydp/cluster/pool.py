@@ -60,10 +60,6 @@ class Pool:
         finally:
             self._take_back(team)
 
-    def summon(self, need: Need, timeout: float) -> None:
-        """Returns once the cluster has the nodes for `need`."""
-        self._take_back(self._wait_for(need, timeout))
-
     def keep_only(self, needs: Sequence[Need]) -> None:
         """Releases the idle replicas that none of `needs` would use, so that an autoscaler can drop their nodes."""
         with self._lock:
@@ -106,6 +102,8 @@ class Pool:
                     if team := self._assemble(need, timeout):
                         self._given_up.pop(need, None)
                         return team
+                    if need.only_on and not need.only_on <= {node.id for node in live_nodes()}:
+                        raise Unavailable("A node has left the cluster.")
                     if self._teams:  # waiting for our own trials is not waiting for the cluster
                         deadline = time.monotonic() + patience
                     elif time.monotonic() < self._given_up.get(need, 0):  # or a long sweep would wait for days
@@ -114,7 +112,8 @@ class Pool:
                         self._given_up[need] = time.monotonic() + patience
                         raise Unavailable(f"{need.describe()} did not become free in {patience:g} s (timeout_seconds).")
                     if demand is None and (not self._teams or self.inventory.can_grow):
-                        self._tell(f"Waiting for {need.describe()}, for up to {patience:g} s.")
+                        if granted is None:
+                            self._tell(f"Waiting for {need.describe()}, for up to {patience:g} s.")
                         demand = self._ask_for(need)
                         granted = demand.ready()
                     elif demand and ray.wait([granted], timeout=0)[0]:

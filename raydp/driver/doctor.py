@@ -52,8 +52,9 @@ def _summon(pool: Pool) -> list[Node]:
     resource = next((name for name in ("GPU", "TPU") if pool.inventory.has(name)), "CPU")
     needs = (Need("cpu", resource, count, devices_per_node=1) for count in (2, 1))
     if need := next((need for need in needs if not pool.inventory.misfit(need)), None):
-        with contextlib.suppress(Unavailable):
-            pool.summon(need, Settings.timeout_seconds)
+        # The checks will show any fault. Until then these replicas stay warm, which keeps their nodes from idling out.
+        with contextlib.suppress(InputError, TeamError, Unavailable), pool.team(need, Settings.timeout_seconds):
+            pass
     return live_nodes()
 
 

@@ -54,7 +54,7 @@ def run_sweep(plan: Plan, address: str | None, resume: bool | str) -> tuple[Swee
             if agenda.coming() or agenda.derivable():
                 try_loading(plan, [each for each in grid if each.trial.key not in agenda.known], pool, display.tell)
             log = log or SweepLog.begin(store, plan.job.name, display.tell)
-            log.describe(sweep_tags(plan), sweep_files(plan, pool.inventory))
+            log.describe(sweep_tags(plan), sweep_files(plan, pool.inventory), list(plan.job.axes))
         except BaseException:
             if log:
                 with contextlib.suppress(StorageError):

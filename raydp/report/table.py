@@ -25,7 +25,9 @@ def table(rows: Sequence[Mapping[str, str]], left: Sequence[str] = ()) -> list[s
 
 
 def markdown_text(text: str) -> str:
-    return re.sub(r"([\\`*_\[\]<>|&#~$@])", r"\\\1", " ".join(text.split()))
+    """MLflow's renderer takes a backslash before some signs only, so the others become entities."""
+    escaped = re.sub(r"([\\`*_\[\]>|#~])", r"\\\1", " ".join(text.split()))
+    return re.sub(r"[<&$@]", lambda sign: f"&#{ord(sign[0])};", escaped)
 
 
 def markdown_table(rows: Sequence[Mapping[str, str]]) -> list[str]:

@@ -44,7 +44,7 @@ def _description(findings: Findings, experiment_id: str, sweep_id: str) -> str:
     answer, room = answer_in_markdown(findings), MAX_TEXT - len(text) - 2
     if len(answer) > room:  # whole paragraphs, so that no escape or fence is cut in two
         answer = answer[:room].rpartition("\n\n")[0]
-    return f"{answer}\n\n{text}"
+    return f"{text}\n\n{answer}"  # the UI folds all but the first lines away
 
 
 def _curves(findings: Findings) -> list[Point]:

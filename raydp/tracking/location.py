@@ -1,18 +1,16 @@
 """Which store results go to, and how to look at it. This needs no MLflow."""
 
+import json
 import os
 import sys
-from urllib.parse import quote, urlencode, urlsplit
+from collections.abc import Iterable
+from urllib.parse import urlsplit
 
 from raydp.errors import InputError
 from raydp.home import home
 
 UI_PORT = 5000
-_COLUMNS = (
-    *(f"params.`{name}`" for name in ("devices", "batch_size", "lr")),
-    *(f"metrics.`{name}`" for name in ("test_accuracy", "test_score", "sec_per_epoch", "scaling_efficiency")),
-    *(f"tags.`{name}`" for name in ("status", "caveats")),
-)
+_METRICS = ("test_accuracy", "test_score", "sec_per_epoch", "scaling_efficiency", "time_to_target", "cost_to_target")
 
 
 def tracking_uri() -> str:
@@ -36,13 +34,22 @@ def run_page(experiment_id: str, run_id: str, below: str = "") -> str:
 
 
 def runs_page(experiment_id: str, sweep_id: str) -> str:
-    """Opens on the sweep's trials with their figures, where MLflow's own page would hide both."""
-    query = {
-        "workflowType": "machine_learning",
+    return f"#/experiments/{experiment_id}/runs?workflowType=machine_learning&viewStateShareKey={sweep_id}"
+
+
+def runs_view(sweep_id: str, params: Iterable[str]) -> tuple[str, str]:
+    """The experiment's tag that `runs_page` opens. MLflow's own view hides a sweep's trials, and their figures."""
+    names = {"params": dict.fromkeys(("devices", "batch_size", "lr", *params)), "metrics": _METRICS}
+    view = {
         "searchFilter": f"tags.`mlflow.parentRunId` = '{sweep_id}'",
-        "selectedColumns": ",".join(_COLUMNS),
+        "orderByKey": "tags.`mlflow.runName`",  # in order of time, they would be folded into their parent
+        "orderByAsc": True,
+        "selectedColumns": [
+            *(f"{kind}.`{name}`" for kind in names for name in names[kind]),
+            *("tags.`status`", "tags.`caveats`"),
+        ],
     }
-    return f"#/experiments/{experiment_id}/runs?{urlencode(query, quote_via=quote, safe=',')}"
+    return f"mlflow.sharedViewState.{sweep_id}", json.dumps(view)
 
 
 def require_results() -> None:
@@ -60,12 +67,5 @@ def ui_command(port: int) -> tuple[list[str], dict[str, str]]:
         "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
     }
     flags = ["--host", "127.0.0.1", "--port", str(port), "--workers", "1"]
-    return [
-        sys.executable,
-        "-m",
-        "mlflow",
-        "server",
-        *flags,
-        "--artifacts-destination",
-        str(home() / "artifacts"),
-    ], environment
+    flags += ["--artifacts-destination", str(home() / "artifacts")]
+    return [sys.executable, "-m", "mlflow", "server", *flags], environment

@@ -4,7 +4,7 @@ import functools
 import math
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
@@ -14,6 +14,7 @@ from raydp.errors import InputError, StorageError
 from raydp.events import Evaluated, Progress
 from raydp.records import RESULTS, Caveat, Status, Trial, TrialRecord
 from raydp.tracking.courier import Courier
+from raydp.tracking.location import runs_view
 from raydp.tracking.names import safe_name, texts
 from raydp.tracking.outbox import SWEEP, Outbox, Point, Taken, Update
 from raydp.tracking.recovery import SILENT_SECONDS, driven_elsewhere
@@ -75,7 +76,7 @@ class SweepLog:
             outbox.close()
             raise
 
-    def describe(self, tags: Mapping[str, str], files: Mapping[str, str]) -> None:
+    def describe(self, tags: Mapping[str, str], files: Mapping[str, str], axes: Sequence[str]) -> None:
         """The last call that waits for MLflow: it shows that artifacts can be stored, and that the claim held."""
         client = self._store.client
         if self._store.patiently(lambda: client.get_run(self.sweep_id)).data.tags[HOME_TAG] != self._store.home_id:
@@ -83,6 +84,8 @@ class SweepLog:
         self._check_claim()
         for name, text in files.items():
             self._store.patiently(functools.partial(client.log_text, self.sweep_id, text, name))
+        view = runs_view(self.sweep_id, map(safe_name, axes[:12]))
+        self._store.patiently(lambda: client.set_experiment_tag(self.as_opened.info.experiment_id, *view))
         self._outbox.put(Update(SWEEP, tags=texts(tags)))
 
     def _check_claim(self) -> None:

@@ -84,11 +84,13 @@ def test_the_printed_link_shows_the_description_the_report_and_the_runs(raydp, w
             expect.set_options(timeout=60_000)
             page.goto(link, timeout=120_000)
             expect(page.get_by_text("Most accurate: devices=").first).to_be_visible()
+            side_by_side = page.get_by_role("link", name="The trials side by side").evaluate("link => link.href")
+            assert side_by_side.partition("#")[2] in printed
             page.goto(page.get_by_role("link", name="The report").evaluate("link => link.href"))
             report = page.frame_locator("iframe").first
             expect(report.locator("#answer")).to_contain_text("Most accurate")
             expect(report.locator("#speedup svg")).to_be_visible()
-            page.goto(re.search(r"side by side: (http\S+)", printed)[1].replace(":5000/", f":{port}/"))
+            page.goto(side_by_side)
             for name in ("devices=1 batch=16 lr=0.1", "devices=2 batch=16 lr=0.2", "scaling_efficiency"):
                 expect(page.get_by_text(name).first).to_be_visible()
     finally:

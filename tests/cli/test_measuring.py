@@ -109,7 +109,7 @@ def test_curves_cross_and_plot_together(raydp, tmp_path):
     (tmp_path / "b").write_text(samples.nccl(latency=100, algbw=10, ranks=8))
     result = raydp("compare", "$a|<b>", "b", "--json")
     assert result["allreduce"]["crossover_bytes"] == 2**18 and result["differences"]["ranks"] == ["4", "8"]
-    assert r"\$a\|\<b\>" in raydp("compare", "$a|<b>", "b", "b", "--markdown", "--plot", "c.svg")
+    assert r"&#36;a\|&#60;b\>" in raydp("compare", "$a|<b>", "b", "b", "--markdown", "--plot", "c.svg")
     (tmp_path / "b").write_text(samples.nccl(factor=0.75))
     assert "different collectives" in raydp("compare", "$a|<b>", "b", status=2)
 

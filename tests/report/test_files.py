@@ -52,7 +52,7 @@ def test_users_text_stays_text():
     made = files(*grid(args={"note": HOSTILE}), *grid(args={"note": "plain"}), name=HOSTILE)
     page = Page(made["report.html"])
     assert "script" not in page.tags and HOSTILE in page.text
-    assert "<script" not in re.sub(r"```.*?```", "", made["report.md"], flags=re.S).replace("\\<", "")
+    assert "<script" not in re.sub(r"```.*?```", "", made["report.md"], flags=re.S)
     assert next(csv.DictReader(io.StringIO(made["trials.csv"])))["args.note"] == f"'{HOSTILE}"
     assert "<script>alert(1)</script> $x^2$" in "".join(ElementTree.fromstring(made["speedup.svg"]).itertext())
 
