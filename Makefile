@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := -m pytest --timeout 900
 
-.PHONY: install sweep test test-slow test-cluster test-xla soak lint
+.PHONY: install sweep test test-slow test-cluster test-xla bench soak lint
 
 install: .venv/installed
 
@@ -35,6 +35,9 @@ test-xla: .venv-xla/installed
 	.venv-xla/bin/pip install --quiet -c constraints-xla.txt -e '.[xla,test]'
 	.ci/unpack-data .venv-xla
 	touch $@
+
+bench: install
+	$(BIN)/python -m benchmarks $(PARTS)
 
 soak: install
 	$(BIN)/python -m benchmarks.soak

@@ -1,5 +1,6 @@
-"""What the benchmarks share: running a sweep as a user would, and paired ratios."""
+"""What the benchmarks share: running a sweep as a user would, taking turns, and paired ratios."""
 
+import functools
 import json
 import math
 import os
@@ -7,13 +8,14 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from scipy.special import stdtrit
 
 HERE = Path(__file__).parent
+T = TypeVar("T")
 
 
 def run(*words: object, **variables: str) -> str:
@@ -25,20 +27,40 @@ def run(*words: object, **variables: str) -> str:
     return done.stdout
 
 
-def sweep(*words: object) -> dict[str, Any]:
-    """On this machine's cores, and into a store of its own."""
+def accelerator(devices: int) -> str:
+    return "cuda" if _gpus() >= devices else "cpu"
+
+
+@functools.cache
+def _gpus() -> int:
+    return int(run("-c", "import torch; print(torch.cuda.device_count())"))
+
+
+def sweep(*words: object, on: str = "cpu") -> dict[str, Any]:
+    """On this machine, and into a store of its own."""
     with tempfile.TemporaryDirectory() as folder:
-        fixed = ["accelerator=cpu", "--address", "local", "--json"]
+        fixed = [f"accelerator={on}", "--address", "local", "--json"]
         return json.loads(run("-m", "raydp", "sweep", *words, *fixed, RAYDP_HOME=folder, MLFLOW_TRACKING_URI=""))
 
 
-def in_turns(one: Callable[[], float], other: Callable[[], float], repeats: int) -> tuple[list[float], list[float]]:
-    """Each goes first in every other pair, so that a machine that drifts favours neither."""
-    results: dict[object, list[float]] = {one: [], other: []}
+def in_turns(sides: Mapping[str, Callable[[], T]], repeats: int) -> dict[str, list[T]]:
+    """The order goes back and forth, so that a machine that drifts favours no side."""
+    results: dict[str, list[T]] = {name: [] for name in sides}
     for turn in range(repeats):
-        for side in (one, other) if turn % 2 else (other, one):
-            results[side].append(side())
-    return results[one], results[other]
+        for name in reversed(list(sides)) if turn % 2 else sides:
+            results[name].append(sides[name]())
+    return results
+
+
+def row(*cells: object) -> None:
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)
+
+
+def compare(work: str, seconds: Mapping[str, Sequence[float]], peer: str, ours: str, goal: str = "") -> None:
+    """One row: how many times as fast `ours` is."""
+    unit, scale = ("s", 1) if statistics.median(seconds[peer]) >= 2 else ("ms", 1000)
+    medians = (f"{name}: {statistics.median(seconds[name]) * scale:.4g} {unit}" for name in (peer, ours))
+    row(work, *medians, ratio(seconds[peer], seconds[ours]), goal)
 
 
 def ratio(numerators: Sequence[float], denominators: Sequence[float]) -> str:

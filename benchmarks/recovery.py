@@ -16,7 +16,7 @@ def pause(peer: bool) -> float:
     with tempfile.TemporaryDirectory() as folder:
         options = {"fault": "kill", "at_step": 15, "once": f"{folder}/once", "clock": f"{folder}/clock", "on_rank": 1}
         if peer:
-            run("-m", "benchmarks.ray_train_peer", json.dumps(options))
+            run("-m", "benchmarks.peers.ray_train", json.dumps(options))
         else:
             sweep("lenet", f"workload={TOY}", "devices=2", "batch_size=16", "lr=0.1", f"args={json.dumps(options)}")
         assert Path(options["once"]).exists()
@@ -27,7 +27,8 @@ def pause(peer: bool) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("--repeats", type=int, default=3)
-    theirs, ours = in_turns(lambda: pause(True), lambda: pause(False), parser.parse_args().repeats)
+    sides = {"Ray Train": lambda: pause(True), "raydp": lambda: pause(False)}
+    theirs, ours = in_turns(sides, parser.parse_args().repeats).values()
     print(f"Ray Train {median(theirs):.1f} s, raydp {median(ours):.1f} s, {ratio(theirs, ours)} as soon")
 
 

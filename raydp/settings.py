@@ -23,7 +23,7 @@ class Settings:
     cpus_per_device: int | None = None
     devices_per_node: int | None = None
     share_devices: bool = False
-    collective: Literal["auto", "gloo", "nccl", "xla"] = "auto"
+    collective: Literal["auto", "gloo", "nccl", "xla", "shm"] = "auto"
     env: dict[str, str] = field(default_factory=dict)
 
     batch_size: int | None = None

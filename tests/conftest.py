@@ -1,7 +1,5 @@
 """One Ray cluster, one pool of warm replicas and one store serve the whole run."""
 
-import contextlib
-import importlib
 import os
 from pathlib import Path
 
@@ -50,29 +48,17 @@ def cluster(home):
 @pytest.fixture(scope="session")
 def pool(cluster):
     from raydp.cluster.inventory import Growth, Inventory
-    from raydp.cluster.pool import Pool
-
-    class Lasting(Pool):
-        """Keeps its replicas when a sweep ends, which saves seconds of imports in each test."""
-
-        def close(self):
-            pass
-
-        def keep_only(self, needs):
-            pass
-
-        keep_at_most = keep_only
+    from tests.lasting import Lasting
 
     return Lasting(Inventory(Growth()), print)
 
 
 @pytest.fixture
-def warm(pool, monkeypatch):
-    """Makes commands in this process use the shared replicas."""
-    pool.cancelled.clear()
-    for module in ("sweep", "verify", "doctor", "allreduce"):
-        opener = importlib.import_module(f"raydp.driver.{module}")
-        monkeypatch.setattr(opener, "open_pool", lambda *_: contextlib.nullcontext(pool))
+def warm(pool):
+    from tests.lasting import commands_on
+
+    with commands_on(pool):
+        yield
 
 
 @pytest.fixture

@@ -32,7 +32,7 @@ def allreduce(
     devices: Annotated[str, typer.Option(help="The number of ranks; 2,4 runs both.")] = "2",
     devices_per_node: Annotated[int | None, typer.Option(min=1)] = None,
     accelerator: Annotated[str, typer.Option(help="auto, cpu, cuda or xla.")] = "auto",
-    collective: Annotated[str, typer.Option(help="auto, gloo, nccl or xla.")] = "auto",
+    collective: Annotated[str, typer.Option(help="auto, gloo, nccl, xla or shm.")] = "auto",
     share_devices: Annotated[bool, typer.Option("--share-devices", help="Let ranks share a GPU or a core.")] = False,
     env: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="For the ranks. May be repeated.")] = None,
     address: Address = None,

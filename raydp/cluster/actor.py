@@ -13,7 +13,7 @@ import ray
 import raydp
 from raydp.cluster.messages import Kind, Stack
 
-_WAITING_FUNCTIONS = ("synchronize", "_blaming_peers", "_store")
+_WAITING_FUNCTIONS = ("synchronize", "blaming_peers", "open_store", "_meet")
 
 
 def versions() -> dict[str, str]:

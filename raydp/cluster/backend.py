@@ -1,6 +1,6 @@
-"""Forms groups through ray.util.collective, on a Gloo back end of our own.
+"""Forms groups through ray.util.collective, on back ends of our own: Gloo, and shared memory.
 
-Ray's own has no timeout on operations and no asynchronous call, and takes over torch's default group.
+Ray's own Gloo has no timeout on operations and no asynchronous call, and takes over torch's default group.
 """
 
 from typing import Any
@@ -17,22 +17,26 @@ from raydp.collectives.meeting import Meeting
 from raydp.collectives.protocol import Collective, Op, Wait, barrier, prove
 from raydp.training.devices import Device
 
-_GLOO = "RAYDP_GLOO"
 _OPS: dict[Op, Any] = {"sum": ReduceOp.SUM, "prod": ReduceOp.PRODUCT, "max": ReduceOp.MAX, "min": ReduceOp.MIN}
 _OP_NAMES = {op: name for name, op in _OPS.items()}
 _meetings: dict[str, Meeting] = {}  # Ray gives a back end's constructor only the size, the rank and the name
 
 
-class _GlooBackend(BaseGroup):
+class _Gloo(BaseGroup):
     """The operations that raydp uses. Ray's other ones are refused."""
+
+    name = "RAYDP_GLOO"
 
     def __init__(self, world_size: int, rank: int, group_name: str) -> None:
         super().__init__(world_size, rank, group_name)
-        self.inner: Collective = Distributed(gloo_group(_meetings.pop(group_name)))
+        self.inner = self.open(_meetings.pop(group_name))
+
+    def open(self, meeting: Meeting) -> Collective:
+        return Distributed(gloo_group(meeting))
 
     @classmethod
     def backend(cls) -> str:
-        return _GLOO
+        return cls.name
 
     @classmethod
     def check_backend_availability(cls) -> bool:
@@ -60,7 +64,17 @@ class _GlooBackend(BaseGroup):
     reduce = allgather = reducescatter = send = recv = _refuse
 
 
-register_collective_backend(_GLOO, _GlooBackend)
+class _Shm(_Gloo):
+    name = "RAYDP_SHM"
+
+    def open(self, meeting: Meeting) -> Collective:
+        from raydp.collectives.shared_memory import SharedMemory  # it imports what only Unix has
+
+        return SharedMemory(meeting)
+
+
+for _backend in (_Gloo, _Shm):
+    register_collective_backend(_backend.name, _backend)
 
 
 class _RayGroup:
@@ -88,7 +102,7 @@ class _RayGroup:
 
 
 def join(meeting: Meeting, device: Device) -> Collective:
-    group: Collective = _RayGroup(meeting, _GLOO)
+    group: Collective = _RayGroup(meeting, _Shm.name if meeting.collective == "shm" else _Gloo.name)
     try:
         if meeting.collective == "nccl":
             group = nccl(meeting, host=group)

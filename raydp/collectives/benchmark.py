@@ -5,17 +5,11 @@ from collections.abc import Callable, Generator
 
 import torch
 
-from raydp.collectives.protocol import Collective, Op, barrier, gather
+from raydp.collectives.protocol import COMBINE, Collective, Op, barrier, gather
 from raydp.collectives.request import TYPES, Request
 from raydp.observations import Row, Timing
 
 _IDENTITY = {"sum": 0, "prod": 1, "max": 0, "min": 100}
-_COMBINE: dict[str, Callable[..., torch.Tensor]] = {
-    "sum": torch.add,
-    "prod": torch.mul,
-    "max": torch.maximum,
-    "min": torch.minimum,
-}
 
 
 def measure(
@@ -81,4 +75,4 @@ def _values(collective: Collective, op: Op) -> tuple[torch.Tensor, torch.Tensor]
     own = torch.where(index % size == collective.rank, first, _IDENTITY[op])
     if size == 1:
         return own, own
-    return torch.where((index + 1) % size == collective.rank, second, own), _COMBINE[op](first, second)
+    return torch.where((index + 1) % size == collective.rank, second, own), COMBINE[op](first, second)

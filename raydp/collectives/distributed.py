@@ -32,7 +32,7 @@ class StoreServer:
         )
 
 
-def _store(meeting: Meeting, purpose: str) -> dist.Store:
+def open_store(meeting: Meeting, purpose: str) -> dist.Store:
     if isinstance(meeting.store, str):
         store = dist.FileStore(f"{meeting.store}/raydp-{meeting.name}-{purpose}", meeting.size)
         store.set_timeout(meeting.timeout)
@@ -40,7 +40,7 @@ def _store(meeting: Meeting, purpose: str) -> dist.Store:
     return dist.PrefixStore(f"{meeting.name}/{purpose}", dist.TCPStore(*meeting.store, timeout=meeting.timeout))
 
 
-def _blaming_peers(call: Callable[[], Any], kind: type[Exception] = RuntimeError) -> Any:
+def blaming_peers(call: Callable[[], Any], kind: type[Exception] = RuntimeError) -> Any:
     try:
         return call()
     except torch.OutOfMemoryError:
@@ -67,14 +67,14 @@ class Distributed:
 
     def start_allreduce(self, tensor: torch.Tensor, op: Op = "sum") -> Wait:
         real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-        work = _blaming_peers(lambda: self.group.allreduce([real], _OPS[op]), dist.DistError)
-        return lambda: _blaming_peers(work.wait)
+        work = blaming_peers(lambda: self.group.allreduce([real], _OPS[op]), dist.DistError)
+        return lambda: blaming_peers(work.wait)
 
     def broadcast(self, tensor: torch.Tensor) -> None:
         options = dist.BroadcastOptions()
         options.rootRank = 0
         raw = tensor.view(-1).view(torch.uint8)
-        _blaming_peers(_blaming_peers(lambda: self.group.broadcast([raw], options), dist.DistError).wait)
+        blaming_peers(blaming_peers(lambda: self.group.broadcast([raw], options), dist.DistError).wait)
 
     def close(self) -> None:
         """Drops the connections, which is also how peers learn that this rank has given up."""
@@ -90,11 +90,11 @@ def gloo_group(meeting: Meeting) -> Any:
     options._timeout = meeting.timeout
     # Left alone, Gloo resolves the host's name, which Debian maps to 127.0.1.1.
     options._devices = [backend.create_device(hostname=meeting.own_address)]
-    return _blaming_peers(lambda: backend(_store(meeting, "gloo"), meeting.rank, meeting.size, options))
+    return blaming_peers(lambda: backend(open_store(meeting, "gloo"), meeting.rank, meeting.size, options))
 
 
 def nccl(meeting: Meeting, host: Collective) -> Collective:
     backend: Any = dist.ProcessGroupNCCL
     options = backend.Options(is_high_priority_stream=True)  # or buckets queue behind backward's kernels
     options._timeout = meeting.timeout
-    return Distributed(backend(_store(meeting, "nccl"), meeting.rank, meeting.size, options), host)
+    return Distributed(backend(open_store(meeting, "nccl"), meeting.rank, meeting.size, options), host)

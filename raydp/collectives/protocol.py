@@ -7,6 +7,12 @@ import torch
 
 Op = Literal["sum", "prod", "max", "min"]
 Wait = Callable[[], None]
+COMBINE: dict[Op, Callable[..., torch.Tensor]] = {
+    "sum": torch.add,
+    "prod": torch.mul,
+    "max": torch.maximum,
+    "min": torch.minimum,
+}
 
 
 class CollectiveError(RuntimeError):

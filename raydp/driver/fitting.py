@@ -38,10 +38,7 @@ class Settler:
 
     def settle(self, settings: Settings) -> Settled:
         need = self._inventory.need(settings)
-        if need not in self._answers:
-            layout = place(need, self._inventory.nodes)
-            self._answers[need] = self._inventory.misfit(need), layout is not None and layout.sharing > 1
-        misfit, shares = self._answers[need]
+        misfit, shares = self._fit(need)
         settings = dataclasses.replace(settings, accelerator=need.accelerator)
         faults = {"micro_batch": too_few_pieces(settings), "devices": misfit}
         if conflict := accelerator_conflict(settings):
@@ -50,10 +47,22 @@ class Settler:
             faults["devices"] = f"{settings.devices} TPU chips do not form a mesh. Use 1, 2, 4, or the whole slice."
         if shares and settings.collective == "nccl":
             faults["collective"] = "nccl refuses two replicas on one GPU. Use auto or gloo with share_devices."
+        if settings.collective == "shm":
+            spread = (need.devices_per_node or need.devices) < need.devices
+            need = dataclasses.replace(need, devices_per_node=need.devices)
+            if spread or self._fit(need)[0]:
+                faults.setdefault("collective", f"shm needs all {need.devices} replicas on one node. Use gloo.")
         if settings.collective == "auto":
             native: dict[str, Any] = {"GPU": "gloo" if settings.share_devices else "nccl", "TPU": "xla", "CPU": "gloo"}
             settings = dataclasses.replace(settings, collective=native[need.resource])
         return Settled(settings, need, next(((name, problem) for name, problem in faults.items() if problem), None))
+
+    def _fit(self, need: Need) -> tuple[str | None, bool]:
+        """Why it can never be met, if so, and whether replicas would share a device."""
+        if need not in self._answers:
+            layout = place(need, self._inventory.nodes)
+            self._answers[need] = self._inventory.misfit(need), layout is not None and layout.sharing > 1
+        return self._answers[need]
 
 
 class Fitter:

@@ -39,6 +39,8 @@ def torch_trainer(job: Job | str | PathLike[str]) -> TorchTrainer:
     settings, need = fitted.assignment.settings, fitted.need
     if need.accelerator == "xla":
         raise spec.error("accelerator", "xla cannot be handed over, as Ray Train does not drive TPUs with torch_xla.")
+    if settings.collective == "shm":
+        raise spec.error("collective", "shm cannot be handed over, as Ray Train makes its own group. Use auto.")
     if need.devices_per_node not in (None, 1, need.devices):
         raise spec.error("devices_per_node", "Ray Train can put one worker on each node or all on one, and no other.")
     layout = place(need, inventory.nodes)

@@ -180,7 +180,7 @@ def accelerator_conflict(settings: Settings) -> Fault | None:
     accelerator = settings.accelerator
     if accelerator == "auto":
         return None
-    needed = {"nccl": "cuda", "xla": "xla"}.get(settings.collective, accelerator)
+    needed = {"nccl": "cuda", "xla": "xla", "shm": "cpu"}.get(settings.collective, accelerator)
     if needed != accelerator:
         return Fault("collective", f"{settings.collective} needs accelerator {needed}, not {accelerator}. Use auto.")
     if accelerator == "xla" and settings.precision in ("fp16", "fp64", "tf32"):

@@ -10,6 +10,7 @@ from tests.nodes import Nodes
 from tests.servers import Running
 
 KEYS = {"devices": 2, "epochs": 3, "momentum": 0.9, "schedule": "cosine"}
+SHM = {"collective": "shm"}
 MODEL = {"dropout": 0.2, "batch_norm": True}
 
 
@@ -20,6 +21,9 @@ MODEL = {"dropout": 0.2, "batch_norm": True}
         ("hang", {"timeout_seconds": 4}, "time.sleep(3600)"),
         pytest.param("stop", {"timeout_seconds": 4}, "rank 1 on {host} made no progress", marks=pytest.mark.slow),
         pytest.param("kill", {"checkpoint_seconds": 1e-6, "precision": "fp16"}, "died", marks=pytest.mark.slow),
+        pytest.param("kill", SHM, "rank 1 on {host} died", marks=pytest.mark.slow),
+        pytest.param("hang", SHM | {"timeout_seconds": 4}, "time.sleep(3600)", marks=pytest.mark.slow),
+        pytest.param("stop", SHM | {"timeout_seconds": 4}, "rank 1 on {host} made no progress", marks=pytest.mark.slow),
     ],
 )
 def test_a_lost_replica_changes_no_loss(sweep, client, home, tmp_path, capfd, fault, extra, message):
@@ -43,8 +47,11 @@ def test_a_lost_replica_changes_no_loss(sweep, client, home, tmp_path, capfd, fa
     assert not (home / "checkpoints" / result.sweep_id).exists()
 
 
-def test_a_users_exception_is_theirs_and_is_not_retried(sweep, client):
-    failed, finished = sweep(devices=2, args={"on_rank": 1}, sweep={"args.fault": ["raise", None]}).trials
+@pytest.mark.parametrize("collective", ["gloo", "shm"])
+def test_a_users_exception_is_theirs_and_is_not_retried(sweep, client, collective):
+    failed, finished = sweep(
+        devices=2, collective=collective, args={"on_rank": 1}, sweep={"args.fault": ["raise", None]}
+    ).trials
     assert (failed.status, failed.metrics["restarts"], finished.status) == ("failed", 0, "finished")
     assert failed.reason.startswith("rank 1 on ") and 'raise ValueError("the toy broke")' in failed.reason
     assert client.get_run(failed.run_id).info.status == "FAILED"

@@ -77,6 +77,11 @@ class Lab:
         until(lambda: _answers(address), 10)
         return host
 
+    def shells(self):
+        """For each host, the words that run a shell command there."""
+        options = ("StrictHostKeyChecking=no", "UserKnownHostsFile=/dev/null", "LogLevel=ERROR")
+        return [("ssh", "-i", str(self.key), *(f"-o{each}" for each in options), f"root@{each}") for each in ADDRESSES]
+
     def shape(self, rate):
         """Limits what each host sends, or lifts the limit. A small burst cannot hide a gradient."""
         limit = f"replace dev eth0 root tbf rate {rate} burst 32kb latency 100ms" if rate else "del dev eth0 root"

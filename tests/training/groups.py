@@ -8,6 +8,7 @@ import uuid
 from raydp.collectives.distributed import Distributed, gloo_group, nccl
 from raydp.collectives.meeting import Meeting
 from raydp.collectives.protocol import Solo, prove
+from raydp.collectives.shared_memory import SharedMemory
 from raydp.training.devices import Device, open_device
 
 
@@ -58,7 +59,10 @@ def on_replicas(pool, size, collective, function, *arguments, device=None, accel
 
 def _serve(connection, meeting, accelerator, gpu):
     device = open_device(accelerator, 1, gpu)
-    group = Solo() if meeting.size == 1 else Distributed(gloo_group(meeting))
+    if meeting.size == 1:
+        group = Solo()
+    else:
+        group = SharedMemory(meeting) if meeting.collective == "shm" else Distributed(gloo_group(meeting))
     group = nccl(meeting, group) if meeting.collective == "nccl" else group
     prove(group, device.target)
     while call := connection.recv():
@@ -67,7 +71,7 @@ def _serve(connection, meeting, accelerator, gpu):
 
 
 class Processes:
-    def __init__(self, accelerator, collective, gpus):
+    def __init__(self, accelerator, collective, gpus, timeout=120):
         """One process for each of `gpus`, which on a CPU are only counted."""
         context, name, self._folder = (
             multiprocessing.get_context("spawn"),
@@ -77,16 +81,18 @@ class Processes:
         self._members = []
         for rank, gpu in enumerate(gpus):
             ours, theirs = context.Pipe()
-            meeting = Meeting(name, collective, rank, len(gpus), "127.0.0.1", self._folder.name, 120)
+            meeting = Meeting(name, collective, rank, len(gpus), "127.0.0.1", self._folder.name, timeout)
             process = context.Process(target=_serve, args=(theirs, meeting, accelerator, gpu))
             process.start()
             theirs.close()
             self._members.append((process, ours))
 
-    def call(self, function, *arguments):
+    def call(self, function, *arguments, lost=None):
+        """The failures. No answer is expected of the rank `lost`."""
         for _, connection in self._members:
             connection.send((function, *arguments))
-        return list(filter(None, [connection.recv() for _, connection in self._members]))
+        answers = [connection.recv() for rank, (_, connection) in enumerate(self._members) if rank != lost]
+        return list(filter(None, answers))
 
     def close(self):
         for process, _ in self._members:

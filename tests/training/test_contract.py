@@ -12,8 +12,20 @@ from tests.training.groups import LikeAGpu, Processes, on_replicas
 
 @pytest.mark.parametrize("name", contract.CHECKS)
 @pytest.mark.parametrize("size", [1, 2, 3, 4])
-def test_gloo(pool, size, name):
-    assert not (failures := on_replicas(pool, size, "gloo", contract.check, name)), failures[0]
+@pytest.mark.parametrize("collective", ["gloo", "shm"])
+def test_the_contract(pool, collective, size, name):
+    assert not (failures := on_replicas(pool, size, collective, contract.check, name)), failures[0]
+
+
+def every_check(collective, device):
+    for name in contract.CHECKS:
+        contract.check(collective, device, name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [5, 6, 7, 8])
+def test_shm_on_more_ranks(pool, size):
+    assert not (failures := on_replicas(pool, size, "shm", every_check)), failures[0]
 
 
 @pytest.mark.parametrize("name", contract.CHECKS)

@@ -1,0 +1,78 @@
+"""On two hosts made of namespaces, with a shaped link between them: a step beside DDP's, and `raydp predict`."""
+
+import contextlib
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+from benchmarks import steps
+from benchmarks.measuring import compare, in_turns, ratio, row
+from benchmarks.sides import Host, Side, our_step
+from tests.hosts.lab import Lab
+from tests.hosts.laptop import Laptop
+
+WORK = {"lenet": (256, 30), "resnet18": (64, 4)}  # the global batch, and the steps of a turn
+
+
+def in_namespaces(part: str, repeats: int) -> None:
+    """All that the hosts start ends with these."""
+    if os.geteuid():
+        print("Two hosts need root, so that part is left out.", file=sys.stderr)
+        return
+    namespaces = ["unshare", "--net", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
+    words = [sys.executable, "-m", "benchmarks.hosts", part, str(repeats)]
+    subprocess.run([*namespaces, "sh", "-c", '"$@"; exit $?', "sh", *words], check=True)
+
+
+@contextlib.contextmanager
+def two_hosts() -> Iterator[tuple[Lab, list[Host], Side]]:
+    with tempfile.TemporaryDirectory() as folder:
+        laptop = Laptop(Path(folder))
+        with contextlib.closing(laptop.lab):
+            laptop.ray("up", "-y", laptop.file)
+            hosts = laptop.lab.shells()
+            with contextlib.closing(Side("benchmarks.warm", hosts[:1], CLUSTER="auto")) as ours:
+                yield laptop.lab, hosts, ours
+
+
+def against_ddp(repeats: int) -> None:
+    with two_hosts() as (lab, hosts, ours):
+        lab.shape("1gbit")
+        work = {"workload": "resnet18", "batch_size": 64, "max_steps": 8}
+        seconds = steps.measure(ours, ("ddp", "auto"), hosts, "cpu", repeats, **work)
+    compare("ResNet-18 at batch 64, two hosts at 1 Gbit/s", seconds, "tuned DDP", "raydp", "1×")
+
+
+def predicted_step(ours: Side, network: str, batch_size: int, **keys: object) -> float:
+    """From one replica at the batch that each of two would get."""
+    words = [f"{name}={value}" for name, value in keys.items()]
+    sweep = ours.ask(words=["sweep", "lenet", "devices=1", f"batch_per_device={batch_size // 2}", *words])
+    forecast = ours.ask(words=["predict", sweep["sweep_id"], "--devices", "2", "--network", network])
+    return batch_size / forecast["predictions"][0]["samples_per_sec"]
+
+
+def prediction(repeats: int) -> None:
+    with two_hosts() as (lab, _, ours):
+        for rate, largest in (("1gbit", "16M"), ("100mbit", "4M")):
+            lab.shape(rate)
+            curve = ours.ask(words=f"allreduce -b 16 -e {largest} -f 4 -n 3 -w 1 --devices-per-node 1".split())[
+                "run_id"
+            ]
+            for workload, (batch, length) in WORK.items():
+                keys = {"workload": workload, "batch_size": batch, "max_steps": length, "lr": 0.01, "test_samples": 2}
+                sides = {
+                    "predicted": partial(predicted_step, ours, curve, **keys),
+                    "measured": partial(our_step, ours, devices=2, devices_per_node=1, **keys),
+                }
+                predicted, measured = in_turns(sides, repeats).values()
+                rates = (f"{batch / statistics.median(each):,.1f}" for each in (predicted, measured))
+                row(workload, rate, *rates, ratio(measured, predicted))
+
+
+if __name__ == "__main__":
+    {"ddp": against_ddp, "prediction": prediction}[sys.argv[1]](int(sys.argv[2]))

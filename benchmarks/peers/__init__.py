@@ -1,0 +1,1 @@
+"""What raydp is measured against."""

@@ -1,0 +1,98 @@
+"""Three plain PyTorch loops, with no Ray and no metrics. Each request times some steps of one.
+
+stock: DistributedDataParallel and a DataLoader, as PyTorch's tutorial sets them up.
+ddp:   DistributedDataParallel with raydp's resident data, memory layout and allocator.
+bare:  the same, with no communication at all.
+"""
+
+import functools
+import gc
+import itertools
+import os
+import time
+from collections.abc import Iterator
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, DistributedSampler
+from torchvision import datasets, transforms
+
+from benchmarks.sides import serve
+from raydp.settings import Settings
+from raydp.training.devices import open_device
+from raydp.workloads.images import load_images
+from raydp.workloads.lenet import lenet_model
+from raydp.workloads.resnet import resnet18_model
+
+Batches = Iterator[tuple[torch.Tensor, torch.Tensor]]
+
+
+class FashionMnist(datasets.FashionMNIST):
+    """torchvision's data set, with its tensors taken from raydp's cache in place of a second download."""
+
+    def _check_exists(self) -> bool:
+        return True
+
+    def _load_data(self) -> tuple[torch.Tensor, torch.Tensor]:
+        data = load_images("fashion-mnist")
+        images, labels = (data.train if self.train else data.test).tensors
+        return images[:, 0].clone(), labels.clone()
+
+
+@functools.cache
+def training_set() -> FashionMnist:
+    return FashionMnist("", transform=transforms.ToTensor())
+
+
+def loaded(share: int, place: torch.device) -> Batches:
+    on_gpu = place.type == "cuda"  # on a CPU, workers would take cores that raydp does not get
+    sampler = DistributedSampler(training_set())
+    for images, labels in DataLoader(training_set(), share, sampler=sampler, num_workers=4 * on_gpu, pin_memory=on_gpu):
+        yield images.to(place, non_blocking=True), labels.to(place, non_blocking=True)
+
+
+def resident(share: int, place: torch.device) -> Batches:
+    images, labels = training_set().data[:, None].to(place), training_set().targets.to(place)
+    for rows in torch.randperm(len(images), device=place).split(share):
+        yield images[rows] / 255, labels[rows]
+
+
+def seconds_a_step(loop: str, workload: str, batch_size: int, max_steps: int, lr: float) -> float:
+    """On the slowest rank. A process that has run another loop cannot run `stock`, as its allocator is tuned."""
+    on_gpu = os.environ["ACCELERATOR"] == "cuda"
+    device = open_device("cuda" if on_gpu else "cpu", 1, dist.get_rank())
+    model = {"lenet": lenet_model, "resnet18": resnet18_model}[workload]().to(device.target)
+    torch.backends.cudnn.allow_tf32 = False
+    if loop == "stock":
+        model = DistributedDataParallel(model)
+    else:
+        device.begin_trial(Settings())
+        if device.prefers_channels_last("fp32"):
+            model = model.to(memory_format=torch.channels_last)
+        if loop == "ddp":
+            model = DistributedDataParallel(model, broadcast_buffers=False, gradient_as_bucket_view=True)
+    optimizer = torch.optim.SGD(model.parameters(), lr=lr, fused=(on_gpu and loop != "stock") or None)
+    batches = (loaded if loop == "stock" else resident)(batch_size // dist.get_world_size(), device.target)
+    warmup = min(10, max_steps // 4)  # as raydp has it
+    for count in (warmup, max_steps - warmup):
+        dist.barrier()
+        began = time.perf_counter()
+        for images, labels in itertools.islice(batches, count):
+            optimizer.zero_grad()
+            F.cross_entropy(model(images), labels).backward()
+            optimizer.step()
+        device.synchronize()
+    seconds = torch.tensor((time.perf_counter() - began) / count, device=device.target)
+    dist.all_reduce(seconds, dist.ReduceOp.MAX)
+    return seconds.item()
+
+
+if __name__ == "__main__":
+    backend = "nccl" if os.environ["ACCELERATOR"] == "cuda" else "gloo"
+    place = {"rank": int(os.environ["RANK"]), "world_size": int(os.environ["WORLD_SIZE"])}
+    dist.init_process_group(backend, f"file://{os.environ['FOLDER']}/store", **place)
+    gc.freeze()
+    serve(seconds_a_step)
+    dist.destroy_process_group()

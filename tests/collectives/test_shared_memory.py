@@ -1,0 +1,96 @@
+"""What the equivalence contract and the fault tests, which both run on shm too, do not reach."""
+
+import contextlib
+import functools
+import gc
+import os
+import random
+import signal
+import time
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import raydp
+from raydp.collectives import shared_memory
+from raydp.collectives.meeting import Meeting
+from raydp.collectives.protocol import COMBINE
+from raydp.collectives.shared_memory import CHUNK_BYTES, SPLIT_ABOVE_BYTES, SharedMemory
+from tests.training.groups import Processes, on_replicas
+
+SIZES = (0, 8, SPLIT_ABOVE_BYTES, SPLIT_ABOVE_BYTES + 8, CHUNK_BYTES - 8, CHUNK_BYTES, 3 * CHUNK_BYTES + 8)
+DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16, torch.int64, torch.uint8)
+
+
+def any_calls_at_any_pace(collective, _):
+    calls, pace = random.Random(0), random.Random(collective.rank)
+    for _ in range(60):
+        size, dtype, op = calls.choice(SIZES), calls.choice(DTYPES), calls.choice([*COMBINE, None])
+        seeded = torch.Generator().manual_seed(calls.getrandbits(32))
+        inputs = (torch.rand(collective.size, size // dtype.itemsize, generator=seeded) * 3).to(dtype)
+        own = inputs[collective.rank].clone()
+        time.sleep(pace.choice([0] * 9 + [0.02]))
+        collective.allreduce(own, op) if op else collective.broadcast(own)
+        assert torch.equal(own, functools.reduce(COMBINE[op], inputs) if op else inputs[0])
+    mapped = [line for line in Path("/proc/self/maps").read_text().splitlines() if "memfd:raydp" in line]
+    start, end = (int(address, 16) for address in mapped[0].split()[0].split("-"))
+    assert len(mapped) == 1 and end - start < (2 * collective.size + 1) * CHUNK_BYTES
+
+
+def holds_none(*_):
+    gc.collect()
+    assert "memfd:raydp" not in Path("/proc/self/maps").read_text()
+    assert not any("memfd:raydp" in os.path.realpath(each) for each in Path("/proc/self/fd").iterdir())
+
+
+@pytest.mark.parametrize("size", [2, 3, pytest.param(8, marks=pytest.mark.slow)])
+def test_exact_values_in_fixed_memory_that_is_given_back(pool, size):
+    assert not (failures := on_replicas(pool, size, "shm", any_calls_at_any_pace)), failures[0]
+    assert not (failures := on_replicas(pool, size, "gloo", holds_none)), failures[0]
+
+
+def lose_a_rank_between_chunks(collective, _, lost, number):
+    if collective.rank == lost:
+        shared_memory._reduce = lambda *_: os.kill(os.getpid(), number)
+    collective.allreduce(torch.ones(CHUNK_BYTES))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("lost", "number", "message"), [(0, signal.SIGKILL, "rank 0 has left"), (2, signal.SIGSTOP, "rank 2 is 20 s late")]
+)
+def test_a_peer_lost_in_the_middle_of_a_call(lost, number, message):
+    before = set(Path("/dev/shm").iterdir())
+    with contextlib.closing(Processes("cpu", "shm", [0] * 3, timeout=20)) as processes:
+        failures = processes.call(lose_a_rank_between_chunks, lost, number, lost=lost)
+    assert len(failures) == 2 and all(f"CollectiveError: {message}" in failure for failure in failures)
+    assert set(Path("/dev/shm").iterdir()) <= before
+
+
+def test_a_rank_that_cannot_see_the_first_ones_memory_is_refused(tmp_path):
+    store = dist.FileStore(f"{tmp_path}/raydp-group-shm", 2)
+    store.set("path", f"/proc/{os.getpid()}/fd/0")  # as on another host, where that is some other file
+    with pytest.raises(raydp.InputError, match="one host"):
+        SharedMemory(Meeting("group", "shm", 1, 2, "127.0.0.1", str(tmp_path), 5))
+
+
+def test_it_is_used_on_request_alone_and_only_on_one_nodes_cpus(sweep):
+    assert sweep(devices=2).trials[0].params["collective"] == "gloo"
+    with pytest.raises(raydp.InputError, match="shm needs accelerator cpu"):
+        sweep(collective="shm", accelerator="cuda")
+
+
+def test_it_is_refused_across_nodes():
+    from raydp.cluster.inventory import Growth, Inventory
+    from raydp.cluster.placement import Node
+    from raydp.driver.fitting import Settler
+    from raydp.settings import Settings
+
+    inventory = Inventory.__new__(Inventory)
+    inventory.growth, inventory.nodes = Growth(), [Node(name, name, {"CPU": 2}) for name in "ab"]
+    settle = Settler(inventory).settle
+    assert settle(Settings(collective="shm", devices=2)).fault is None
+    for keys in ({"devices": 3}, {"devices": 2, "devices_per_node": 1}):
+        assert "on one node" in settle(Settings(collective="shm", **keys)).fault[1]
