@@ -2,7 +2,7 @@
 
 import argparse
 
-from benchmarks import allreduce, factored, hosts, steps, sweeps
+from benchmarks import allreduce, factored, hosts, scale, steps, sweeps
 from benchmarks.measuring import row
 from raydp.offline import stop_calls_home
 
@@ -19,6 +19,14 @@ PARTS = {  # its columns, how it is run, and its turns
         lambda repeats: hosts.in_namespaces("prediction", repeats),
         4,
     ),
+    "trials": (
+        ("trials", "wall, each", "driver CPU, each", "driver", "store, each", "ending", "report"),
+        scale.trials,
+        1,
+    ),
+    "data": (("replicas", "memory at 1×", "at 10×", "copies of what was added"), scale.data, 1),
+    "nodes": (("replicas", "nodes", "a trial, outside its steps"), scale.nodes, 1),
+    "ranks": (("ranks", "driver CPU a step", "a trial"), scale.ranks, 1),
 }
 
 

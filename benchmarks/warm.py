@@ -27,7 +27,8 @@ def answer(words: list[str]) -> object:
             messages.seek(0)
             sys.exit(messages.read())
         out.seek(0)
-        return json.load(out)
+        printed = out.read()  # with Ray still connected, its messages may be in there too
+        return json.JSONDecoder().raw_decode(printed, printed.index("{\n"))[0]
 
 
 if __name__ == "__main__":

@@ -36,6 +36,7 @@ class Seat:
 class Evaluation:
     step: int
     metrics: dict[str, float]
+    seconds: float = 0.0
 
 
 @dataclass(frozen=True)

@@ -72,7 +72,7 @@ def seconds_a_step(loop: str, workload: str, batch_size: int, max_steps: int, lr
         if device.prefers_channels_last("fp32"):
             model = model.to(memory_format=torch.channels_last)
         if loop == "ddp":
-            model = DistributedDataParallel(model, broadcast_buffers=False, gradient_as_bucket_view=True)
+            model = DistributedDataParallel(model, forward_sync_buffers=False, gradient_as_bucket_view=True)
     optimizer = torch.optim.SGD(model.parameters(), lr=lr, fused=(on_gpu and loop != "stock") or None)
     batches = (loaded if loop == "stock" else resident)(batch_size // dist.get_world_size(), device.target)
     warmup = min(10, max_steps // 4)  # as raydp has it

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from raydp.analysis.best import scored
+from raydp.analysis.limits import PAYS
 from raydp.analysis.scaling import Point, Pooled, margin
 from raydp.analysis.target import epochs_to_target
 from raydp.records import Brief, TrialRecord
@@ -23,8 +24,17 @@ class Group:
 
     records: Sequence[TrialRecord]  # that finished, from the worst to the best
     diverged: int
-    epochs: Sequence[float]  # to the target, of those that reached it and have a timing
-    timing: Pooled | None
+    seeds: int  # with those that diverged or failed
+    reached: Sequence[tuple[float, TrialRecord]]  # the epochs to the target of each that got there, rising
+    point: Point | None
+
+    @property
+    def epochs(self) -> list[float]:
+        return [epochs for epochs, _ in self.reached]
+
+    @property
+    def timing(self) -> Pooled | None:
+        return self.point.pooled if self.point else None
 
     @property
     def typical(self) -> TrialRecord:
@@ -34,10 +44,6 @@ class Group:
     @property
     def settings(self) -> Settings:
         return self.typical.trial.settings
-
-    @property
-    def seeds(self) -> int:
-        return len(self.records) + self.diverged
 
     @property
     def qualities(self) -> list[float]:
@@ -56,6 +62,7 @@ class Group:
 @dataclass(frozen=True)
 class Winner:
     group: Group
+    record: TrialRecord  # the seed that stands for it
     ties: Sequence[Group]
 
 
@@ -90,15 +97,17 @@ def _groups(brief: Brief, trials: Sequence[TrialRecord], points: Mapping[str, Po
     members: dict[str, list[TrialRecord]] = defaultdict(list)
     for record in sorted(scored(trials), key=lambda record: record.quality or 0):
         members[configuration(record)].append(record)
-    diverged: dict[str, int] = defaultdict(int)
+    statuses: dict[str, list[str]] = defaultdict(list)
     for record in trials:
-        diverged[configuration(record)] += record.status == "diverged"
+        statuses[configuration(record)].append(record.status)
     groups = []
-    for name in (name for name in diverged if name in members):  # in the trials' order
-        timings = [points[record.trial.key] for record in members[name] if record.trial.key in points]
-        timing = min(timings, key=lambda point: point.contended).pooled if timings else None
-        epochs = (epochs_to_target(record, brief.target) for record in members[name])
-        groups.append(Group(members[name], diverged[name], [each for each in epochs if each is not None], timing))
+    for name in (name for name in statuses if name in members):  # in the trials' order
+        records, diverged = members[name], statuses[name].count("diverged")
+        timings = [points[record.trial.key] for record in records if record.trial.key in points]
+        reached = [(epochs, each) for each in records if (epochs := epochs_to_target(each, brief.target))]
+        seeds = len(records) + diverged + statuses[name].count("failed")
+        point = min(timings, key=lambda point: point.contended, default=None)
+        groups.append(Group(records, diverged, seeds, sorted(reached, key=lambda each: each[0]), point))
     return groups
 
 
@@ -110,15 +119,36 @@ def training_of(record: TrialRecord) -> str:
 
 
 def _most_accurate(groups: Sequence[Group]) -> Winner:
-    ranked = sorted(groups, key=lambda each: (each.diverged, -statistics.fmean(each.qualities), each.settings.devices))
-    best, rounding = ranked[0], _rounding(groups)
+    def seconds(group: Group) -> float:
+        return group.timing.sec_per_epoch if group.timing else math.inf
+
+    def layout_order(group: Group) -> tuple[float, ...]:
+        scaling = group.point.scaling if group.point else None
+        return (0, seconds(group)) if scaling and scaling.efficiency >= PAYS else (1, group.settings.devices)
+
+    ranked = sorted(groups, key=lambda each: (each.diverged, -statistics.fmean(each.qualities), seconds(each)))
+    top, rounding = ranked[0], _rounding(groups)
+    # Rounding must not pick the device count: of one training's layouts, take the fastest that pays.
+    level = [
+        twin
+        for twin in twins(top, ranked)
+        if twin.diverged == top.diverged
+        and statistics.fmean(top.qualities) - statistics.fmean(twin.qualities) <= _quality_noise(top, twin, 1e-6)
+    ]
+    best = min(level, key=layout_order)
     seen, ties = {training_of(record) for record in best.records}, []
-    for other in ranked[1:]:
+    for other in ranked:
         gap = statistics.fmean(best.qualities) - statistics.fmean(other.qualities)
         if training_of(other.typical) not in seen and other.diverged == best.diverged:
             seen |= {training_of(record) for record in other.records}
             ties += [other] if gap <= _quality_noise(best, other, rounding) else []
-    return Winner(best, ties)
+    return Winner(best, best.typical, ties)
+
+
+def twins(group: Group, groups: Sequence[Group]) -> list[Group]:
+    """Those that take the same steps on any layout, with `group` itself."""
+    trainings = set(map(training_of, group.records))
+    return [other for other in groups if training_of(other.typical) in trainings]
 
 
 def _quality_noise(one: Group, other: Group, rounding: float) -> float:
@@ -141,10 +171,10 @@ def _between_seeds(ones: Sequence[float], others: Sequence[float]) -> float:
 
 def _rounding(groups: Sequence[Group]) -> float:
     """The median gap between trials that differ in their devices alone."""
-    twins: dict[str, list[float]] = defaultdict(list)
+    qualities: dict[str, list[float]] = defaultdict(list)
     for record in (record for group in groups for record in group.records if not record.sources):
-        twins[training_of(record)].append(record.quality or 0)
-    return statistics.median([max(each) - min(each) for each in twins.values() if len(each) > 1] or [0.0])
+        qualities[training_of(record)].append(record.quality or 0)
+    return statistics.median([max(each) - min(each) for each in qualities.values() if len(each) > 1] or [0.0])
 
 
 def _soonest(groups: Sequence[Group], measure: Callable[[Group], list[float]]) -> Winner | None:
@@ -160,7 +190,8 @@ def _soonest(groups: Sequence[Group], measure: Callable[[Group], list[float]]) -
         return None
     best, *others = sorted(groups, key=order)
     gaps = ((other, order(other)[1] - order(best)[1]) for other in others if reliability(other) == reliability(best))
-    return Winner(best, [other for other, gap in gaps if gap <= _time_noise(best, other)])
+    ties = [other for other, gap in gaps if gap <= _time_noise(best, other)]
+    return Winner(best, best.reached[len(best.reached) // 2][1], ties)
 
 
 def _time_noise(one: Group, other: Group) -> float:

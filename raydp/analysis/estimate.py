@@ -16,7 +16,8 @@ from raydp.settings import Settings
 class Estimator:
     def __init__(self, earlier: Sequence[TrialRecord]) -> None:
         self._alike: dict[object, list[TrialRecord]] = defaultdict(list)
-        for record in earlier:
+        self.hardware: set[str] = set()  # that the estimates so far rest on
+        for record in (record for record in earlier if "contended" not in record.caveats):
             if record.speed and record.status in ("finished", "pruned") and record.wall_seconds:
                 self._alike[_kind(record.trial.settings)].append(record)
 
@@ -35,8 +36,10 @@ class Estimator:
         epochs = settings.samples_by(timing_steps(steps) if timing else steps, started.train_samples)
         training = epochs / started.train_samples * statistics.fmean(map(_sec_per_epoch, records))
         evaluations = min(steps, math.ceil(steps * settings.evals_per_epoch / started.steps_per_epoch))
-        pauses = [_pause(each) for each in records if each.evaluations and not each.restarts]
-        return training + (0 if timing else evaluations * statistics.median(pauses or [0]))
+        pauses = [0] if timing else [each.seconds for record in records for each in record.evaluations]
+        start = statistics.median([_start(record) for record in records if not record.restarts] or [0])
+        self.hardware.update(records[0].hardware)
+        return start + training + evaluations * statistics.median(pauses or [0])
 
 
 def _kind(settings: Settings) -> object:
@@ -47,7 +50,7 @@ def _sec_per_epoch(record: TrialRecord) -> float:
     return record.speed.sec_per_epoch if record.speed else 0
 
 
-def _pause(record: TrialRecord) -> float:
-    """The time outside training, for each evaluation."""
+def _start(record: TrialRecord) -> float:
+    """What a trial spends once, such as building its model and warming up."""
     training = epochs_by(record, record.steps) * _sec_per_epoch(record)
-    return max(0, (record.wall_seconds or 0) - training) / len(record.evaluations)
+    return max(0, (record.wall_seconds or 0) - training - sum(each.seconds for each in record.evaluations))

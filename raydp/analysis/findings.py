@@ -16,7 +16,7 @@ class Findings:
         self.curves = scaling_curves(records)
         self.points = {key: point for curve in self.curves for point in curve for key in point.keys}
         self.choice = choose(brief, self.trials, self.points)
-        self.recommended = self.choice.recommended.group.typical if self.choice else None
+        self.recommended = self.choice.recommended.record if self.choice else None
         # What the trials held. Idle devices, and the time to start the cluster, are not in it.
         self.device_seconds = sum((each.wall_seconds or 0) * len(each.seats) for each in records)
         self.cost = dollars(self.device_seconds, brief.price) if brief.price else None

@@ -82,7 +82,12 @@ def from_sweep(
             raise InputError("This sweep ran on one device, so it shows no network. Give --network or --bandwidth.")
         if math.ceil(batch_on(settings, devices) / (settings.micro_batch or 1)) < devices:
             raise InputError(f"--devices: a batch of {settings.global_batch} has no share for each of {devices}.")
-        prediction = _prediction(devices, model.samples_per_sec(devices), (base.devices, base.samples_per_sec), price)
+        if per_node and devices > per_node and not network and all(nodes(point) == 1 for point in kin):
+            raise InputError(f"{devices} devices span nodes, and this sweep ran on one. Give --network or --bandwidth.")
+        own = model
+        if any(point.devices == devices and (point.step_ms or devices == 1) for point in curve):
+            own = StepModel(settings, [point for point in kin if point.devices == devices], network, per_node)
+        prediction = _prediction(devices, own.samples_per_sec(devices), (base.devices, base.samples_per_sec), price)
         predictions.append(_with_times(prediction, findings, record, base, price))
     held_out = []
     for point in curve[1:]:
@@ -91,7 +96,7 @@ def from_sweep(
             held_out.append(_held_out(point.devices, point.samples_per_sec, blind.samples_per_sec(point.devices)[1]))
     assumptions = [*_assumed(base, model, counts, network, per_node, bool(held_out))]
     if any(prediction.time_to_target for prediction in predictions):
-        assumptions.append("The target takes as many epochs as it did in the sweep.")
+        assumptions.append("The target takes as many epochs as it did in the sweep, with the seeds that reached it.")
     return Forecast(predictions, base.devices, held_out, assumptions)
 
 
@@ -174,11 +179,13 @@ def from_throughputs(
         lost = abs(math.log(_extrapolate(rates, most, per_node) / most * devices / rate)) if devices > most else 0
         doublings = max(1, math.log2(devices / most), math.log2(fewest / devices))
         low, high = rate / math.exp(lost + error * doublings), rate * math.exp(lost + error)
+        high = min(high, max(rate, rates[most] * devices / most) * (1 + MIN_ERROR)) if devices > most else high
         low = min(low, rates[most] / 2) if unseen and devices > (per_node or 0) else low
         predictions.append(_prediction(devices, (low, rate, high), (fewest, rates[fewest]), price))
     growth = f"each further node of {per_node}" if per_node and most > per_node else "each further device"
+    ring = "plus a multiple of the ring's (n−1)/n, " if len(rates) > 2 else ""
     assumptions = [
-        f"A sample's device time is a constant, plus the ring's (n−1)/n, plus an equal amount for {growth}.",
+        f"A sample's device time is a constant, {ring}plus an equal amount for {growth}.",
         "All figures are of one model, hardware and way of setting the batch.",
         *(["No figure is from more than one node, so the network is unknown and the range is wide."] * unseen),
     ]

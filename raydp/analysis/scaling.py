@@ -65,6 +65,12 @@ class Point:
         return "contended" in self.measured[0].caveats
 
     @property
+    def marks(self) -> set[str]:
+        """The caveats that bear on the pooled timing."""
+        marks: set[str] = {mark for each in self.measured for mark in each.caveats} & {"simulated", "contended"}
+        return marks | ({"extrapolated"} if all("extrapolated" in each.caveats for each in self.measured) else set())
+
+    @property
     def samples_per_sec(self) -> float:
         assert self.measured[0].started
         return self.measured[0].started.train_samples / self.pooled.sec_per_epoch

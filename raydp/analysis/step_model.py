@@ -63,7 +63,10 @@ class StepModel:
         self._by_share = sorted({step.share: step for step in steps}.values(), key=lambda step: step.share)
         self._exchanges = [step for step in steps if step.point.devices > 1]
         self.shares = [step.share for step in self._by_share]
-        self._noise = max([MIN_NOISE, *(2 * math.sqrt(step.point.pooled.variance or 0) for step in self._by_share)])
+        taken = {step.share: step.compute for step in self._by_share}
+        spreads = (2 * math.sqrt(step.point.pooled.variance or 0) for step in self._by_share)
+        gaps = (math.expm1(abs(math.log(step.compute / taken[step.share]))) for step in steps)
+        self._noise = max([MIN_NOISE, *spreads, *gaps])
 
     def own_exchange(self, inside_a_node: bool = False) -> Point | None:
         """The timing whose allreduce stands for the network, where none is given or none is crossed."""

@@ -12,7 +12,7 @@ from raydp.errors import InputError
 _RATES = {
     f"{prefix}{unit}": 1000.0**power / bits
     for power, prefix in enumerate(("", "k", "M", "G", "T"))
-    for unit, bits in (("bit", 8), ("bps", 8), ("b", 8), ("B", 1))
+    for unit, bits in (("bit", 8), ("bps", 8), ("b", 8), ("B", 1), ("Bps", 1))
 }
 _TIMES = {"us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1.0}
 
@@ -52,10 +52,8 @@ def predict(
             hop = _quantity("--latency", latency or "50us", _TIMES, "20us")
             if rate < 1:
                 raise InputError("--bandwidth: it has to be above 0.")
-            link, stated = (
-                Network.stated(rate, hop),
-                [f"The link carries {rate / 1e9:g} GB/s, with {hop * 1e6:g} µs a hop."],
-            )
+            link = Network.stated(rate, hop)
+            stated = [f"The link carries {rate / 1e9:g} GB/s, with {hop * 1e6:g} µs a hop."]
         counts = sorted({int(count) for count in devices.split(",")})
         forecast = run_predict(source, counts, link or network, devices_per_node, price, tell)
         forecast.assumptions.extend(stated)
@@ -65,9 +63,7 @@ def predict(
 def _quantity(flag: str, text: str, units: dict[str, float], example: str) -> float:
     """A bare number is refused: a link is sold in bits, and measured in bytes."""
     found = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(\D+)", text, re.ASCII)
-    unit = found and next(
-        (each for each in units if each == found[2] or (len(each) > 3 and each.lower() == found[2].lower())), None
-    )
-    if not (found and unit):
+    unit = found and (found[2].capitalize() if found[2].endswith("bit") and found[2] not in units else found[2])
+    if not (found and unit in units):
         raise InputError(f"{flag}: {text!r} is not a number with a unit, such as {example}.")
-    return float(found[1]) * units[unit]
+    return float(found[1]) * units[str(unit)]

@@ -18,6 +18,14 @@ from raydp.errors import InputError
 from raydp.offline import stop_calls_home
 from raydp.secrets import without_passwords
 
+_PRIVATE = {
+    "enable_worker_prestart": False,  # no replica could use one, as each needs its own environment
+    # These feed the dashboard, which is off, and would run on the replicas' cores.
+    "enable_metrics_collection": False,
+    "task_events_report_interval_ms": 0,
+    "event_stats": False,
+}
+
 
 @contextlib.contextmanager
 def connect(address: str | None) -> Iterator[bool]:
@@ -33,8 +41,7 @@ def connect(address: str | None) -> Iterator[bool]:
         stack.callback(ray.shutdown)
         if address == "local":
             stack.enter_context(loopback_only())
-            # No replica can use a prestarted worker, as each needs its own environment.
-            _init("local", include_dashboard=False, _system_config={"enable_worker_prestart": False})
+            _init("local", include_dashboard=False, _system_config=dict(_PRIVATE))
         else:
             _check_reachable(address)
             try:

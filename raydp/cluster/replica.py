@@ -5,6 +5,7 @@ import os
 import socket
 import time
 from collections.abc import Iterator
+from pathlib import Path
 
 import psutil
 import ray
@@ -12,6 +13,7 @@ import torch
 
 from raydp.cluster import backend, checkup
 from raydp.cluster.messages import Assignment, Kind, NodeFacts, Raised
+from raydp.cluster.node_data import share_on_node
 from raydp.collectives.distributed import StoreServer
 from raydp.collectives.meeting import Meeting
 from raydp.collectives.protocol import Collective, CollectiveError, Solo
@@ -98,7 +100,9 @@ class Replica:
         if self._task is None or self._task[0] != key:
             self._task = None  # its data goes before the next one's comes
             began = time.monotonic()
-            task = Task(load_workload(assignment.source, settings), self.device, settings.loader_workers)
+            workload = load_workload(assignment.source, settings)
+            share_on_node(workload, Path(_session_folder()))
+            task = Task(workload, self.device, settings.loader_workers)
             self._task = key, task, time.monotonic() - began
         gc.collect()  # the last trial's model, before this one's memory is measured
         return self._task[1]

@@ -106,7 +106,9 @@ class Team:
             Meeting(name, collective, rank, len(self.members), seat.address, self.members[0].store, backstop)
             for rank, seat in enumerate(self.seats)
         ]
-        for _, event in self._events(method, [(each, *arguments) for each in meetings], self.timeout):
+        # Or Ray would store a checkpoint once for each rank.
+        shared = [ray.put(each) if isinstance(each, bytes) else each for each in arguments]
+        for _, event in self._events(method, [(each, *shared) for each in meetings], self.timeout):
             yield event
 
     def name(self, rank: int) -> str:

@@ -37,9 +37,8 @@ def dry_run(plan: Plan, tell: Callable[[str], None]) -> tuple[dict[str, Any], li
     if total:
         estimate = {"seconds": total[0], "device_seconds": total[1], "cost": price and dollars(total[1], price)}
         cut = "; less where trials stop early" if job.search or grid[0].stop_at_target else ""
-        lines.append(
-            f"Estimated from earlier sweeps: {duration(total[0])} of trials, and {held(total[1], price)}{cut}."
-        )
+        basis = f"Estimated from earlier sweeps on {', '.join(sorted(estimator.hardware))}"
+        lines.append(f"{basis}: {duration(total[0])} of trials, and {held(total[1], price)}{cut}.")
     else:
         lines.append(f"No estimate: earlier sweeps of {job.name} have not timed all of this. max_steps=40 would.")
     trials = [{"params": settings.params(), "needs": _needs(settings)} for settings in listed]

@@ -1,6 +1,6 @@
 """What can be found wrong with a job only on the cluster, before anything is trained or recorded."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 
 from raydp.cluster.pool import Pool, Unavailable
 from raydp.cluster.team import TeamError
@@ -23,9 +23,11 @@ def fit_grid(plan: Plan, fitter: Fitter, tell: Callable[[str], None]) -> list[Fi
     return trials
 
 
-def try_loading(plan: Plan, trials: Sequence[Fitted], pool: Pool, tell: Callable[[str], None]) -> None:
+def try_loading(
+    plan: Plan, grid: Sequence[Fitted], done: Container[str], pool: Pool, tell: Callable[[str], None]
+) -> None:
     """A workload that cannot load is bad input, unless other trials load it with other arguments."""
-    runnable = [fitted for fitted in trials if not fitted.obstacle]
+    runnable = [fitted for fitted in grid if not fitted.obstacle and fitted.trial.key not in done]
     if not runnable:
         return
     first = runnable[0]
@@ -33,7 +35,7 @@ def try_loading(plan: Plan, trials: Sequence[Fitted], pool: Pool, tell: Callable
     # With nodes that are there already, it costs nothing to start all the replicas at once.
     largest = first if pool.inventory.can_grow else max(alike, key=lambda fitted: fitted.need.devices)
     tell("Starting replicas and loading data.")
-    doubtful = _shared_across_devices(runnable) if plan.job.factored else {}
+    doubtful = _shared_across_devices(grid) if plan.job.factored else {}
     for load, fitted in (doubtful | {_load(first): largest}).items():
         try:
             with pool.team(fitted.need, fitted.settings.timeout_seconds) as team:

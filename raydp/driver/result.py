@@ -63,7 +63,7 @@ def sweep_result(
     recommendation = None
     if (choice := findings.choice) and findings.brief.ended:  # the trials that are missing may be the best
         chosen, fastest, cheapest = (
-            run_id(winner.group.typical.trial.key) if winner else None
+            run_id(winner.record.trial.key) if winner else None
             for winner in (choice.recommended, choice.fastest, choice.cheapest)
         )
         ties = (run_id(group.typical.trial.key) for group in choice.recommended.ties)

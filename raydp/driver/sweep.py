@@ -52,7 +52,7 @@ def run_sweep(plan: Plan, address: str | None, resume: bool | str) -> tuple[Swee
             grid = fit_grid(plan, fitter, display.tell)
             agenda = _agenda(plan, grid, stored, fitter, display)
             if agenda.coming() or agenda.derivable():
-                try_loading(plan, [each for each in grid if each.trial.key not in agenda.known], pool, display.tell)
+                try_loading(plan, grid, agenda.known, pool, display.tell)
             log = log or SweepLog.begin(store, plan.job.name, display.tell)
             log.describe(sweep_tags(plan), sweep_files(plan, pool.inventory), list(plan.job.axes))
         except BaseException:

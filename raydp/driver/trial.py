@@ -51,7 +51,7 @@ class TrialRun:
         self._started: Started | None = None
         self._finished: Finished | None = None
         self._versions: dict[str, str] = {}
-        self._began = time.monotonic()
+        self._began = self._paused_at = time.monotonic()
         self._restarts = 0
         self._saved: tuple[History, bytes] | None = None
         self.outcome: TrialRecord | None = None
@@ -128,10 +128,12 @@ class TrialRun:
                 self._log.trial_progressed(self.trial, event)
                 self._display.trial_progressed(self.trial, event)
             case Timed():
+                self._paused_at = time.monotonic()
                 contended = history.contended or team.contended or self._pool.shares_nodes_with_others(team)
                 self._note(stretches=(*history.stretches, event), contended=contended)
             case Evaluated():
-                self._note(evaluations=(*history.evaluations, Evaluation(event.step, event.metrics)))
+                evaluation = Evaluation(event.step, event.metrics, time.monotonic() - self._paused_at)
+                self._note(evaluations=(*history.evaluations, evaluation))
                 self._log.trial_progressed(self.trial, event)
             case Checkpointed():
                 self._note(wall_seconds=time.monotonic() - self._began, restarts=self._restarts)

@@ -75,7 +75,7 @@ class JobSpec:
         self.grid = [self.settings(point) for point in itertools.islice(self._points(), MAX_TRIALS)]
 
     def _search(self) -> Search | None:
-        """None also where overrides have fixed every axis, which leaves one plain trial."""
+        """None also where overrides have fixed every axis but the seed, which leaves plain trials."""
         if self._keys.get("search") is None:
             for axis in self.ranges:
                 raise self.error(axis, "a range needs a search. Add `search: {trials: 20}`, or list values as [a, b].")
@@ -91,9 +91,11 @@ class JobSpec:
             raise self.error("plan", "factored fills in a grid, and a search has none. Keep one of them.")
         if search.objective != "accuracy" and self._keys.get("target_accuracy") is None:
             raise self.error("search.objective", f"{search.objective} needs target_accuracy.")
+        if all(len(values) == 1 for axis, values in self.axes.items() if axis != "seed" or axis in self.ranges):
+            return None
         if len(self.axes.get("seed", ())) > 1:
             raise self.error("seed", "a search would pick the luckiest seed. Fix it, and sweep seeds on the result.")
-        return search if any(len(values) > 1 for values in self.axes.values()) else None
+        return search
 
     def settings(self, point: Mapping[str, Any]) -> Settings:
         """The job's settings at one value of each axis."""

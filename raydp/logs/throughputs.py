@@ -10,6 +10,7 @@ from pathlib import Path
 from raydp.errors import InputError
 
 MAX_BYTES = 2**20
+MAX_SPREAD = 1.3
 COLUMNS = ("devices", "samples_per_sec")
 
 
@@ -22,6 +23,8 @@ def read_throughputs(path: Path) -> dict[int, float]:
     header = [name.lower() for name in rows[0][1]] if rows else []
     if any(header.count(name) != 1 for name in COLUMNS):
         raise InputError(f"{path}: its first line has to name the columns devices and samples_per_sec, once each.")
+    if {"run_id", "caveats"} <= set(header):
+        raise InputError(f"{path}: this lists a sweep's trials. Give the sweep's id, or its job's name.")
     rates: dict[int, list[float]] = defaultdict(list)
     for number, cells in rows[1:]:
         if len(cells) != len(header):
@@ -33,7 +36,11 @@ def read_throughputs(path: Path) -> dict[int, float]:
             raise InputError(f"{path}:{number}: devices {devices[:40]!r} is not a whole number from 1.")
         if not (re.fullmatch(r"(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", rate, re.ASCII) and 1e-9 < float(rate) < 1e15):
             raise InputError(f"{path}:{number}: samples_per_sec {rate[:40]!r} is not a number above 0, such as 1449.5.")
-        rates[int(float(devices))].append(float(rate))
+        if delimiter == ";" and re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", rate):
+            raise InputError(f"{path}:{number}: {rate} may be in thousands. Write {rate.replace('.', '')} or {rate}0.")
+        (repeats := rates[int(float(devices))]).append(float(rate))
+        if max(repeats) > MAX_SPREAD * min(repeats):
+            raise InputError(f"{path}:{number}: {rate} is too far from the other figure at {devices} to be a repeat.")
     if len(rates) < 2:
         raise InputError(f"{path}: a trend needs figures at two device counts or more, and this has {len(rates)}.")
     return {devices: statistics.fmean(values) for devices, values in sorted(rates.items())}

@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Iterator, Sequence
 
-from raydp.analysis.choice import Choice, Group, Winner, edges
+from raydp.analysis.choice import Choice, Group, Winner, edges, twins
 from raydp.analysis.findings import Findings
 from raydp.analysis.limits import PAYS, Cause, Limit, find_limit
 from raydp.analysis.scaling import CANNOT_AFFECT_SPEED, Point
@@ -19,6 +19,8 @@ _CAUSES: dict[Cause, str] = {
     "straggler": "waiting for a straggler",
 }
 FEW_SEARCHED = 10
+MAX_TIES = 20
+COARSE = 0.4  # of the time to the target, between two evaluations
 
 
 def answer(findings: Findings) -> list[str]:
@@ -28,10 +30,12 @@ def answer(findings: Findings) -> list[str]:
     curve = findings.curve_of(findings.recommended)
     if limit := find_limit(curve):
         sentences.append(_scaling(limit, brief, several=len(findings.curves) > 1))
+        if any("extrapolated" in point.marks for point in curve):
+            sentences[-1] += " That rests on timings of less than an epoch."
     elif curve:
         sentences.append("Nothing is known of its scaling, which needs undisturbed timings at two device counts.")
     if choice:
-        sentences += _edges(findings, choice.recommended.group)
+        sentences += _edges(findings, choice.recommended)
         if doubts := list(_doubts(findings, choice)):
             sentences.append(f"The evidence is thin: {'; '.join(doubts)}.")
     if findings.device_seconds:
@@ -149,17 +153,19 @@ def _scaling(limit: Limit, brief: Brief, several: bool) -> str:
     return text
 
 
-def _edges(findings: Findings, group: Group) -> list[str]:
+def _edges(findings: Findings, winner: Winner) -> list[str]:
     tried = [record.trial.settings for record in findings.trials if record.status in ("finished", "pruned", "diverged")]
-    found = edges(findings.brief, group.settings, tried)
-    advice = ", and ".join(f"a {'higher' if end == 'high' else 'lower'} {axis}" for axis, end in found.items())
+    found = edges(findings.brief, winner.group.settings, tried)
+    for tie in winner.ties[:MAX_TIES]:  # one that lies elsewhere shows that the edge is no better
+        found = dict(found.items() & edges(findings.brief, tie.settings, tried).items())
+    advice = ", and ".join(f"a {'higher' if end == 'high' else 'lower'} {axis}" for axis, end in sorted(found.items()))
     space = "search's range" if findings.brief.objective else "grid"
     return [f"The choice lies at the edge of the {space}, so try {advice}."] if found else []
 
 
 def _doubts(findings: Findings, choice: Choice) -> Iterator[str]:
     group, brief = choice.recommended.group, findings.brief
-    record = group.typical
+    record = choice.recommended.record
     if len(choice.groups) == 1:
         yield "no other configuration finished"
     elif group.seeds == 1:
@@ -170,13 +176,32 @@ def _doubts(findings: Findings, choice: Choice) -> Iterator[str]:
         yield f"it diverged with {group.diverged} of its {group.seeds} seeds"
     if missing := sum(each.status in ("failed", "skipped", "interrupted") for each in findings.trials):
         yield f"{counted(missing, 'trial')} gave no result"
-    if choice.fastest and group.epochs and min(group.epochs) <= epochs_by(record, record.evaluations[0].step):
-        yield "the first evaluation was past the target already, so its time is an upper bound (raise evals_per_epoch)"
+    yield from _doubts_on_the_target(choice, brief) if choice.fastest else _doubts_on_the_score(choice)
     curve = findings.curve_of(record)
-    marks = {mark for point in curve for each in point.measured for mark in each.caveats} & {"simulated", "contended"}
-    if marks:
+    points = [*curve, *(winner.group.point for winner in (choice.fastest, choice.cheapest) if winner)]
+    if marks := {mark for point in points if point for mark in point.marks} - {"extrapolated"}:
         yield f"some of its timings are {' or '.join(sorted(marks))}"
     limit = find_limit(curve)
     scaling = (limit.beyond or limit.paying).scaling if limit else None
     if scaling and scaling.interval and scaling.interval[0] < PAYS < scaling.interval[1]:
         yield "the efficiency may lie anywhere from {:.2f} to {:.2f}".format(*scaling.interval)
+
+
+def _doubts_on_the_score(choice: Choice) -> Iterator[str]:
+    group = choice.most_accurate.group
+    other = min(twins(group, choice.groups), key=lambda twin: statistics.fmean(twin.qualities))
+    own, others = (statistics.fmean(scores(each)) for each in (group, other))
+    if abs(own - others) > 0.02 * abs(own):
+        yield f"rounding alone takes the same training to {others:.4f} on {counted(other.settings.devices, 'device')}"
+
+
+def _doubts_on_the_target(choice: Choice, brief: Brief) -> Iterator[str]:
+    assert choice.fastest
+    group, record = choice.fastest.group, choice.fastest.record
+    if len(group.epochs) < group.seeds:
+        yield f"the fastest missed the target with {group.seeds - len(group.epochs)} of its {group.seeds} seeds"
+    rival = min((each for each in choice.groups if each.seconds), key=lambda each: statistics.fmean(each.seconds))
+    if len(rival.epochs) / rival.seeds < len(group.epochs) / group.seeds:
+        yield f"{group_name(rival, brief)} is faster, but with only {len(rival.epochs)} of its {rival.seeds} seeds"
+    if epochs_by(record, record.evaluations[0].step) > COARSE * statistics.fmean(group.epochs):
+        yield "evaluations are far apart, so the time to the target is a coarse upper bound (raise evals_per_epoch)"

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from raydp.analysis.choice import twins
 from raydp.analysis.findings import Findings
 from raydp.analysis.scaling import Point
 from raydp.analysis.target import dollars, epochs_by
@@ -74,8 +75,7 @@ def _shown_curves(findings: Findings, least: int) -> list[tuple[str, list[Point]
     for curve in sorted(findings.curves, key=lambda curve: curve is not first):
         points = list({point.devices: point for point in reversed(curve) if point.scaling or least == 1}.values())[::-1]
         if len(points) >= least:
-            marks = {mark for point in points for each in point.measured for mark in each.caveats}
-            marks &= {"extrapolated", "simulated", "contended"}
+            marks = {mark for point in points for mark in point.marks}
             name = curve_name(points[0], findings.brief)
             shown.append((name + (f" ({', '.join(sorted(marks))})" if marks else ""), points))
     return shown[:MAX_SERIES]
@@ -84,13 +84,18 @@ def _shown_curves(findings: Findings, least: int) -> list[tuple[str, list[Point]
 def _over_devices(findings: Findings, new_axes: Callable[[], Any], efficiency: bool) -> str | None:
     if not (curves := _shown_curves(findings, least=2)):
         return None
-    axes = new_axes()
+    axes, fewest, highest = new_axes(), min(points[0].devices for _, points in curves), 0.0
     for (name, points), colour in zip(curves, _COLOURS, strict=False):
+        if points[0].devices > fewest:
+            if not efficiency:  # its ideal is another line
+                continue
+            name += f", against {points[0].devices} devices"
         scalings = [point.scaling for point in points if point.scaling]
         counts = [point.devices for point in points]
         scales = [1 if efficiency else count / counts[0] for count in counts]
         values = [each.efficiency * scale for each, scale in zip(scalings, scales, strict=True)]
         axes.plot(counts, values, "o-", color=colour, label=name)
+        highest = max(highest, *values)
         for count, each, scale in zip(counts, scalings, scales, strict=True):
             if each.interval:
                 axes.plot([count] * 2, [end * scale for end in each.interval], "_-", color=colour, alpha=0.5, ms=9)
@@ -98,7 +103,7 @@ def _over_devices(findings: Findings, new_axes: Callable[[], Any], efficiency: b
     ideal = [1 if efficiency else count / counts[0] for count in counts]
     axes.plot(counts, ideal, "--", color="grey", label="ideal", zorder=1)
     axes.set(xlabel="devices", ylabel="efficiency" if efficiency else "speedup", xticks=counts)
-    axes.set_ylim(0, min(axes.get_ylim()[1], max(1.5 * ideal[-1], 1.1 * max(values))))
+    axes.set_ylim(0, min(axes.get_ylim()[1], max(1.5 * ideal[-1], 1.1 * highest)))
     if counts[-1] > 8 * counts[0]:
         axes.set_xscale("log", base=2)
         axes.set_xticks(counts, map(str, counts))
@@ -181,6 +186,9 @@ def _learning(findings: Findings, new_axes: Callable[[], Any]) -> str | None:
     if not findings.choice:
         return None
     chosen = findings.choice.recommended.group
+    chosen = min(
+        twins(chosen, findings.choice.groups), key=lambda each: (bool(each.typical.sources), each is not chosen)
+    )
     groups = sorted(findings.choice.groups, key=lambda group: (group is not chosen, -statistics.fmean(group.qualities)))
     trained = [group for group in groups if not group.typical.sources]
     axes, metric = new_axes(), str(chosen.typical.deciding_metric)

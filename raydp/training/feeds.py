@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only, tree_structure
 from torch.utils.data import DataLoader, Dataset, StackDataset, Subset, TensorDataset, default_collate
 
 from raydp.errors import InputError
@@ -80,7 +80,8 @@ class _Indexed:
         resident = device.holds(sum(leaf.nbytes for leaf in leaves))
         self.path = "resident" if resident and not device.lazy else "streamed"
         self._place = device.data_target if resident else torch.device("cpu")
-        self._tensors = tree_map_only(torch.Tensor, lambda tensor: tensor.detach().to(self._place), tensors)
+        self._leaves = [leaf.detach().to(self._place) for leaf in leaves]
+        self._nesting = None if all(map(torch.is_tensor, tensors)) else tree_structure(tensors)
         self._indices, self._device = indices, device
         rows = torch.linspace(0, self.samples - 1, 64, dtype=torch.float64).long()
         rows = rows if indices is None else indices[rows]
@@ -100,7 +101,8 @@ class _Indexed:
             yield self._take(order[piece.start : piece.stop])
 
     def _take(self, rows: torch.Tensor) -> Batch:
-        return _pair(tree_map_only(torch.Tensor, lambda tensor: self._device.upload(tensor[rows]), self._tensors))
+        taken = [self._device.upload(leaf[rows]) for leaf in self._leaves]
+        return _pair(self._nesting.unflatten(taken) if self._nesting else taken)
 
     def close(self) -> None:
         pass

@@ -18,7 +18,7 @@ from raydp.training.stopping import Stopping
 from raydp.training.trainer import Trainer
 
 CHECK_EVERY_STEPS = 10  # reading the losses makes the host wait for the device
-REPORT_EVERY_SECONDS = 0.5
+REPORT_EVERY_SECONDS = 1.0
 MAX_WARMUP_STEPS = 10
 BLOWN_UP = 1e6  # times the first loss; dead ReLUs can keep a ruined model's loss finite
 NO_CUTOFF = Cutoff()

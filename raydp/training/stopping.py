@@ -32,5 +32,5 @@ class Stopping:
         behind = any(
             self._best < floor for epoch, floor in self._cutoff.floors if step >= epoch * started.steps_per_epoch
         )
-        late = self._seconds > self._cutoff.seconds and not self._reached
-        self.pruned = (behind or late) and step < started.total_steps and not self.stops
+        late = self._seconds > self._cutoff.seconds
+        self.pruned = (behind or late) and step < started.total_steps and not self._reached

@@ -2,6 +2,7 @@ import dataclasses
 
 import pytest
 
+from raydp.analysis.estimate import Estimator
 from raydp.analysis.network import Network
 from raydp.analysis.prediction import from_sweep, from_throughputs
 from raydp.errors import InputError
@@ -63,6 +64,16 @@ def test_a_measured_point_is_predicted_without_itself():
     assert (held_out.measured, held_out.predicted) == pytest.approx((200 / 0.125, 200 / 0.110))
     own = predicted(records, 4, None).predictions[0]
     assert own.samples_per_sec == pytest.approx(400 / (0.1 + 0.025 * 1.5))
+    with pytest.raises(InputError, match="4 devices span nodes"):
+        predicted(records, 4, None, per_node=2)
+
+
+def test_warm_up_is_estimated_once():
+    earlier = timing(100, 10_000)  # an epoch of 100 s
+    evaluations = (dataclasses.replace(earlier.evaluations[0], seconds=5),)
+    earlier = dataclasses.replace(earlier, steps=10, evaluations=evaluations, wall_seconds=120 + 100 + 5)
+    longer = dataclasses.replace(earlier.trial.settings, epochs=90)
+    assert Estimator([earlier]).seconds(longer) == pytest.approx(120 + 90 * 105)
 
 
 def test_a_curve_is_carried_to_other_sizes_and_ranks():
@@ -95,7 +106,13 @@ def test_a_spreadsheets_csv(tmp_path, encoding):
 
 @pytest.mark.parametrize(
     ("rows", "message"),
-    [("1,10", "two device counts"), ("1,10\n2,1,449", ":3: 3 values"), ("1,10\n2,nan", ":3:"), ("0,1\n1,2", ":2:")],
+    [
+        ("1,10", "two device counts"),
+        ("1,10\n1,20\n2,30", "to be a repeat"),
+        ("1,10\n2,1,449", ":3: 3 values"),
+        ("1,10\n2,nan", ":3:"),
+        ("0,1\n1,2", ":2:"),
+    ],
 )
 def test_a_bad_csv(tmp_path, rows, message):
     (tmp_path / "a.csv").write_text(f"devices,samples_per_sec\n{rows}\n")

@@ -44,7 +44,7 @@ def test_predictions_and_estimates_from_a_sweep(raydp, swept, tmp_path, request)
 
     same, longer = estimate("price_per_device_hour=3600"), estimate("epochs=30")
     assert same["cost"] == pytest.approx(same["device_seconds"]) == pytest.approx(swept["device_seconds"], rel=0.3)
-    assert longer["seconds"] == pytest.approx(10 * same["seconds"]) and estimate("args.width=8") is None
+    assert 5 < longer["seconds"] / same["seconds"] <= 10 and estimate("args.width=8") is None
 
 
 def test_a_csv_needs_no_store(tmp_path):
@@ -59,6 +59,7 @@ def test_a_csv_needs_no_store(tmp_path):
     [
         (["predict", "job", "--devices", "0"], "--devices"),
         (["predict", "job", "--devices", "8", "--bandwidth", "100"], "with a unit"),
+        (["predict", "job", "--devices", "8", "--bandwidth", "3gbps"], "with a unit"),
         (["predict", "nowhere.csv", "--devices", "8"], "cannot be read"),
         (["report", "no such job"], "There is no sweep"),
     ],

@@ -136,6 +136,14 @@ def test_lost_nodes(sweep, client, tmp_path):
 
 
 @pytest.mark.slow
+def test_eight_replicas_on_four_nodes_follow_one(client):
+    with contextlib.closing(Nodes(4, cpus=2)) as nodes:
+        words = [f"workload={TOY}", "batch_size=20", "lr=0.1", "devices=1,8"]
+        one, eight = Running("sweep", "lenet", *words, RAY_ADDRESS=nodes.address).result()["trials"]
+    assert history(client, eight["run_id"]) == pytest.approx(history(client, one["run_id"]), abs=1e-5)
+
+
+@pytest.mark.slow
 def test_concurrent_trials_take_separate_nodes():
     with contextlib.closing(Nodes(2, cpus=2)) as nodes:
         words = [f"workload={TOY}", "batch_size=16", "devices=1", "max_concurrent=2", "args.slow_forward=0.2"]

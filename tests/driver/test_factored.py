@@ -36,6 +36,9 @@ def test_batch_norm_needs_micro_batch(sweep, client, request):
     with pytest.raises(raydp.InputError, match=r"plan: .*BatchNorm.*micro_batch"):
         sweep(**keys)
     assert client.get_experiment_by_name(request.node.name) is None
+    sweep(args=keys["args"])
+    with pytest.raises(raydp.InputError, match="BatchNorm"):
+        sweep(resume=True, **keys)
     assert sum("derived" in each.caveats for each in sweep(micro_batch=8, **keys).trials) == 1
 
 

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import math
 
@@ -7,6 +8,7 @@ from optuna.storages.journal import JournalFileBackend, JournalStorage
 
 import raydp
 from raydp.analysis.pruning import cutoff
+from raydp.job.job import load_job
 from raydp.training.stopping import Stopping
 from tests.analysis.records import trial
 from tests.helpers import ROOT, history
@@ -70,7 +72,7 @@ def test_hopeless_trials_are_pruned_and_never_chosen(sweep, client):
 )
 def test_pruning_waits_out_a_plateau(accuracies, pruned_at):
     finished = [trial([0.1, 0.6, 0.75, 0.8], lr=lr) for lr in (0.1, 0.2, 0.3)]
-    started = finished[0].started.__class__(**vars(finished[0].started) | {"total_steps": 40})
+    started = dataclasses.replace(finished[0].started, total_steps=40)
     stopping, stopped = Stopping(finished[0].trial.settings, started, cutoff(finished, "accuracy", None, 1)), None
     for step, accuracy in zip((10, 20, 30, 40), accuracies, strict=True):
         stopping.evaluated(step, {"test_accuracy": accuracy})
@@ -95,13 +97,18 @@ def test_a_search_for_cost(sweep, client):
         ({"search": {"n_trials": 3}}, "Did you mean trials"),
         ({"search": {"objective": "time_to_target"}}, "needs target_accuracy"),
         ({"search": {}, "plan": "factored"}, "Keep one"),
-        ({"search": {}, "sweep": {"seed": [1, 2]}}, "luckiest seed"),
+        ({"search": {}, "sweep": {"seed": [1, 2], "lr": [1, 2]}}, "luckiest seed"),
         ({"stop_at_target": True}, "needs target_accuracy"),
     ],
 )
 def test_a_bad_search(keys, message):
     with pytest.raises(raydp.InputError, match=message):
         raydp.Job(workload="lenet", **keys)
+
+
+def test_a_searchs_choice_can_be_run_over_seeds():
+    job = load_job("lenet-search", ["devices=1", "batch_size=64", "lr=0.1", "seed=0,1,2"])
+    assert job.search is None and len(job.grid) == 3
 
 
 @pytest.mark.slow

@@ -66,7 +66,19 @@ def test_a_target_that_nothing_reaches():
 def test_reaching_the_target_with_every_seed_beats_one_lucky_seed():
     lucky = [trial([0.9], lr=0.5, seed=0), trial([0.1], lr=0.5, seed=1)]
     found = findings(*lucky, *(trial([0.5, 0.5, 0.9], lr=0.1, seed=seed) for seed in (0, 1)), target=0.8)
-    assert found.recommended.trial.settings.lr == 0.1
+    assert found.recommended.trial.settings.lr == 0.1 and "lr=0.5 is faster, but with only 1 of its 2" in said(found)
+
+
+def test_the_recommended_seed_is_one_that_reached_the_target():
+    found = findings(*(trial([value], seed=seed) for seed, value in enumerate((0.7, 0.75, 0.81))), target=0.8)
+    assert found.recommended.trial.settings.seed == 2 and "missed the target with 2 of its 3 seeds" in said(found)
+
+
+@pytest.mark.parametrize(("accuracy", "seconds", "devices"), [(0.9001, 90, 1), (0.8999, 11, 8), (0.95, 90, 8)])
+def test_rounding_does_not_pick_the_device_count(accuracy, seconds, devices):
+    found = findings(trial([0.9], 80), trial([accuracy], seconds, devices=8))
+    assert found.recommended.trial.settings.devices == devices
+    assert ("rounding alone takes the same training to 0.9000" in said(found)) == (accuracy == 0.95)
 
 
 def test_nothing_to_recommend():

@@ -1,0 +1,83 @@
+"""Leaves one copy of a workload's large tensors on a node, however many replicas have each made their own.
+
+The copy is a memfd named by its content. It goes with the last replica that maps it, and a write to it stays private.
+"""
+
+import contextlib
+import hashlib
+import mmap
+import os
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import torch
+from filelock import FileLock
+from torch.utils.data import Dataset
+
+from raydp.workloads.workload import Workload
+
+MIN_BYTES = 32 * 2**20
+MAX_MEMBERS = 64  # a longer list holds samples, which are small
+
+
+def share_on_node(workload: Workload, folder: Path) -> None:
+    """`folder` is where the node's replicas note who holds what."""
+    by_storage: dict[int, list[torch.Tensor]] = defaultdict(list)
+    for tensor in _tensors([workload.train, workload.test, workload.validation]) if hasattr(os, "memfd_create") else ():
+        if tensor.untyped_storage().nbytes() >= MIN_BYTES:
+            whole = [] if tensor._base is None else [tensor._base]  # which a slice keeps alive
+            by_storage[tensor.untyped_storage().data_ptr()] += [tensor, *whole]
+    for address, tensors in by_storage.items():
+        if not _is_mapped_from_a_file(address):
+            with contextlib.suppress(OSError):  # its own copy serves as well
+                shared = _shared_copy(tensors[0].untyped_storage(), folder)
+                for each in tensors:
+                    each.data = each.new_empty(0).set_(shared, each.storage_offset(), each.shape, each.stride())
+
+
+def _tensors(value: Any, depth: int = 8) -> Iterator[torch.Tensor]:
+    if type(value) is torch.Tensor and value.is_cpu and value.layout == torch.strided:
+        yield value
+    elif depth and isinstance(value, Dataset):
+        yield from _tensors(vars(value), depth - 1)
+    elif depth and isinstance(value, dict | list | tuple) and len(value) <= MAX_MEMBERS:
+        for member in value.values() if isinstance(value, dict) else value:
+            yield from _tensors(member, depth - 1)
+
+
+def _is_mapped_from_a_file(address: int) -> bool:
+    for line in Path("/proc/self/maps").read_text(errors="replace").splitlines():
+        span, _, _, _, inode, *_ = line.split()
+        if address in range(*(int(end, 16) for end in span.split("-"))):
+            return inode != "0"
+    return False
+
+
+def _shared_copy(storage: torch.UntypedStorage, folder: Path) -> torch.UntypedStorage:
+    content = torch.empty(0, dtype=torch.uint8).set_(storage).numpy().data
+    label = f"raydp-data-{hashlib.sha256(content).hexdigest()}"
+    with FileLock(folder / f"{label}.lock"), (folder / label).open("a+") as holders:
+        holders.seek(0)
+        with _held_by(holders.read().split(), label) or _written(content, label) as file:
+            mapped = mmap.mmap(file.fileno(), len(content), access=mmap.ACCESS_COPY)  # which keeps the file open
+        print(os.getpid(), file=holders)
+    return torch.frombuffer(mapped, dtype=torch.uint8).untyped_storage()
+
+
+def _held_by(processes: list[str], label: str) -> BinaryIO | None:
+    for process in reversed(processes):
+        with contextlib.suppress(OSError):  # it has ended
+            for path in Path(f"/proc/{process}/fd").iterdir():
+                with contextlib.suppress(OSError):
+                    if str(path.readlink()).startswith(f"/memfd:{label}"):
+                        return path.open("rb")
+    return None
+
+
+def _written(content: memoryview, label: str) -> BinaryIO:
+    file = os.fdopen(os.memfd_create(label), "r+b")
+    file.write(content)
+    file.flush()
+    return file
