@@ -125,6 +125,8 @@ class Team:
                 if self._cancelled.is_set():
                     raise Cancelled
                 ready, _ = ray.wait(list(running), timeout=POLL_SECONDS)
+                if ready and running[ready[0]]:  # the other ranks answer together, and a wait looks at every stream
+                    ready, _ = ray.wait(list(running), num_returns=len(running), timeout=0)
                 if not ready and not failures and time.monotonic() - heard_at > self._patience:
                     raise self._hang(sorted(running.values()), self._patience)
                 for stream in cast(list[Any], ready):

@@ -1,6 +1,5 @@
 """YAML as people write job files: `1e-3` is a number, every key knows its line, and size is bounded."""
 
-import codecs
 import itertools
 import re
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from typing import Any
 import yaml
 
 from raydp.errors import InputError
+from raydp.small_files import read_small_text
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 16
@@ -57,20 +57,7 @@ def scalar(text: str, key: Key) -> Any:
 
 
 def read_document(path: Path) -> Document:
-    try:
-        with path.open("rb") as file:
-            raw = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"{path}: cannot be read: {error.strerror}.") from None
-    if len(raw) > MAX_BYTES:
-        raise InputError(f"{path}: a job file holds at most {MAX_BYTES // 1024} KiB.")
-    encoding = "utf-16" if raw[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
-    try:
-        text = raw.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}:{line}: this is not UTF-8 text. Save the file as UTF-8.") from None
-    content, lines = parse(text, str(path))
+    content, lines = parse(read_small_text(path, "a job file", MAX_BYTES), str(path))
     if not isinstance(content, dict):
         raise InputError(f"{path}: a job file holds `key: value` lines, such as `workload: lenet`.")
     return Document(content, {(): str(path)} | {key: f"{path}:{line}" for key, line in lines.items()})

@@ -1,6 +1,5 @@
 """A CSV of `devices,samples_per_sec`."""
 
-import codecs
 import csv
 import re
 import statistics
@@ -8,6 +7,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from raydp.errors import InputError
+from raydp.small_files import read_small_text
 
 MAX_BYTES = 2**20
 MAX_SPREAD = 1.3
@@ -16,7 +16,8 @@ COLUMNS = ("devices", "samples_per_sec")
 
 def read_throughputs(path: Path) -> dict[int, float]:
     """By device count. Rows with the same count are repeats."""
-    lines = [(number, text) for number, text in enumerate(_text(path).splitlines(), 1) if text.strip(" \t,;\x1a")]
+    content = read_small_text(path, "a table of throughputs", MAX_BYTES)
+    lines = [(number, text) for number, text in enumerate(content.splitlines(), 1) if text.strip(" \t,;\x1a")]
     lines = [(number, text) for number, text in lines if not text.startswith(("#", "sep="))]
     delimiter = max(",;\t", key=lines[0][1].count) if lines else ","
     rows = [(number, _cells(text, delimiter, f"{path}:{number}")) for number, text in lines]
@@ -53,14 +54,3 @@ def _cells(text: str, delimiter: str, place: str) -> list[str]:
         ]
     except csv.Error as error:
         raise InputError(f"{place}: not valid CSV: {error}.") from None
-
-
-def _text(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            raw = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"{path}: cannot be read: {error.strerror}.") from None
-    if len(raw) > MAX_BYTES:
-        raise InputError(f"{path}: a table of throughputs holds at most 1 MiB.")
-    return raw.decode("utf-16" if raw[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig", "replace")

@@ -1,8 +1,10 @@
 """Updates that wait on disk for MLflow. Whoever holds a sweep's outbox is its one driver."""
 
+import contextlib
 import dataclasses
 import itertools
 import json
+import os
 import shutil
 import threading
 import time
@@ -90,8 +92,10 @@ class Outbox:
                 raise StorageError(f"Cannot write results under {home()}: {error.strerror}.") from None
             self._latest[update.run] = letter.path
 
-    def waiting(self) -> int:
-        return len(list(self.folder.glob("*.json")))
+    def waiting(self) -> bool:
+        with contextlib.suppress(FileNotFoundError), os.scandir(self.folder) as entries:
+            return any(entry.name.endswith(".json") for entry in entries)
+        return False
 
     def is_delivered(self, run: str) -> bool:
         """Whether the last update that this process put for `run` has gone."""

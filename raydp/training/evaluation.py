@@ -1,6 +1,7 @@
 """Scores the model on held-out data, shared out so that each sample counts exactly once."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -36,10 +37,12 @@ class Evaluation:
         trainer = self._trainer
         feed = trainer.task.feeds[split]
         pieces = list(trainer.batches.evaluation_pieces(feed.samples))
-        results = []
+        results: list[tuple[Any, ...]] = []
         for piece, batch in zip(pieces, feed.batches(torch.arange(feed.samples), pieces, 0), strict=False):
             trainer.task.seed(seed_for(piece.start))
             results.append(self._measure(batch, len(piece)))
+            if trainer.device.is_host:  # a tensor that is kept would pin a whole batch's freed memory in the heap
+                results[-1] = tuple(value and (float(value[0]), float(value[1])) for value in results[-1])
             trainer.device.launch()
             yield
         sums = torch.zeros(len(_MEASURES), 3, dtype=torch.float64)  # sum, weight, and pieces that had no value

@@ -14,14 +14,14 @@ import pytest
 from tests.helpers import ROOT, TOY, cli, command, history, until
 
 
-def test_help_and_bad_jobs_import_nothing_heavy():
+def test_help_and_bad_jobs_import_nothing_heavy(tmp_path):
     script = (
         "import sys, raydp.cli\n"
         "for words in (['--help'], ['sweep', 'lenet', 'lr=fast'], ['sweep', 'lenet', '--dry-run']):\n"
         "    raydp.cli.app(words, standalone_mode=False)\n"
         "assert not {'torch', 'ray', 'mlflow', 'numpy'} & sys.modules.keys()"
     )
-    subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
+    subprocess.run([sys.executable, "-c", script], check=True, env=os.environ | {"RAYDP_HOME": str(tmp_path)})
 
 
 def test_bad_input_exits_2_and_starts_nothing(tmp_path):
