@@ -24,6 +24,7 @@ def ours(side: Side, collective: str) -> list[float]:
 
 def open_mpi(program: str) -> list[float]:
     launcher = ["mpirun", "--allow-run-as-root", "-np", "2", "--mca", "pml", "ob1", "--mca", "btl", "self,vader"]
+    launcher += ["-x", "MALLOC_MMAP_MAX_=0", "-x", f"MALLOC_TRIM_THRESHOLD_={2**40}"]  # the allocator that raydp has
     with ray_paused():
         lines = [subprocess.check_output([*launcher, program, *map(str, (n, *sizes))]) for n, sizes in SIZES.items()]
     return list(map(float, b"".join(lines).split()))

@@ -1,7 +1,7 @@
 """On two hosts made of namespaces, with a shaped link between them: a step beside DDP's, and `raydp predict`."""
 
 import contextlib
-import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks import steps
-from benchmarks.measuring import compare, in_turns, ratio, row
+from benchmarks.measuring import compare, data_cache, in_turns, lend_data, ratio, row
 from benchmarks.sides import Host, Side, our_step
 from tests.hosts.lab import Lab
 from tests.hosts.laptop import Laptop
@@ -21,10 +21,11 @@ WORK = {"lenet": (256, 30), "resnet18": (64, 4)}  # the global batch, and the st
 
 def in_namespaces(part: str, repeats: int) -> None:
     """All that the hosts start ends with these."""
-    if os.geteuid():
-        print("Two hosts need root, so that part is left out.", file=sys.stderr)
-        return
     namespaces = ["unshare", "--net", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
+    if not shutil.which("sshd") or subprocess.run([*namespaces, "true"], capture_output=True).returncode:
+        print("Two hosts need root, namespaces and sshd, so that part is left out.", file=sys.stderr)
+        return
+    data_cache()  # while there is a network
     words = [sys.executable, "-m", "benchmarks.hosts", part, str(repeats)]
     subprocess.run([*namespaces, "sh", "-c", '"$@"; exit $?', "sh", *words], check=True)
 
@@ -34,6 +35,8 @@ def two_hosts() -> Iterator[tuple[Lab, list[Host], Side]]:
     with tempfile.TemporaryDirectory() as folder:
         laptop = Laptop(Path(folder))
         with contextlib.closing(laptop.lab):
+            for index in range(2):
+                lend_data(Path(folder, f"host{index}/home/raydp_results"))
             laptop.ray("up", "-y", laptop.file)
             hosts = laptop.lab.shells()
             with contextlib.closing(Side("benchmarks.warm", hosts[:1], CLUSTER="auto")) as ours:
@@ -60,9 +63,8 @@ def prediction(repeats: int) -> None:
     with two_hosts() as (lab, _, ours):
         for rate, largest in (("1gbit", "16M"), ("100mbit", "4M")):
             lab.shape(rate)
-            curve = ours.ask(words=f"allreduce -b 16 -e {largest} -f 4 -n 3 -w 1 --devices-per-node 1".split())[
-                "run_id"
-            ]
+            words = f"allreduce -b 16 -e {largest} -f 4 -n 3 -w 1 --devices-per-node 1".split()
+            curve = ours.ask(words=words)["run_id"]
             for workload, (batch, length) in WORK.items():
                 keys = {"workload": workload, "batch_size": batch, "max_steps": length, "lr": 0.01, "test_samples": 2}
                 sides = {

@@ -14,6 +14,8 @@ from typing import Any, TypeVar
 
 from scipy.special import stdtrit
 
+from raydp.home import home
+
 HERE = Path(__file__).parent
 T = TypeVar("T")
 
@@ -36,9 +38,22 @@ def _gpus() -> int:
     return int(run("-c", "import torch; print(torch.cuda.device_count())"))
 
 
+@functools.cache
+def data_cache() -> Path:
+    run("-c", "import raydp; raydp.load_images('fashion-mnist')")
+    return home() / "data"
+
+
+def lend_data(other_home: Path) -> None:
+    """So that no side decodes or downloads on the clock."""
+    other_home.mkdir(parents=True, exist_ok=True)
+    (other_home / "data").symlink_to(data_cache())
+
+
 def sweep(*words: object, on: str = "cpu") -> dict[str, Any]:
     """On this machine, and into a store of its own."""
     with tempfile.TemporaryDirectory() as folder:
+        lend_data(Path(folder))
         fixed = [f"accelerator={on}", "--address", "local", "--json"]
         return json.loads(run("-m", "raydp", "sweep", *words, *fixed, RAYDP_HOME=folder, MLFLOW_TRACKING_URI=""))
 

@@ -26,7 +26,7 @@ from raydp.tracking.store import Store
 from raydp.tracking.sweep_log import SweepLog
 from tests.analysis.records import started
 
-EPOCH = 500
+EPOCH = 250
 REPORT = 10  # steps of 100 ms, with a report every second
 
 
@@ -46,12 +46,16 @@ def events(ranks: int, epochs: int) -> Iterator[Event]:
 class StandIn:
     """Answers for every rank. As in a real trial, the others' streams stay open and silent while rank 0 reports."""
 
+    def set_pace(self, seconds: float) -> None:
+        self._pace = seconds
+
     async def stream(self, method: str, *arguments: Any) -> AsyncIterator[Any]:
         if method == "load":
             self._over = asyncio.Event()
             yield 0.0
         elif arguments[0].rank == 0:
             for event in events(arguments[0].size, arguments[1].settings.epochs):
+                await asyncio.sleep(self._pace)
                 yield event
             self._over.set()
         else:
@@ -94,8 +98,10 @@ if __name__ == "__main__":
     with connect("local"):
         pool = Replayed()
         pool.actor = StandIn.remote()
-        driver_seconds(pool, 8, 1)
         for ranks in (8, 64, 512):
-            short, long = (driver_seconds(pool, ranks, epochs) for epochs in (1, 21))
-            step = (long - short) / (20 * EPOCH)
-            row(ranks, f"{step * 1000:.2f} ms", f"{short - EPOCH * step:.2f} s")
+            ray.get(pool.actor.set_pace.remote(0))
+            short = min(driver_seconds(pool, ranks, 1) for _ in range(2))
+            ray.get(pool.actor.set_pace.remote(1))  # as in life, so that the waits between events count too
+            began = time.monotonic()
+            paced = driver_seconds(pool, ranks, 1)
+            row(ranks, f"{short:.2f} s", f"{paced / EPOCH * 1000:.1f} ms", f"{paced / (time.monotonic() - began):.1%}")

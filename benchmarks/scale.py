@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import subprocess
 import tempfile
 import time
@@ -18,28 +19,29 @@ from tests.nodes import Nodes
 MIB = 2**20
 
 
-def trials(_: int) -> None:
-    for count in (100, 1000):
-        seeds = ",".join(map(str, range(count // 4)))
-        job = ["lenet", f"workload={TOY}", "batch_size=16", "epochs=1", f"seed={seeds}", "accelerator=cpu"]
-        with tempfile.TemporaryDirectory() as folder:
-            home = {"RAYDP_HOME": folder, "MLFLOW_TRACKING_URI": "", "RAY_ADDRESS": "local"}
-            pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
-            driver, marks = psutil.Popen(command("sweep", *job), env=os.environ | home, **pipes), []
-            for line in driver.stderr:
-                if line.startswith(("[1/", f"[{count}/")):
-                    marks.append((time.monotonic(), sum(driver.cpu_times()[:2]), driver.memory_info().rss))
-            assert driver.wait() == 0
-            (began, used, _), (ended, busy, memory) = marks
-            finished = time.monotonic()
-            stored = sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file())
-            run("-m", "raydp", "report", **home)
-            each = (f"{seconds / (count - 1) * 1000:.0f} ms" for seconds in (ended - began, busy - used))
-            sizes = f"{memory / MIB:.0f} MiB", f"{stored / count / 1024:.0f} KiB"
-            row(count, *each, *sizes, f"{finished - ended:.1f} s", f"{time.monotonic() - finished:.1f} s")
+def trials() -> None:
+    seeds = ",".join(map(str, range(250)))
+    job = ["lenet", f"workload={TOY}", "batch_size=16", "epochs=1", f"seed={seeds}", "accelerator=cpu"]
+    with tempfile.TemporaryDirectory() as folder:
+        home = {"RAYDP_HOME": folder, "MLFLOW_TRACKING_URI": "", "RAY_ADDRESS": "local"}
+        pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
+        driver, marks = psutil.Popen(command("sweep", *job), env=os.environ | home, **pipes), {}
+        for line in driver.stderr:
+            if count := re.match(r"\[(\d+00)/", line):
+                marks[int(count[1])] = time.monotonic(), sum(driver.cpu_times()[:2]), driver.memory_info().rss
+        assert driver.wait() == 0
+        exited = time.monotonic()
+        run("-m", "raydp", "report", **home)
+        reported = time.monotonic()
+        stored = sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file())
+    for first, last in ((100, 400), (700, 1000)):
+        wall, busy = ((marks[last][kind] - marks[first][kind]) / (last - first) * 1000 for kind in (0, 1))
+        row(f"{first}–{last}", f"{wall:.0f} ms", f"{busy:.0f} ms", f"{marks[last][2] / MIB:.0f} MiB")
+    ending, report = exited - marks[1000][0], reported - exited
+    print(f"\nEnding took {ending:.0f} s, and `raydp report` {report:.0f} s. The store holds {stored / MIB:.0f} MiB.")
 
 
-def data(_: int) -> None:
+def data() -> None:
     job = ["sweep", "lenet", f"workload={HERE.parent}/tests/models/large.py:build", "batch_size=1024", "epochs=1"]
     job += ["accelerator=cpu", "share_devices=true"]
     with contextlib.closing(Side("benchmarks.warm", [THIS_HOST])) as side:
@@ -55,7 +57,7 @@ def data(_: int) -> None:
             )
 
 
-def nodes(_: int) -> None:
+def nodes() -> None:
     job = ["sweep", "lenet", f"workload={TOY}", "batch_size=16", "lr=0.1", "epochs=1", "seed=0,1,2,3,4,5,6,7,8,9"]
     with (
         contextlib.closing(Nodes(4, cpus=2)) as cluster,
@@ -67,6 +69,6 @@ def nodes(_: int) -> None:
             row(devices, devices // 2, f"{outside:.2f} s")
 
 
-def ranks(_: int) -> None:
+def ranks() -> None:
     with tempfile.TemporaryDirectory() as folder:
         print(run("-m", "benchmarks.replay", RAYDP_HOME=folder, MLFLOW_TRACKING_URI=""), end="", flush=True)

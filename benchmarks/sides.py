@@ -11,11 +11,12 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import psutil
 
-from benchmarks.measuring import HERE
+from benchmarks.measuring import HERE, lend_data
 
 Host = Sequence[str]  # the words that run a shell command there
 THIS_HOST: Host = ("sh", "-c")
@@ -26,7 +27,8 @@ class Side:
 
     def __init__(self, module: str, hosts: Sequence[Host], **variables: str) -> None:
         self._folder, self._processes = tempfile.TemporaryDirectory(), []
-        variables |= {"WORLD_SIZE": str(len(hosts)), "FOLDER": self._folder.name, "PYTHONPATH": str(HERE.parent)}
+        lend_data(Path(self._folder.name))
+        variables |= {"WORLD_SIZE": str(len(hosts)), "RAYDP_HOME": self._folder.name, "PYTHONPATH": str(HERE.parent)}
         for rank, host in enumerate(hosts):
             words = ["env", *map("=".join, variables.items()), f"RANK={rank}", sys.executable, "-m", module]
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}

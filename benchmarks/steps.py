@@ -21,7 +21,7 @@ def measure(
         "GLOO_SOCKET_IFNAME": "lo" if THIS_HOST in hosts else "eth0",
     }
     own = {"devices": len(hosts), "devices_per_node": hosts.count(hosts[0]), "accelerator": on, "test_samples": 2}
-    work["lr"] = 0.01
+    work |= {"lr": 0.01} | ({"max_steps": 230} if on == "cuda" else {})  # a GPU's turn would last milliseconds
     with contextlib.ExitStack() as stack:
         turns = {}
         for side in sides:

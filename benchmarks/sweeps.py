@@ -12,14 +12,14 @@ from benchmarks.measuring import HERE, accelerator, compare, in_turns, row, run,
 from benchmarks.watched import gaps
 
 
-def timed(command: Callable[[str], object]) -> tuple[float, float]:
-    """Its seconds in all, and the median between its trials."""
+def timed(command: Callable[[str], object]) -> tuple[float, ...]:
+    """Its seconds in all, and the median and the longest between its trials."""
     with tempfile.TemporaryDirectory() as notes:
         began = time.monotonic()
         command(notes)
         seconds, between = time.monotonic() - began, gaps(notes)
     assert len(between) == 7
-    return seconds, statistics.median(between)
+    return seconds, statistics.median(between), max(between)
 
 
 def against_tune(repeats: int) -> None:
@@ -29,7 +29,8 @@ def against_tune(repeats: int) -> None:
         "raydp": lambda: timed(lambda notes: sweep(*job, f"args.folder={notes}", on=on)),
     }
     results = in_turns(sides, repeats)
-    for index, (work, goal) in enumerate({"8 trials of 1 epoch": "3.5×", "between trials": "0.3 s"}.items()):
+    goals = {"8 trials of 1 epoch": "3.5×", "between trials, median": "0.3 s", "… and longest": ""}
+    for index, (work, goal) in enumerate(goals.items()):
         compare(work, {name: [each[index] for each in runs] for name, runs in results.items()}, "Tune", "raydp", goal)
 
 

@@ -32,7 +32,7 @@ def answer(words: list[str]) -> object:
 
 
 if __name__ == "__main__":
-    os.environ |= {"RAYDP_HOME": os.environ["FOLDER"], "MLFLOW_TRACKING_URI": ""}
+    os.environ["MLFLOW_TRACKING_URI"] = ""
     with contextlib.ExitStack() as stack:
         inventory = stack.enter_context(open_pool(os.environ.get("CLUSTER", "local"), print)).inventory
         stack.enter_context(commands_on(Lasting(inventory, print)))

@@ -42,7 +42,7 @@ class Started:
     batch_norm: bool
     uneven: bool
     higher_is_better: bool
-    data_path: str
+    data_feed: str
     channels_last: bool
     threads: int
     notes: tuple[str, ...] = ()
@@ -68,7 +68,7 @@ class Progress:
 
     first_step: int
     losses: tuple[float | None, ...] = ()  # None where every target of the batch was ignored
-    rates: tuple[float, ...] = ()
+    learning_rates: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True)

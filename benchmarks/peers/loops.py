@@ -16,40 +16,24 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DataLoader, DistributedSampler
-from torchvision import datasets, transforms
+from torch.utils.data import DistributedSampler
 
+from benchmarks.peers.data import FashionMnist, loader
 from benchmarks.sides import serve
 from raydp.settings import Settings
 from raydp.training.devices import open_device
-from raydp.workloads.images import load_images
 from raydp.workloads.lenet import lenet_model
 from raydp.workloads.resnet import resnet18_model
 
 Batches = Iterator[tuple[torch.Tensor, torch.Tensor]]
 
 
-class FashionMnist(datasets.FashionMNIST):
-    """torchvision's data set, with its tensors taken from raydp's cache in place of a second download."""
-
-    def _check_exists(self) -> bool:
-        return True
-
-    def _load_data(self) -> tuple[torch.Tensor, torch.Tensor]:
-        data = load_images("fashion-mnist")
-        images, labels = (data.train if self.train else data.test).tensors
-        return images[:, 0].clone(), labels.clone()
-
-
-@functools.cache
-def training_set() -> FashionMnist:
-    return FashionMnist("", transform=transforms.ToTensor())
+training_set = functools.cache(FashionMnist)
 
 
 def loaded(share: int, place: torch.device) -> Batches:
-    on_gpu = place.type == "cuda"  # on a CPU, workers would take cores that raydp does not get
     sampler = DistributedSampler(training_set())
-    for images, labels in DataLoader(training_set(), share, sampler=sampler, num_workers=4 * on_gpu, pin_memory=on_gpu):
+    for images, labels in loader(training_set(), share, place.type == "cuda", sampler=sampler):
         yield images.to(place, non_blocking=True), labels.to(place, non_blocking=True)
 
 
@@ -92,7 +76,7 @@ def seconds_a_step(loop: str, workload: str, batch_size: int, max_steps: int, lr
 if __name__ == "__main__":
     backend = "nccl" if os.environ["ACCELERATOR"] == "cuda" else "gloo"
     place = {"rank": int(os.environ["RANK"]), "world_size": int(os.environ["WORLD_SIZE"])}
-    dist.init_process_group(backend, f"file://{os.environ['FOLDER']}/store", **place)
+    dist.init_process_group(backend, f"file://{os.environ['RAYDP_HOME']}/store", **place)
     gc.freeze()
     serve(seconds_a_step)
     dist.destroy_process_group()

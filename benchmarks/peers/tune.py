@@ -11,10 +11,8 @@ import torch
 import torch.nn.functional as F
 from ray.air.integrations.mlflow import MLflowLoggerCallback
 from ray.tune.integration.ray_train import TuneReportCallback
-from torch.utils.data import DataLoader
-from torchvision import transforms
 
-from benchmarks.peers.loops import FashionMnist
+from benchmarks.peers.data import FashionMnist, loader
 from benchmarks.watched import watched
 from raydp.cluster.connection import connect
 from raydp.offline import stop_calls_home
@@ -24,10 +22,10 @@ from raydp.workloads.lenet import lenet_model
 def train(config: dict) -> None:
     model = ray.train.torch.prepare_model(watched(lenet_model(), config["notes"]))
     optimizer = torch.optim.SGD(model.parameters(), lr=config["lr"])
+    share, on_gpu = config["batch_size"] // config["devices"], config["on"] == "cuda"
+    torch.backends.cudnn.allow_tf32 = False
     training, testing = (
-        ray.train.torch.prepare_data_loader(
-            DataLoader(FashionMnist("", part, transforms.ToTensor()), config["batch_size"] // config["devices"], part)
-        )
+        ray.train.torch.prepare_data_loader(loader(FashionMnist(part), share, on_gpu, shuffle=part))
         for part in (True, False)
     )
     began = time.perf_counter()

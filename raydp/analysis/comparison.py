@@ -8,6 +8,7 @@ from typing import Literal
 
 import numpy as np
 
+from raydp.analysis.scaling import margin
 from raydp.analysis.steady import MIN_POINTS, Steady, steady_state
 from raydp.errors import InputError
 from raydp.observations import Observed, Points
@@ -101,8 +102,8 @@ def compare_speeds(ones: Sequence[Observed], others: Sequence[Observed], thresho
         statistics.geometric_mean(each.rate for each in first),
         statistics.geometric_mean(each.rate for each in second),
     )
-    ratio, margin = rates[1] / rates[0], _margin(first, second)
-    interval = (ratio / margin, ratio * margin) if margin else None
+    ratio, factor = rates[1] / rates[0], _interval_factor(first, second)
+    interval = (ratio / factor, ratio * factor) if factor else None
     verdict: Literal["same", "slower", "faster", "inconclusive"] = "inconclusive"
     reason = None
     if interval is None:
@@ -128,10 +129,8 @@ def _sinks(first: list[Steady], second: list[Steady], threshold: float) -> bool:
     return max(rate for each in second for rate in each.batches[-3:]) < (1 - threshold) * lowest
 
 
-def _margin(first: list[Steady], second: list[Steady]) -> float | None:
+def _interval_factor(first: list[Steady], second: list[Steady]) -> float | None:
     """The factor that gives a 95% interval on the ratio."""
-    from scipy.special import stdtrit
-
     sides = [_uncertainty(side) for side in (first, second)]
     if None in sides:
         return None
@@ -142,7 +141,7 @@ def _margin(first: list[Steady], second: list[Steady]) -> float | None:
         gaps = [math.log(b.rate / a.rate) for a, b in zip(first, second, strict=True)]
         within = statistics.fmean(each.variance or 0.0 for each in (*first, *second))
         variance, degrees = max(statistics.variance(gaps), 2 * within) / len(gaps), len(gaps) - 1
-    return math.exp(float(stdtrit(degrees, 0.975)) * math.sqrt(variance))
+    return math.exp(margin(variance, degrees))
 
 
 def _uncertainty(side: list[Steady]) -> tuple[float, float] | None:

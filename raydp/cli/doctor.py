@@ -1,6 +1,5 @@
 """`raydp doctor`"""
 
-import dataclasses
 from typing import Annotated
 
 import typer
@@ -24,5 +23,5 @@ def doctor(
 
         findings = run_doctor(plan, address)
     fit = all(finding.fix is None for finding in findings)
-    show(as_json, {"fit": fit, "findings": list(map(dataclasses.asdict, findings))}, checkup_lines(findings))
+    show(as_json, {"fit": fit, "findings": [each.as_json() for each in findings]}, checkup_lines(findings))
     raise typer.Exit(0 if fit else 1)

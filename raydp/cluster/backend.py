@@ -3,6 +3,7 @@
 Ray's own Gloo has no timeout on operations and no asynchronous call, and takes over torch's default group.
 """
 
+import abc
 from typing import Any
 
 import ray.util.collective as collective
@@ -22,17 +23,17 @@ _OP_NAMES = {op: name for name, op in _OPS.items()}
 _meetings: dict[str, Meeting] = {}  # Ray gives a back end's constructor only the size, the rank and the name
 
 
-class _Gloo(BaseGroup):
+class _Backend(BaseGroup):
     """The operations that raydp uses. Ray's other ones are refused."""
 
-    name = "RAYDP_GLOO"
+    name: str
 
     def __init__(self, world_size: int, rank: int, group_name: str) -> None:
         super().__init__(world_size, rank, group_name)
         self.inner = self.open(_meetings.pop(group_name))
 
-    def open(self, meeting: Meeting) -> Collective:
-        return Distributed(gloo_group(meeting))
+    @abc.abstractmethod
+    def open(self, meeting: Meeting) -> Collective: ...
 
     @classmethod
     def backend(cls) -> str:
@@ -40,7 +41,7 @@ class _Gloo(BaseGroup):
 
     @classmethod
     def check_backend_availability(cls) -> bool:
-        return bool(torch.distributed.is_gloo_available())
+        return bool(torch.distributed.is_available())
 
     def destroy_group(self) -> None:
         self.inner.close()
@@ -64,7 +65,14 @@ class _Gloo(BaseGroup):
     reduce = allgather = reducescatter = send = recv = _refuse
 
 
-class _Shm(_Gloo):
+class _Gloo(_Backend):
+    name = "RAYDP_GLOO"
+
+    def open(self, meeting: Meeting) -> Collective:
+        return Distributed(gloo_group(meeting))
+
+
+class _Shm(_Backend):
     name = "RAYDP_SHM"
 
     def open(self, meeting: Meeting) -> Collective:

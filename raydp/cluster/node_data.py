@@ -14,8 +14,10 @@ from typing import Any, BinaryIO
 
 import torch
 from filelock import FileLock
+from ray._private.utils import estimate_available_memory
 from torch.utils.data import Dataset
 
+from raydp.training.devices import return_freed_memory
 from raydp.workloads.workload import Workload
 
 MIN_BYTES = 32 * 2**20
@@ -24,17 +26,20 @@ MAX_MEMBERS = 64  # a longer list holds samples, which are small
 
 def share_on_node(workload: Workload, folder: Path) -> None:
     """`folder` is where the node's replicas note who holds what."""
-    by_storage: dict[int, list[torch.Tensor]] = defaultdict(list)
-    for tensor in _tensors([workload.train, workload.test, workload.validation]) if hasattr(os, "memfd_create") else ():
-        if tensor.untyped_storage().nbytes() >= MIN_BYTES:
-            whole = [] if tensor._base is None else [tensor._base]  # which a slice keeps alive
-            by_storage[tensor.untyped_storage().data_ptr()] += [tensor, *whole]
-    for address, tensors in by_storage.items():
-        if not _is_mapped_from_a_file(address):
-            with contextlib.suppress(OSError):  # its own copy serves as well
+    if not hasattr(os, "memfd_create"):
+        return
+    by_storage: dict[tuple[int, int], list[torch.Tensor]] = defaultdict(list)
+    for tensor in _tensors([workload.train, workload.test, workload.validation]):
+        whole = [] if tensor._base is None else [tensor._base]  # which a slice keeps alive
+        by_storage[tensor.untyped_storage().data_ptr(), tensor.untyped_storage().nbytes()] += [tensor, *whole]
+    for (address, size), tensors in by_storage.items():
+        plain = not any(each.is_conj() or each.is_neg() or each.is_quantized or each.is_nested for each in tensors)
+        if plain and size >= MIN_BYTES and not _is_mapped_from_a_file(address):
+            with contextlib.suppress(OSError, MemoryError):  # its own copy serves as well
                 shared = _shared_copy(tensors[0].untyped_storage(), folder)
                 for each in tensors:
                     each.data = each.new_empty(0).set_(shared, each.storage_offset(), each.shape, each.stride())
+                return_freed_memory()
 
 
 def _tensors(value: Any, depth: int = 8) -> Iterator[torch.Tensor]:
@@ -77,6 +82,8 @@ def _held_by(processes: list[str], label: str) -> BinaryIO | None:
 
 
 def _written(content: memoryview, label: str) -> BinaryIO:
+    if estimate_available_memory() < 2 * len(content):  # for a moment it is one copy more
+        raise MemoryError
     file = os.fdopen(os.memfd_create(label), "r+b")
     file.write(content)
     file.flush()

@@ -17,6 +17,7 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import BinaryIO
 
 import torch
 
@@ -32,6 +33,8 @@ _SEMAPHORE_BYTES = 128  # more than a sem_t, and a cache line to itself
 
 
 class SharedMemory:
+    """For two ranks or more. One alone is `Solo`, whatever the collective."""
+
     def __init__(self, meeting: Meeting) -> None:
         if not hasattr(os, "memfd_create"):
             raise InputError("collective: shm needs Linux. Use gloo.")
@@ -42,13 +45,10 @@ class SharedMemory:
         length = header + 2 * self.size * CHUNK_BYTES
         store, label = open_store(meeting, "shm"), f"raydp-{meeting.name}"
         if self.rank == 0:
-            self._file = os.fdopen(os.memfd_create(label), "r+b")
+            self._file: BinaryIO = os.fdopen(os.memfd_create(label), "r+b")
             self._file.truncate(length)
         else:
-            path = Path(blaming_peers(lambda: store.get("path")).decode())
-            if label not in os.path.realpath(path):
-                raise InputError("collective: shm needs all replicas on one host, and in one container. Use gloo.")
-            self._file = path.open("r+b")
+            self._file = _open_the_first_ranks(blaming_peers(lambda: store.get("path")).decode(), label)
         fcntl.lockf(self._file, fcntl.LOCK_EX, 1, self.rank)
         memory = torch.frombuffer(mmap.mmap(self._file.fileno(), length), dtype=torch.uint8)
         self._slots = memory[header:].view(2, self.size, CHUNK_BYTES)
@@ -59,7 +59,7 @@ class SharedMemory:
         if self.rank == 0:
             if any(self._libc.sem_init(each, 1, 0) for each in semaphores):
                 raise InputError("collective: shm needs semaphores that processes can share. Use gloo.")
-            store.set("path", f"/proc/{os.getpid()}/fd/{self._file.fileno()}")
+            store.set("path", f"{_process_table()} /proc/{os.getpid()}/fd/{self._file.fileno()}")
         store.set(f"locked {self.rank}", "")
         blaming_peers(lambda: store.wait([f"locked {peer}" for peer in peers]))
 
@@ -124,6 +124,21 @@ class SharedMemory:
             fcntl.lockf(self._file, fcntl.LOCK_SH | fcntl.LOCK_NB, 1, peer)
             return True
         return False
+
+
+def _process_table() -> str:
+    """Equal for processes that see each other in /proc."""
+    return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()}/{Path('/proc/self/ns/pid').readlink()}"
+
+
+def _open_the_first_ranks(place: str, label: str) -> BinaryIO:
+    table, path = place.split()
+    if table != _process_table():
+        raise InputError("collective: shm needs all replicas on one host, and in one container. Use gloo.")
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+        if label in os.path.realpath(path):
+            return Path(path).open("r+b")
+    raise CollectiveError("rank 0 has left.")
 
 
 def _chunks(flat: torch.Tensor) -> Sequence[torch.Tensor]:

@@ -16,7 +16,7 @@ from raydp.driver.interruption import interruptible
 from raydp.driver.plan import Plan
 from raydp.errors import InputError
 from raydp.observations import Row
-from raydp.report.checkup import Finding
+from raydp.report.checkup import Diagnosis
 from raydp.report.progress import Display
 from raydp.report.table import in_bytes
 from raydp.settings import Settings
@@ -26,14 +26,16 @@ SMALL, LARGE = 8, 4 * 2**20
 MIN_SHARED_MEMORY = 512 * 2**20
 
 
-def run_doctor(plan: Plan | None, address: str | None) -> list[Finding]:
+def run_doctor(plan: Plan | None, address: str | None) -> list[Diagnosis]:
     with interruptible(), Display() as display, open_pool(address, display.tell) as pool:
         nodes = pool.inventory.live if any(each.resources.get("CPU") for each in pool.inventory.live) else _summon(pool)
         fitted = [Fitter(plan, pool.inventory).fit(settings) for settings in plan.grid] if plan else []
-        findings = [Finding("job", "fit", reason, "") for reason in {each.obstacle: None for each in fitted} if reason]
+        findings = [
+            Diagnosis("job", "fit", reason, "") for reason in {each.obstacle: None for each in fitted} if reason
+        ]
         if len(nodes) < pool.inventory.growth.expected:
             found = f"{len(nodes)} of {pool.inventory.growth.expected} nodes have joined"
-            findings.append(Finding("cluster", "nodes", found, "See `ray monitor CLUSTER_FILE` for the reason."))
+            findings.append(Diagnosis("cluster", "nodes", found, "See `ray monitor CLUSTER_FILE` for the reason."))
         sound = []
         for node in nodes:
             if node.resources.get("CPU"):
@@ -43,7 +45,7 @@ def run_doctor(plan: Plan | None, address: str | None) -> list[Finding]:
                 findings += own
         findings += _check_network(pool, sound)
         if not sound and not findings:
-            findings.append(Finding("cluster", "nodes", "no node offers a CPU", "See `ray status` for the reason."))
+            findings.append(Diagnosis("cluster", "nodes", "no node offers a CPU", "See `ray status` for the reason."))
     return findings
 
 
@@ -58,20 +60,20 @@ def _summon(pool: Pool) -> list[Node]:
     return live_nodes()
 
 
-def _check_node(pool: Pool, node: Node, has_peers: bool, assignment: Assignment | None) -> Iterator[Finding]:
+def _check_node(pool: Pool, node: Node, has_peers: bool, assignment: Assignment | None) -> Iterator[Diagnosis]:
     host = node.host
     try:
         with pool.team(Need("cpu", "CPU", 1, may_share=True, only_on=frozenset([node.id])), TIMEOUT_SECONDS) as team:
-            yield Finding(host, "versions", ", ".join(map(" ".join, team.members[0].versions.items())))
+            yield Diagnosis(host, "versions", ", ".join(map(" ".join, team.members[0].versions.items())))
             (facts,) = team.call("facts")
             yield from _judge(node, team, facts, has_peers)
             if assignment:
                 yield _check_workload(team, assignment, host)
     except (InputError, TeamError, Unavailable) as error:
-        yield Finding(host, "replica", str(error), "")
+        yield Diagnosis(host, "replica", str(error), "")
 
 
-def _judge(node: Node, team: Team, facts: NodeFacts, has_peers: bool) -> Iterator[Finding]:
+def _judge(node: Node, team: Team, facts: NodeFacts, has_peers: bool) -> Iterator[Diagnosis]:
     host, seat = node.host, team.seats[0]
     cpus, gpus, tpus = (int(node.resources.get(name, 0)) for name in ("CPU", "GPU", "TPU"))
     fix = None
@@ -79,26 +81,26 @@ def _judge(node: Node, team: Team, facts: NodeFacts, has_peers: bool) -> Iterato
         fix = f"torch can use {facts.gpus} of the GPUs. Install a CUDA build of torch that suits the NVIDIA driver."
     elif cpus > seat.cores:
         fix = f"Timings on more than its {seat.cores} cores are simulated. Start Ray with --num-cpus={seat.cores}."
-    yield Finding(host, "devices", f"{cpus} cores ({seat.device}), {gpus} GPUs, {tpus} TPU chips", fix)
+    yield Diagnosis(host, "devices", f"{cpus} cores ({seat.device}), {gpus} GPUs, {tpus} TPU chips", fix)
     if facts.shared_memory_bytes is not None:
         small = facts.shared_memory_bytes < MIN_SHARED_MEMORY
         fix = "NCCL and loader workers need more. In Docker, pass --shm-size=8g." if small else None
-        yield Finding(host, "shared memory", f"{facts.shared_memory_bytes / 2**30:.2f} GiB", fix)
+        yield Diagnosis(host, "shared memory", f"{facts.shared_memory_bytes / 2**30:.2f} GiB", fix)
     unreachable = has_peers and ipaddress.ip_address(seat.address).is_loopback
     fix = "Other hosts cannot reach that. Pass --node-ip-address to `ray start`." if unreachable else None
-    yield Finding(host, "interface", f"{seat.address} on {facts.interface or 'no interface of its own'}", fix)
-    yield Finding(host, "data", ", ".join(facts.data) or "none yet: built-in data is downloaded on first use")
+    yield Diagnosis(host, "interface", f"{seat.address} on {facts.interface or 'no interface of its own'}", fix)
+    yield Diagnosis(host, "data", ", ".join(facts.data) or "none yet: built-in data is downloaded on first use")
 
 
-def _check_workload(team: Team, assignment: Assignment, host: str) -> Finding:
+def _check_workload(team: Team, assignment: Assignment, host: str) -> Diagnosis:
     try:
         team.load(assignment)
     except TeamError as error:
-        return Finding(host, "workload", str(error), "")
-    return Finding(host, "workload", "loads, with its data")
+        return Diagnosis(host, "workload", str(error), "")
+    return Diagnosis(host, "workload", "loads, with its data")
 
 
-def _check_network(pool: Pool, nodes: list[Node]) -> Iterator[Finding]:
+def _check_network(pool: Pool, nodes: list[Node]) -> Iterator[Diagnosis]:
     if not nodes:
         return
     across = Need("cpu", "CPU", len(nodes), 1, 1, True, only_on=frozenset(node.id for node in nodes))
@@ -111,7 +113,7 @@ def _check_network(pool: Pool, nodes: list[Node]) -> Iterator[Finding]:
             yield _check_allreduce(pool, Need(accelerator, resource, count, only_on=across.only_on), collective)  # type: ignore[arg-type]
 
 
-def _check_allreduce(pool: Pool, need: Need, collective: str) -> Finding:
+def _check_allreduce(pool: Pool, need: Need, collective: str) -> Diagnosis:
     check = f"allreduce ({collective})"
     try:
         with pool.team(need, TIMEOUT_SECONDS) as team:
@@ -120,9 +122,9 @@ def _check_allreduce(pool: Pool, need: Need, collective: str) -> Finding:
             hosts = len({seat.node_id for seat in team.seats})
     except (InputError, TeamError, Unavailable) as error:
         fix = "Open every TCP port between the nodes." + " Run a job with env.NCCL_DEBUG=INFO." * (collective == "nccl")
-        return Finding("cluster", check, str(error), fix)
+        return Diagnosis("cluster", check, str(error), fix)
     where = f"{need.devices} ranks on {hosts} node{'s' * (hosts > 1)}"
     if any(row.out_of_place.wrong for row in rows):
-        return Finding("cluster", check, f"{where}: wrong values", "Run `raydp allreduce` to see at which sizes.")
+        return Diagnosis("cluster", check, f"{where}: wrong values", "Run `raydp allreduce` to see at which sizes.")
     times = ", ".join(f"{in_bytes(row.bytes)} in {row.out_of_place.time_us:,.0f} µs" for row in rows)
-    return Finding("cluster", check, f"{where}: {times}")
+    return Diagnosis("cluster", check, f"{where}: {times}")

@@ -55,9 +55,8 @@ class NcclTests:
         elif "NCCL version" in text and self._tables and (version := _VERSION.search(text)):
             self._tables[-1].version = version[1]
         elif failed := _FAILED.search(text) or (_ABORTED.search(text) if self._is_unfinished() else None):
-            (
-                self._tables[-1] if self._is_unfinished() else self._open()
-            ).failure = f"line {line.number} says: {text[failed.start() :][:100]}"
+            table = self._tables[-1] if self._is_unfinished() else self._open()
+            table.failure = f"line {line.number} says: {text[failed.start() :][:100]}"
         elif "Out of bounds values" in text and self._tables:
             self._tables[-1].finished = True
         else:

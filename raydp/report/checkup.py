@@ -5,14 +5,17 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Finding:
+class Diagnosis:
     where: str
     check: str
     found: str
     fix: str | None = None  # None if all is well; empty if `found` says what to do
 
+    def as_json(self) -> dict[str, object]:
+        return vars(self) | {"ok": self.fix is None, "fix": self.fix or None}
 
-def checkup_lines(findings: Sequence[Finding]) -> list[str]:
+
+def checkup_lines(findings: Sequence[Diagnosis]) -> list[str]:
     lines = []
     for where in dict.fromkeys(finding.where for finding in findings):
         lines.append(where)

@@ -1,6 +1,5 @@
 """What `raydp compare` found: as text, as Markdown, as JSON and as a picture."""
 
-import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +13,8 @@ from raydp.report.plots import plot_curves, plot_losses
 from raydp.report.table import in_bytes, markdown_table, markdown_text, significant, table
 
 _WORST_FIRST = ("differ", "slower", "inconclusive", "same", "match", "faster")
+_LOSS_KEYS = ("verdict", "steps", "max_rel_diff", "max_step", "median_rel_diff", "drift", "first_step_over")
+_SPEED_KEYS = ("verdict", "ratio", "interval", "repeats", "moved")
 Rows = list[dict[str, str]]
 
 
@@ -72,8 +73,8 @@ class Comparison:
             for run in self.curves
         ]
         return {
-            "loss": dataclasses.asdict(self.worst_loss.result) if self.worst_loss else None,
-            "speed": dataclasses.asdict(self.worst_speed) if self.worst_speed else None,
+            "loss": _only(self.worst_loss.result, _LOSS_KEYS) if self.worst_loss else None,
+            "speed": _only(self.worst_speed, _SPEED_KEYS) if self.worst_speed else None,
             "allreduce": {"curves": curves, "crossover_bytes": self._crossover()} if curves else None,
             "differences": self.differences,
             "notes": list(self._notes()),
@@ -157,6 +158,10 @@ class Comparison:
             yield from dict.fromkeys(f"{letter}: {note}" for run in side for note in run.notes if "--ranks" not in note)
         if any(run.kind == "torch_xla" for run in self.runs) and "ranks" in self.differences:
             yield "Throughput counts the devices that print in each log. If others took part, import it with --ranks."
+
+
+def _only(result: object, keys: tuple[str, ...]) -> dict[str, Any]:
+    return {key: getattr(result, key) for key in keys}
 
 
 def _loss_in_words(loss: LossComparison) -> str:

@@ -1,6 +1,5 @@
 """What `raydp verify` found, in words and as JSON."""
 
-import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -31,8 +30,14 @@ class Check:
         return self.compared is not None and self.compared.steps > 0 and self.compared.fault is None
 
     def as_json(self) -> dict[str, Any]:
-        found = dataclasses.asdict(self.compared) if self.compared else {}
-        return {"params": self.trial.settings.params(), "equivalent": self.equivalent, "error": self.error, **found}
+        compared = self.compared
+        return {
+            "params": self.trial.settings.params(),
+            "equivalent": self.equivalent,
+            "error": self.error,
+            "fault": vars(compared.fault) if compared and compared.fault else None,
+            "causes": list(compared.causes) if compared else [],
+        }
 
     def lines(self) -> list[str]:
         compared = self.compared

@@ -114,7 +114,9 @@ class SweepLog:
             losses = enumerate(event.losses, event.first_step)
             points += [("train_loss", loss, step) for step, loss in losses if loss is not None]
             if trial.settings.schedule != "constant" or trial.settings.warmup_epochs:
-                points += [("learning_rate", rate, step) for step, rate in enumerate(event.rates, event.first_step)]
+                points += [
+                    ("learning_rate", rate, step) for step, rate in enumerate(event.learning_rates, event.first_step)
+                ]
         if points:
             self._outbox.put(Update(trial.key, trial.name, points=points))
 
@@ -130,7 +132,7 @@ class SweepLog:
             tags |= {"hardware": ", ".join(record.hardware), "hosts": ",".join(seat.host for seat in record.seats)}
         if record.started:
             tags |= {
-                name: getattr(record.started, name) for name in ("threads", "data_path", "channels_last", "parameters")
+                name: getattr(record.started, name) for name in ("threads", "data_feed", "channels_last", "parameters")
             }
         # A trial that may yet be resumed gets no figures, as MLflow cannot take one back.
         figures = record.metrics() if record.status in RESULTS else {}

@@ -1,6 +1,7 @@
 """Which samples each replica takes at each step. Nothing is padded or dropped, for any device count."""
 
 import hashlib
+import random
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,6 +13,11 @@ import torch
 def seed_for(*key: int) -> int:
     """A 32-bit seed that depends on `key` alone, so no generator's state has to be carried or saved."""
     return int.from_bytes(hashlib.blake2b(struct.pack(f"<{len(key)}q", *key), digest_size=4).digest(), "little")
+
+
+def seed_numpy_and_random(seed: int) -> None:
+    np.random.seed(seed ^ 0x5BD1E995)  # with the same number as torch, it would draw the same bits
+    random.seed(seed)
 
 
 def sample_order(samples: int, seed: int, epoch: int) -> torch.Tensor:

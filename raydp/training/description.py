@@ -14,21 +14,21 @@ from raydp.training.trainer import Trainer
 def describe(trainer: Trainer, timing: bool) -> Started:
     task, settings, batches = trainer.task, trainer.settings, trainer.batches
     batch_norm = bool(batch_norms(trainer.model))
-    notes = {feed.note: None for feed in task.feeds.values() if feed.note}
+    notes = [feed.note for feed in task.feeds.values() if feed.note]
     if batch_norm and batches.has_lone_sample:
-        notes[
+        notes.append(
             "A replica gets a piece of one sample. A BatchNorm layer that then has one value per channel "
             "normalises it with its running statistics."
-        ] = None
+        )
     if "loss" in task.not_additive(settings, trainer.model):
-        notes[
+        notes.append(
             "The loss is not a mean over samples, so training and test_loss depend on how batches are cut. "
             "For a sum, a token mean or class weights, return (sum, weight)."
-        ] = None
+        )
     if settings.compile and trainer.collective.size > 1:
-        notes["With compile, gradients are sent only after backward, so DDP would hide more of the allreduce."] = None
+        notes.append("With compile, gradients are sent only after backward, so DDP would hide more of the allreduce.")
     if settings.global_batch > batches.samples:
-        notes[f"A batch size is above the {batches.samples:,} training samples, so each step takes all of them."] = None
+        notes.append(f"A batch size is above the {batches.samples:,} training samples, so each step takes all of them.")
     total_steps = settings.steps(batches.samples)
     return Started(
         train_samples=batches.samples,
@@ -40,10 +40,10 @@ def describe(trainer: Trainer, timing: bool) -> Started:
         batch_norm=batch_norm,
         uneven=batches.uneven,
         higher_is_better=task.workload.higher_is_better,
-        data_path=task.feeds["train"].path,
+        data_feed=task.feeds["train"].path,
         channels_last=task.uses_channels_last(settings, trainer.model),
         threads=torch.get_num_threads(),
-        notes=tuple(notes),
+        notes=tuple(dict.fromkeys(notes)),
         validation_samples=task.feeds["validation"].samples if "validation" in task.feeds else None,
     )
 

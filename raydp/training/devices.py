@@ -48,8 +48,7 @@ class Device:
             _GLIBC.mallopt(_M_TOP_PAD, 16 * 2**20)
 
     def reset_peak_memory(self) -> None:
-        if _GLIBC:
-            _GLIBC.malloc_trim(0)  # what the last trial kept is not this trial's memory
+        return_freed_memory()  # what the last trial kept is not this trial's memory
         with contextlib.suppress(OSError):
             Path("/proc/self/clear_refs").write_text("5")
 
@@ -204,6 +203,12 @@ class Xla(Device):
 
     def compilations(self) -> int | None:
         return int(self._xla.debug.metrics.counter_value("UncachedCompile") or 0)
+
+
+def return_freed_memory() -> None:
+    """To the kernel, which `begin_trial` has told the allocator never to do by itself."""
+    if _GLIBC:
+        _GLIBC.malloc_trim(0)
 
 
 def open_device(accelerator: Accelerator, threads: int, gpu: int = 0) -> Device:

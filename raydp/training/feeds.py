@@ -1,19 +1,17 @@
 """Gets samples to the device: by index from resident tensors, or through prefetching workers."""
 
-import random
 import shutil
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
-import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only, tree_structure
 from torch.utils.data import DataLoader, Dataset, StackDataset, Subset, TensorDataset, default_collate
 
 from raydp.errors import InputError
-from raydp.training.batches import seed_for
+from raydp.training.batches import seed_for, seed_numpy_and_random
 from raydp.training.devices import Device
 
 Batch = tuple[Any, Any]
@@ -120,9 +118,7 @@ class _Pieces(Dataset[Batch]):
         for index in indices:
             seed = seed_for(draws, index)
             torch.default_generator.manual_seed(seed)
-            # NumPy seeded with the same number as torch would draw the same bits.
-            np.random.seed(seed ^ 0x5BD1E995)
-            random.seed(seed)
+            seed_numpy_and_random(seed)
             samples.append(self.dataset[index])
         return self.collate(samples)
 

@@ -69,12 +69,11 @@ def train(trainer: Trainer, checkpoint: bytes | None = None, cutoff: Cutoff = NO
         warmup.skip_compilations()
         peak.after_step(steady=False)
         watch.start(done)
+    keep = collective.rank == 0 and not (losses.diverged or stopping.pruned or cutoff.timing)
     yield Finished(
         done,
         losses.diverged,
-        _weights(trainer)
-        if collective.rank == 0 and not (losses.diverged or stopping.pruned or cutoff.timing)
-        else b"",
+        _weights(trainer) if keep else b"",
         int(gather(collective, [peak.bytes()]).max()) or None,
         warmup.compilations,
         stopping.pruned,

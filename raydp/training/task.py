@@ -1,12 +1,10 @@
 """A workload made ready on one device. It outlives a trial, so the next one starts with its data in place."""
 
 import copy
-import random
 import weakref
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
@@ -14,6 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 from raydp.errors import InputError
 from raydp.settings import Precision, Settings
+from raydp.training.batches import seed_numpy_and_random
 from raydp.training.devices import HALF, Device
 from raydp.training.feeds import Batch, open_feed
 from raydp.training.probes import adds_up, convolution_weights, survives_channels_last, to_channels_last
@@ -39,8 +38,7 @@ class Task:
 
     def seed(self, seed: int) -> None:
         self.device.seed(seed)
-        np.random.seed(seed ^ 0x5BD1E995)
-        random.seed(seed)
+        seed_numpy_and_random(seed)
 
     def prepare(self, batch: Batch, precision: Precision, *, training: bool) -> Batch:
         """A batch as the model and the loss take it."""

@@ -1,16 +1,19 @@
 """The built-in image data, kept as uint8, and the changes made to whole batches of it."""
 
 import random
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import nn
 from torch.utils.data import Subset, TensorDataset
 
 from raydp.errors import InputError
 from raydp.workloads.archives import ARCHIVES, load_archive, recognise
+from raydp.workloads.workload import Workload
 
 
 @dataclass(frozen=True)
@@ -85,3 +88,14 @@ def crop_and_flip(images: torch.Tensor, padding: int = 4) -> torch.Tensor:
     padded = F.pad(images, (padding,) * 4).permute(0, 2, 3, 1)
     each = torch.arange(count, device=device)[:, None, None]
     return padded[each, rows[:, :, None], columns[:, None, :]].permute(0, 3, 1, 2).contiguous()
+
+
+def classifier(model: Callable[[], nn.Module], images: Images, augment: bool) -> Workload:
+    return Workload(
+        model=model,
+        train=images.train,
+        test=images.test,
+        loss=F.cross_entropy,
+        augment=crop_and_flip if augment else None,
+        transform=to_unit_range,
+    )

@@ -1,9 +1,8 @@
 """The reference LeNet: 129,068 parameters on Fashion-MNIST."""
 
-import torch.nn.functional as F
 from torch import nn
 
-from raydp.workloads.images import crop_and_flip, load_images, synthetic_images, to_unit_range
+from raydp.workloads.images import classifier, load_images, synthetic_images
 from raydp.workloads.workload import Workload
 
 
@@ -32,11 +31,4 @@ def lenet_model(shape: tuple[int, int, int] = (1, 28, 28), classes: int = 10) ->
 
 def lenet(data: str = "fashion-mnist", augment: bool = False) -> Workload:
     images = synthetic_images((1, 28, 28), 10, 60_000) if data == "synthetic" else load_images(data, 28)
-    return Workload(
-        model=lambda: lenet_model(images.shape, images.classes),
-        train=images.train,
-        test=images.test,
-        loss=F.cross_entropy,
-        augment=crop_and_flip if augment else None,
-        transform=to_unit_range,
-    )
+    return classifier(lambda: lenet_model(images.shape, images.classes), images, augment)

@@ -1,12 +1,9 @@
 """torchvision's ResNets: 18 layers for small images, and 50 for ImageNet's."""
 
-from collections.abc import Callable
-
-import torch.nn.functional as F
 import torchvision
 from torch import nn
 
-from raydp.workloads.images import Images, crop_and_flip, load_images, synthetic_images, to_unit_range
+from raydp.workloads.images import classifier, load_images, synthetic_images
 from raydp.workloads.workload import Workload
 
 
@@ -35,20 +32,9 @@ def _stem(channels: int, size: int, stride: int) -> nn.Module:
 
 def resnet18(data: str = "fashion-mnist", augment: bool = False, dropout: float = 0.0) -> Workload:
     images = synthetic_images((1, 28, 28), 10, 60_000) if data == "synthetic" else load_images(data, 32)
-    return _classifier(lambda: resnet18_model(images.shape[0], images.classes, dropout), images, augment)
+    return classifier(lambda: resnet18_model(images.shape[0], images.classes, dropout), images, augment)
 
 
 def resnet50(data: str = "synthetic", augment: bool = False) -> Workload:
     images = synthetic_images((3, 224, 224), 1000, 1_281_167) if data == "synthetic" else load_images(data, 224)
-    return _classifier(lambda: resnet50_model(images.shape[0], images.classes), images, augment)
-
-
-def _classifier(model: Callable[[], nn.Module], images: Images, augment: bool) -> Workload:
-    return Workload(
-        model=model,
-        train=images.train,
-        test=images.test,
-        loss=F.cross_entropy,
-        augment=crop_and_flip if augment else None,
-        transform=to_unit_range,
-    )
+    return classifier(lambda: resnet50_model(images.shape[0], images.classes), images, augment)

@@ -8,7 +8,7 @@ from raydp.settings import Settings
 
 def started(samples=1000, steps_per_epoch=10, **changes):
     facts = dict.fromkeys(("batch_norm", "uneven", "channels_last"), False) | {"higher_is_better": True}
-    facts |= {"parameters": 10, "gradient_bytes": 40, "data_path": "resident", "threads": 1}
+    facts |= {"parameters": 10, "gradient_bytes": 40, "data_feed": "resident", "threads": 1}
     return Started(samples, 100, steps_per_epoch, 3 * steps_per_epoch, **facts | changes)
 
 

@@ -2,10 +2,11 @@ import gc
 import os
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils.data import Subset, TensorDataset
+from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 import raydp
 from raydp.cluster.node_data import MIN_BYTES, share_on_node
@@ -39,6 +40,14 @@ def test_equal_data_is_kept_once_with_its_values_and_its_writes_stay_private(tmp
     del first, second, other
     gc.collect()
     assert not shared_files()
+
+
+def test_odd_tensors_keep_their_values(tmp_path):
+    array = np.arange(MIN_BYTES // 2, dtype=np.int32)
+    tensors = [torch.full((MIN_BYTES // 8,), 1j).conj(), torch.from_numpy(array[:-1]), torch.from_numpy(array)]
+    before, data = [each.resolve_conj().clone() for each in tensors], ConcatDataset(list(map(TensorDataset, tensors)))
+    share_on_node(raydp.Workload(model=list, train=data, test=data, loss=F.mse_loss), tmp_path)
+    assert all(map(torch.equal, tensors, before))
 
 
 def test_replicas_of_one_node_map_one_copy(sweep, pool):

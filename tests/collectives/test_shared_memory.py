@@ -16,7 +16,7 @@ import torch.distributed as dist
 import raydp
 from raydp.collectives import shared_memory
 from raydp.collectives.meeting import Meeting
-from raydp.collectives.protocol import COMBINE
+from raydp.collectives.protocol import COMBINE, CollectiveError
 from raydp.collectives.shared_memory import CHUNK_BYTES, SPLIT_ABOVE_BYTES, SharedMemory
 from tests.training.groups import Processes, on_replicas
 
@@ -69,10 +69,15 @@ def test_a_peer_lost_in_the_middle_of_a_call(lost, number, message):
     assert set(Path("/dev/shm").iterdir()) <= before
 
 
-def test_a_rank_that_cannot_see_the_first_ones_memory_is_refused(tmp_path):
+@pytest.mark.parametrize(
+    ("table", "error", "message"),
+    [("another-host", raydp.InputError, "one host"), (shared_memory._process_table(), CollectiveError, "has left")],
+    ids=["elsewhere", "gone"],
+)
+def test_a_rank_that_cannot_see_the_first_ones_memory(tmp_path, table, error, message):
     store = dist.FileStore(f"{tmp_path}/raydp-group-shm", 2)
-    store.set("path", f"/proc/{os.getpid()}/fd/0")  # as on another host, where that is some other file
-    with pytest.raises(raydp.InputError, match="one host"):
+    store.set("path", f"{table} /proc/{os.getpid()}/fd/0")
+    with pytest.raises(error, match=message):
         SharedMemory(Meeting("group", "shm", 1, 2, "127.0.0.1", str(tmp_path), 5))
 
 

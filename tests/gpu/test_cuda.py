@@ -49,7 +49,7 @@ def test_lenet_learns():
     from raydp.workloads.lenet import lenet
 
     _, events = contract.run(Solo(), Cuda(2), lenet(DATA), Settings(batch_size=256, lr=0.2, epochs=6))
-    assert contract.last(events, Evaluated).metrics["test_accuracy"] > 0.70 and events[0].data_path == "resident"
+    assert contract.last(events, Evaluated).metrics["test_accuracy"] > 0.70 and events[0].data_feed == "resident"
 
 
 @pytest.mark.parametrize("options", [{"precision": "bf16"}, {"precision": "tf32", "compile": True}], ids=str)

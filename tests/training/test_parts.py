@@ -45,7 +45,7 @@ def test_the_rate_that_is_reported_is_the_optimizers():
     events = alone(
         contract.workload(data=contract.classes(32)), lr=0.1, warmup_epochs=1, lr_scaling="linear", base_batch_size=4
     )
-    assert [rate for event in events if isinstance(event, Progress) for rate in event.rates] == pytest.approx(
+    assert [rate for event in events if isinstance(event, Progress) for rate in event.learning_rates] == pytest.approx(
         [0.05, 0.1, 0.15, 0.2]
     )
 
