@@ -67,7 +67,7 @@ class Point:
     @property
     def marks(self) -> set[str]:
         """The caveats that bear on the pooled timing."""
-        marks: set[str] = {mark for each in self.measured for mark in each.caveats} & {"simulated", "contended"}
+        marks = {str(mark) for each in self.measured for mark in each.caveats} & {"simulated", "contended"}
         return marks | ({"extrapolated"} if all("extrapolated" in each.caveats for each in self.measured) else set())
 
     @property

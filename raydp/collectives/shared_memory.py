@@ -43,7 +43,7 @@ class SharedMemory:
         self._typed: dict[torch.dtype, list[Sequence[torch.Tensor]]] = {}
         header = self.size**2 * _SEMAPHORE_BYTES
         length = header + 2 * self.size * CHUNK_BYTES
-        store, label = open_store(meeting, "shm"), f"raydp-{meeting.name}"
+        store, label = open_store(meeting, "shm"), f"raydp-group-{meeting.name}"
         if self.rank == 0:
             self._file: BinaryIO = os.fdopen(os.memfd_create(label), "r+b")
             self._file.truncate(length)
@@ -142,7 +142,7 @@ def _open_the_first_ranks(place: str, label: str) -> BinaryIO:
 
 
 def _chunks(flat: torch.Tensor) -> Sequence[torch.Tensor]:
-    return (flat,) if flat.nbytes <= CHUNK_BYTES else flat.split(CHUNK_BYTES // flat.itemsize)  # type: ignore[no-any-return]
+    return (flat,) if flat.nbytes <= CHUNK_BYTES else flat.split(CHUNK_BYTES // flat.itemsize)
 
 
 def _reduce(combine: Callable[..., torch.Tensor], terms: Sequence[torch.Tensor], result: torch.Tensor) -> None:

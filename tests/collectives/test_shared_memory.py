@@ -34,15 +34,15 @@ def any_calls_at_any_pace(collective, _):
         time.sleep(pace.choice([0] * 9 + [0.02]))
         collective.allreduce(own, op) if op else collective.broadcast(own)
         assert torch.equal(own, functools.reduce(COMBINE[op], inputs) if op else inputs[0])
-    mapped = [line for line in Path("/proc/self/maps").read_text().splitlines() if "memfd:raydp" in line]
+    mapped = [line for line in Path("/proc/self/maps").read_text().splitlines() if "memfd:raydp-group" in line]
     start, end = (int(address, 16) for address in mapped[0].split()[0].split("-"))
     assert len(mapped) == 1 and end - start < (2 * collective.size + 1) * CHUNK_BYTES
 
 
 def holds_none(*_):
     gc.collect()
-    assert "memfd:raydp" not in Path("/proc/self/maps").read_text()
-    assert not any("memfd:raydp" in os.path.realpath(each) for each in Path("/proc/self/fd").iterdir())
+    assert "memfd:raydp-group" not in Path("/proc/self/maps").read_text()
+    assert not any("memfd:raydp-group" in os.path.realpath(each) for each in Path("/proc/self/fd").iterdir())
 
 
 @pytest.mark.parametrize("size", [2, 3, pytest.param(8, marks=pytest.mark.slow)])
