@@ -30,9 +30,8 @@ def run_doctor(plan: Plan | None, address: str | None) -> list[Diagnosis]:
     with interruptible(), Display() as display, open_pool(address, display.tell) as pool:
         nodes = pool.inventory.live if any(each.resources.get("CPU") for each in pool.inventory.live) else _summon(pool)
         fitted = [Fitter(plan, pool.inventory).fit(settings) for settings in plan.grid] if plan else []
-        findings = [
-            Diagnosis("job", "fit", reason, "") for reason in {each.obstacle: None for each in fitted} if reason
-        ]
+        obstacles = dict.fromkeys(each.obstacle for each in fitted)
+        findings = [Diagnosis("job", "fit", reason, "") for reason in obstacles if reason]
         if len(nodes) < pool.inventory.growth.expected:
             found = f"{len(nodes)} of {pool.inventory.growth.expected} nodes have joined"
             findings.append(Diagnosis("cluster", "nodes", found, "See `ray monitor CLUSTER_FILE` for the reason."))

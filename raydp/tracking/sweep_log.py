@@ -114,9 +114,8 @@ class SweepLog:
             losses = enumerate(event.losses, event.first_step)
             points += [("train_loss", loss, step) for step, loss in losses if loss is not None]
             if trial.settings.schedule != "constant" or trial.settings.warmup_epochs:
-                points += [
-                    ("learning_rate", rate, step) for step, rate in enumerate(event.learning_rates, event.first_step)
-                ]
+                rates = enumerate(event.learning_rates, event.first_step)
+                points += [("learning_rate", rate, step) for step, rate in rates]
         if points:
             self._outbox.put(Update(trial.key, trial.name, points=points))
 
