@@ -150,7 +150,10 @@ def _assumed(
         how = f"is as measured on {inside.devices} devices" if inside else "is taken to cost nothing"
         yield f"Inside a node of {per_node}, the allreduce {how}. Beyond that, the network sets its pace."
     if network:
-        yield "Buckets are sent while backward runs, at no cost to it. The range's low end hides none of them."
+        if model.overlaps:
+            yield "Buckets are sent while backward runs, at no cost to it. The range's low end hides none of them."
+        else:
+            yield "On CPUs, sending takes its time from backward, so none is hidden. The range's high end hides it."
         yield f"The network is carried from {network.ranks} ranks to more by the ring's 2(n−1)/n, with no congestion."
     elif own := model.own_exchange():
         yield (

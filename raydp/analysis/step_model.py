@@ -55,6 +55,7 @@ class StepModel:
     def __init__(self, settings: Settings, points: Sequence[Point], network: Network | None, per_node: int | None):
         """`points` are timings of the same model and hardware as `settings`, at any batch."""
         self._settings, self._network, self._per_node = settings, network, per_node
+        self.overlaps = settings.accelerator != "cpu"  # there, sending is work for the cores that backward needs
         steps = sorted(
             (_Step.of(each) for each in points if each.step_ms or each.devices == 1),
             key=lambda each: each.point.devices,
@@ -107,7 +108,8 @@ class StepModel:
         buckets, spans = _buckets(near.point), []
         if self._network:
             ring = self._settings.collective != "nccl"
-            best, expected = (self._network.exposed(buckets, backward, devices, each) for each in (False, ring))
+            best = self._network.exposed(buckets, backward, devices, ring=False)
+            expected = self._network.exposed(buckets, backward * self.overlaps, devices, ring)
             worst = self._network.exposed(buckets, 0, devices, ring=True)
             spans.append((0, 0, worst) if inside else (min(best, expected), expected, max(worst, expected)))
         if own := self._exchange(inside_a_node=inside or self._network is not None):

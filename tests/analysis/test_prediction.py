@@ -51,9 +51,11 @@ def test_a_share_that_was_not_measured_has_a_wide_range_and_says_so():
     assert low < 1000 and high > 4000 and any("At 25 it is extrapolated" in each for each in forecast.assumptions)
 
 
-@pytest.mark.parametrize(("ready", "exposed_ms"), [(0.0, 0), (0.9, 10), (1.0, 15)])
-def test_buckets_hide_behind_backward(ready, exposed_ms):
-    records = [timing(100, 100, buckets=((10**6, ready),), batch_per_device=100)]
+@pytest.mark.parametrize(
+    ("on", "ready", "exposed_ms"), [("cuda", 0, 0), ("cuda", 0.9, 10), ("cuda", 1, 15), ("cpu", 0, 15)]
+)
+def test_buckets_hide_behind_a_gpus_backward(on, ready, exposed_ms):
+    records = [timing(100, 100, buckets=((10**6, ready),), batch_per_device=100, accelerator=on)]
     (prediction,) = predicted(records, 4, Network.stated(1e8, 0)).predictions
     assert prediction.samples_per_sec == pytest.approx(400 / (0.1 + exposed_ms / 1000))
 
