@@ -1,5 +1,7 @@
 """The `raydp` command. Each command imports what it needs when it runs, so `--help` answers at once."""
 
+import io
+import sys
 from typing import Annotated
 
 import typer
@@ -33,4 +35,6 @@ def _root(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # an ASCII locale must not lose a sweep's table over a ±
     app(prog_name="raydp")

@@ -41,6 +41,10 @@ def test_dry_run():
     assert len(trials) == 8 and trials[1]["needs"] == "2 GPUs or 2 CPU cores"
 
 
+def test_an_ascii_terminal():
+    assert "\\xeb" in cli("sweep", "lenet", "name=ë", "--dry-run", PYTHONIOENCODING="ascii").stdout
+
+
 def marked_processes(mark):
     return [each for each in psutil.process_iter(["environ"]) if (each.info["environ"] or {}).get("TEST_MARK") == mark]
 
