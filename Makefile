@@ -20,7 +20,7 @@ test: install
 	$(BIN)/python $(PYTEST)
 
 test-slow: install
-	$(BIN)/python $(PYTEST) -m slow
+	$(BIN)/python $(PYTEST) -m slow $(ONLY)
 
 # As root. The test's hosts, and all that runs on them, end with these namespaces.
 test-cluster: install

@@ -85,5 +85,5 @@ def test_the_raydp_commands(raydp, warm, tmp_path):
         for block in blocks("python"):
             if "import mlflow" in block or "import optuna" in block:
                 exec(block, names)
-    names["mlflow"].set_tracking_uri(None)
-    assert len(names["study"].trials) == 2 and names["weights"].keys() == names["model"].state_dict().keys()
+        names["mlflow"].set_tracking_uri(None)
+        assert len(names["study"].trials) == 2 and names["weights"].keys() == names["model"].state_dict().keys()

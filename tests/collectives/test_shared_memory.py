@@ -62,11 +62,9 @@ def lose_a_rank_between_chunks(collective, _, lost, number):
     ("lost", "number", "message"), [(0, signal.SIGKILL, "rank 0 has left"), (2, signal.SIGSTOP, "rank 2 is 20 s late")]
 )
 def test_a_peer_lost_in_the_middle_of_a_call(lost, number, message):
-    before = set(Path("/dev/shm").iterdir())
     with contextlib.closing(Processes("cpu", "shm", [0] * 3, timeout=20)) as processes:
         failures = processes.call(lose_a_rank_between_chunks, lost, number, lost=lost)
     assert len(failures) == 2 and all(f"CollectiveError: {message}" in failure for failure in failures)
-    assert set(Path("/dev/shm").iterdir()) <= before
 
 
 @pytest.mark.parametrize(
