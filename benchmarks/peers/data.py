@@ -1,4 +1,4 @@
-"""Fashion-MNIST as a stock PyTorch program reads it."""
+"""What the peers share: Fashion-MNIST as a stock PyTorch program reads it, and the precision."""
 
 import torch
 from torch.utils.data import DataLoader
@@ -25,3 +25,7 @@ class FashionMnist(datasets.FashionMNIST):
 def loader(data: FashionMnist, batch: int, on_gpu: bool, **order: object) -> DataLoader:
     """On a CPU, workers would take cores that raydp does not get."""
     return DataLoader(data, batch, num_workers=4 * on_gpu, pin_memory=on_gpu, **order)
+
+
+def true_fp32() -> None:
+    torch.backends.cudnn.allow_tf32 = False

@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DistributedSampler
 
-from benchmarks.peers.data import FashionMnist, loader
+from benchmarks.peers.data import FashionMnist, loader, true_fp32
 from benchmarks.sides import serve
 from raydp.settings import Settings
 from raydp.training.devices import open_device
@@ -48,7 +48,7 @@ def seconds_a_step(loop: str, workload: str, batch_size: int, max_steps: int, lr
     on_gpu = os.environ["ACCELERATOR"] == "cuda"
     device = open_device("cuda" if on_gpu else "cpu", 1, dist.get_rank())
     model = {"lenet": lenet_model, "resnet18": resnet18_model}[workload]().to(device.target)
-    torch.backends.cudnn.allow_tf32 = False
+    true_fp32()
     if loop == "stock":
         model = DistributedDataParallel(model)
     else:

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from ray.air.integrations.mlflow import MLflowLoggerCallback
 from ray.tune.integration.ray_train import TuneReportCallback
 
-from benchmarks.peers.data import FashionMnist, loader
+from benchmarks.peers.data import FashionMnist, loader, true_fp32
 from benchmarks.watched import watched
 from raydp.cluster.connection import connect
 from raydp.offline import stop_calls_home
@@ -23,7 +23,7 @@ def train(config: dict) -> None:
     model = ray.train.torch.prepare_model(watched(lenet_model(), config["notes"]))
     optimizer = torch.optim.SGD(model.parameters(), lr=config["lr"])
     share, on_gpu = config["batch_size"] // config["devices"], config["on"] == "cuda"
-    torch.backends.cudnn.allow_tf32 = False
+    true_fp32()
     training, testing = (
         ray.train.torch.prepare_data_loader(loader(FashionMnist(part), share, on_gpu, shuffle=part))
         for part in (True, False)
