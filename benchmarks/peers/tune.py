@@ -71,7 +71,8 @@ if __name__ == "__main__":
             param_space=fixed | {name: ray.tune.grid_search(values) for name, values in axes.items()},
             tune_config=ray.tune.TuneConfig(max_concurrent_trials=1),  # or the timings would disturb each other
             run_config=ray.tune.RunConfig(
-                storage_path=storage, callbacks=[MLflowLoggerCallback(f"sqlite:///{storage}/mlflow.db")]
+                storage_path=storage,
+                callbacks=[MLflowLoggerCallback(f"sqlite:///{storage}/mlflow.db", experiment_name="lenet")],
             ),
         ).fit()
         assert [0 < each.metrics["test_accuracy"] < 1 for each in results] == [True] * 8
