@@ -1,5 +1,7 @@
 """One Ray cluster, one pool of warm replicas and one store serve the whole run."""
 
+import contextlib
+import json
 import os
 from pathlib import Path
 
@@ -84,3 +86,22 @@ def client(home):
     from raydp.tracking.store import Store
 
     return Store().client
+
+
+@pytest.fixture
+def run_command(capfd, tmp_path):
+    """Runs a `raydp` command in this process, where it has the shared replicas and nothing to import.
+
+    It returns the message for status 2, and otherwise the output. With `status=None`, 0 and 1 both pass.
+    """
+    from raydp.cli import app
+
+    def run(*words, status=0):
+        capfd.readouterr()
+        with contextlib.chdir(tmp_path):
+            found = app(list(map(str, words)), standalone_mode=False) or 0
+        out, err = capfd.readouterr()
+        assert found in ((0, 1) if status is None else (status,)), err
+        return err if status == 2 else json.loads(out) if "--json" in words else out
+
+    return run

@@ -14,6 +14,8 @@ from raydp.errors import InputError, did_you_mean
 
 BUILT_IN = {"lenet": "lenet:lenet", "resnet18": "resnet:resnet18", "resnet50": "resnet:resnet50"}
 DEFAULT_DATA = {"lenet": "fashion-mnist", "resnet18": "fashion-mnist", "resnet50": "synthetic"}
+# These are part of stored trial keys. Change one only when that model or its data changes.
+_BUILT_IN_DIGESTS = {"lenet": "c498d36cd5a96bb8", "resnet": "90f82eaabb8f7d35"}
 MAX_SHIPPED_BYTES = 32 * 2**20
 
 
@@ -56,9 +58,8 @@ def find_source(workload: str, folder: Path) -> Source:
     """`workload` is a built-in name, `file.py:function` relative to `folder`, or `package.module:function`."""
     if workload in BUILT_IN:
         module, function = BUILT_IN[workload].split(":")
-        here = Path(__file__).parent
-        texts = [_read(here / f"{name}.py").text for name in (module, "images")]
-        return _described(f"{__package__}.{module}", function, texts[0], _digest(texts))
+        text = _read(Path(__file__).with_name(f"{module}.py")).text
+        return _described(f"{__package__}.{module}", function, text, _BUILT_IN_DIGESTS[module])
     location, colon, function = workload.rpartition(":")
     if not colon or not function.isidentifier():
         if workload.endswith(".py"):

@@ -16,12 +16,12 @@ JOB = ["sweep", "lenet", f"workload={TOY}", "batch_size=16", "args.slow_forward=
 
 
 @pytest.fixture
-def swept(raydp, warm, request):
-    return raydp(*JOB, f"name={request.node.name}", "--json")
+def swept(run_command, warm, request):
+    return run_command(*JOB, f"name={request.node.name}", "--json")
 
 
-def test_the_report_and_the_parent_run_hold_the_answer(raydp, swept, client, tmp_path, request):
-    again = raydp("report", request.node.name, "--output", tmp_path, "--json")
+def test_the_report_and_the_parent_run_hold_the_answer(run_command, swept, client, tmp_path, request):
+    again = run_command("report", request.node.name, "--output", tmp_path, "--json")
     assert again == swept | {"report": str(tmp_path / "report.html")}
     parent = client.get_run(swept["sweep_id"])
     assert swept["recommendation"]["command"] in parent.data.tags["mlflow.note.content"]
@@ -31,16 +31,18 @@ def test_the_report_and_the_parent_run_hold_the_answer(raydp, swept, client, tmp
     assert history(client, swept["sweep_id"], "scaling_efficiency") == expected
 
 
-def test_predictions_and_estimates_from_a_sweep(raydp, swept, tmp_path, request):
+def test_predictions_and_estimates_from_a_sweep(run_command, swept, tmp_path, request):
     (tmp_path / "nccl.log").write_text(samples.nccl())
     for network in ([], ["--bandwidth", "1Gbit", "--latency", "20us"], ["--network", tmp_path / "nccl.log"]):
         words = ["predict", swept["sweep_id"], "--devices", "4,8", *network]
-        four, eight = raydp(*words, "--json")["predictions"]
-        assert (four["devices"], eight["devices"]) == (4, 8) and raydp(*words).startswith("Predicted, not measured")
+        four, eight = run_command(*words, "--json")["predictions"]
+        assert (four["devices"], eight["devices"]) == (4, 8) and run_command(*words).startswith(
+            "Predicted, not measured"
+        )
         assert four["interval"][0] < four["samples_per_sec"] < four["interval"][1]
 
     def estimate(*words):
-        return raydp(*JOB, f"name={request.node.name}", *words, "--dry-run", "--json")["estimate"]
+        return run_command(*JOB, f"name={request.node.name}", *words, "--dry-run", "--json")["estimate"]
 
     same, longer = estimate("price_per_device_hour=3600"), estimate("epochs=30")
     assert same["cost"] == pytest.approx(same["device_seconds"]) == pytest.approx(swept["device_seconds"], rel=0.3)
@@ -64,16 +66,16 @@ def test_a_csv_needs_no_store(tmp_path):
         (["report", "no such job"], "There is no sweep"),
     ],
 )
-def test_bad_input(raydp, client, words, message):
-    assert message in raydp(*words, status=2)
+def test_bad_input(run_command, client, words, message):
+    assert message in run_command(*words, status=2)
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
-def test_the_printed_link_shows_the_description_the_report_and_the_runs(raydp, warm):
+def test_the_printed_link_shows_the_description_the_report_and_the_runs(run_command, warm):
     from playwright.sync_api import expect, sync_playwright
 
-    port, printed = free_port(), raydp(*JOB, "name=in a browser")
+    port, printed = free_port(), run_command(*JOB, "name=in a browser")
     link = re.search(r"open (http\S+)", printed)[1].replace(":5000/", f":{port}/")
     server = psutil.Popen(command("ui", "--port", port), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     try:

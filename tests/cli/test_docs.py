@@ -52,18 +52,18 @@ def test_make_has_the_targets():
     subprocess.run(["make", "--dry-run", *" ".join(targets).split()], cwd=ROOT, check=True, capture_output=True)
 
 
-def test_job_files_and_submitted_sweeps_are_valid(raydp, tmp_path):
+def test_job_files_and_submitted_sweeps_are_valid(run_command, tmp_path):
     (tmp_path / "jobs").symlink_to(ROOT / "jobs")
     (tmp_path / "my_model.py").write_text(blocks("python", [ROOT / "docs/your-own-model.md"])[0])
     for block in blocks("yaml"):
         (tmp_path / "job.yaml").write_text(block)
-        raydp("sweep", "job.yaml", "--dry-run")
+        run_command("sweep", "job.yaml", "--dry-run")
     submitted = [line.partition("-- raydp ")[2] for line in commands("ray") if "-- raydp sweep" in line]
-    assert submitted and all(raydp(*shlex.split(line), "--dry-run") for line in submitted)
+    assert submitted and all(run_command(*shlex.split(line), "--dry-run") for line in submitted)
 
 
 @pytest.mark.slow
-def test_the_raydp_commands(raydp, warm, tmp_path):
+def test_the_raydp_commands(run_command, warm, tmp_path):
     (tmp_path / "jobs").symlink_to(ROOT / "jobs")
     for block in (*blocks("python"), *blocks("yaml")):
         if named := re.match(r"# (\w+\.\w+)\n", block):
@@ -73,10 +73,10 @@ def test_the_raydp_commands(raydp, warm, tmp_path):
     logs = ["train", "gpu", "tpu", *(f"{side}{repeat}" for side in "ab" for repeat in "1234")]
     for name, text in (files | {f"{log}.log": samples.xla([100] * 20) for log in logs}).items():
         (tmp_path / name).write_text(text)
-    sweep_id = raydp("sweep", "jobs/lenet.yaml", *SHORT, "--json")["sweep_id"]
+    sweep_id = run_command("sweep", "jobs/lenet.yaml", *SHORT, "--json")["sweep_id"]
     for line in commands("raydp"):
         words = shlex.split(re.sub(r"\w*SWEEP_ID", sweep_id, line), comments=True)[1:]
-        assert raydp(*words, *SHORT * ("jobs/lenet.yaml" in words), status=int("# exits 1" in line)), line
+        assert run_command(*words, *SHORT * ("jobs/lenet.yaml" in words), status=int("# exits 1" in line)), line
 
     with contextlib.chdir(tmp_path):
         search = package.sweep(package.Job(workload=TOY, search={"trials": 2}, sweep={"lr": [0.1, 0.2]}))

@@ -15,9 +15,9 @@ from tests.logs import samples
 from tests.training.groups import on_replicas
 
 
-def test_allreduce_prints_a_table_that_our_reader_reads(raydp, warm, client, tmp_path):
+def test_allreduce_prints_a_table_that_our_reader_reads(run_command, warm, client, tmp_path):
     (tmp_path / "table").write_text(
-        raydp("allreduce", "-b", 8, "-e", "4M", "-f", 8, "-n", 3, "-g", 1, "--devices", "2,3,99")
+        run_command("allreduce", "-b", 8, "-e", "4M", "-f", 8, "-n", 3, "-g", 1, "--devices", "2,3,99")
     )
     two, three = read_log(tmp_path / "table")[0]
     assert (two.ranks, three.ranks, three.operation) == (2, 3, "all_reduce")
@@ -26,7 +26,7 @@ def test_allreduce_prints_a_table_that_our_reader_reads(raydp, warm, client, tmp
     assert (last.algbw, last.busbw, last.wrong) == pytest.approx(
         (2**21 / last.time_us / 1000, last.algbw * 4 / 3, 0), abs=2e-4
     )
-    result = raydp("allreduce", "-b", "1K", "-e", "3K", "-i", "1K", "-d", "half", "-o", "max", "--json")
+    result = run_command("allreduce", "-b", "1K", "-e", "3K", "-i", "1K", "-d", "half", "-o", "max", "--json")
     assert result["ranks"] == 2 and [(row["bytes"], row["in_place"]["wrong"]) for row in result["rows"]] == [
         (n * 1024, 0) for n in (1, 2, 3)
     ]
@@ -36,8 +36,8 @@ def test_allreduce_prints_a_table_that_our_reader_reads(raydp, warm, client, tmp
     assert "curve.png" in [file.path for file in client.list_artifacts(result["run_id"])]
 
 
-def test_sizes_beyond_memory_are_skipped(raydp, warm):
-    table = raydp("allreduce", "-b", 8, "-e", "9000G", "-f", 2**40, "-n", 1)
+def test_sizes_beyond_memory_are_skipped(run_command, warm):
+    table = run_command("allreduce", "-b", 8, "-e", "9000G", "-f", 2**40, "-n", 1)
     assert f"{2**43} bytes and above are skipped" in table and "0 OK" in table
 
 
@@ -79,11 +79,11 @@ def test_values_are_really_checked(pool, size):
         ("--devices two", "--devices: 'two'"),
     ],
 )
-def test_bad_flags(raydp, words, message):
-    assert message in raydp("allreduce", *words.split(), status=2)
+def test_bad_flags(run_command, words, message):
+    assert message in run_command("allreduce", *words.split(), status=2)
 
 
-def test_import_and_compare_with_the_stored_run(raydp, client, tmp_path):
+def test_import_and_compare_with_the_stored_run(run_command, client, tmp_path):
     for name, text in {
         "a": samples.xla([100] * 30),
         "w": samples.wav2letter(1, 2),
@@ -91,27 +91,27 @@ def test_import_and_compare_with_the_stored_run(raydp, client, tmp_path):
         "empty": "\n",
     }.items():
         (tmp_path / name).write_text(text)
-    assert "nothing to read" in raydp("import", "a", "empty", "--name", "none", status=2)
+    assert "nothing to read" in run_command("import", "a", "empty", "--name", "none", status=2)
     assert client.get_experiment_by_name("none") is None
-    xla, speech, nccl = raydp("import", "a", "w", "n", "--json")["runs"]
+    xla, speech, nccl = run_command("import", "a", "w", "n", "--json")["runs"]
     assert (xla["kind"], xla["ranks"], nccl["metrics"]["peak_busbw"]) == ("torch_xla", 2, 15)
     assert len(history(client, xla["run_id"])) == 30 and history(client, speech["run_id"], "sec_per_epoch") == {0: 3630}
-    result = raydp("compare", xla["run_id"], "a", "--json", "--plot", "loss.png")
+    result = run_command("compare", xla["run_id"], "a", "--json", "--plot", "loss.png")
     assert (result["loss"]["verdict"], result["speed"]["verdict"]) == ("match", "same") and (
         tmp_path / "loss.png"
     ).stat().st_size
     (tmp_path / "n").write_text(samples.nccl().replace("0 OK", "1 FAILED"))
-    assert client.get_run(raydp("import", "n", "--json", status=1)["runs"][0]["run_id"]).info.status == "FAILED"
+    assert client.get_run(run_command("import", "n", "--json", status=1)["runs"][0]["run_id"]).info.status == "FAILED"
 
 
-def test_curves_cross_and_plot_together(raydp, tmp_path):
+def test_curves_cross_and_plot_together(run_command, tmp_path):
     (tmp_path / "$a|<b>").write_text(samples.nccl(latency=10, algbw=1))
     (tmp_path / "b").write_text(samples.nccl(latency=100, algbw=10, ranks=8))
-    result = raydp("compare", "$a|<b>", "b", "--json")
+    result = run_command("compare", "$a|<b>", "b", "--json")
     assert result["allreduce"]["crossover_bytes"] == 2**18 and result["differences"]["ranks"] == ["4", "8"]
-    assert r"&#36;a\|&#60;b\>" in raydp("compare", "$a|<b>", "b", "b", "--markdown", "--plot", "c.svg")
+    assert r"&#36;a\|&#60;b\>" in run_command("compare", "$a|<b>", "b", "b", "--markdown", "--plot", "c.svg")
     (tmp_path / "b").write_text(samples.nccl(factor=0.75))
-    assert "different collectives" in raydp("compare", "$a|<b>", "b", status=2)
+    assert "different collectives" in run_command("compare", "$a|<b>", "b", status=2)
 
 
 def test_files_need_no_ray_torch_or_store(tmp_path):
@@ -122,10 +122,10 @@ def test_files_need_no_ray_torch_or_store(tmp_path):
     assert "slower" in done.stdout and "cannot see the noise between runs" in done.stdout
 
 
-def test_sweeps_are_paired_by_settings(raydp, sweep):
+def test_sweeps_are_paired_by_settings(run_command, sweep):
     axes = {"epochs": 2, "sweep": {"devices": [1, 2], "seed": [0, 1, 2]}}
     before, after = (sweep(args={"slow_loss": delay}, **axes) for delay in (0.01, 0.05))
-    result = raydp("compare", before.sweep_id, after.sweep_id, "--json", status=1)
+    result = run_command("compare", before.sweep_id, after.sweep_id, "--json", status=1)
     assert (result["loss"]["max_rel_diff"], result["speed"]["verdict"], result["speed"]["repeats"]) == (
         0,
         "slower",
@@ -133,7 +133,7 @@ def test_sweeps_are_paired_by_settings(raydp, sweep):
     )
     assert result["speed"]["moved"][0] == "loss" and result["differences"] == {"args.slow_loss": ["0.01", "0.05"]}
     other = sweep(lr=0.5, epochs=2).trials[0].run_id
-    assert raydp("compare", before.trials[0].run_id, other, "--json", status=1)["loss"]["verdict"] == "differ"
+    assert run_command("compare", before.trials[0].run_id, other, "--json", status=1)["loss"]["verdict"] == "differ"
     broken = sweep(args={"fault": "raise"}).sweep_id
-    assert "B FAILED" in raydp("compare", other, broken, status=1)
-    assert "There is no run" in raydp("compare", other, "0" * 32, status=2)
+    assert "B FAILED" in run_command("compare", other, broken, status=1)
+    assert "There is no run" in run_command("compare", other, "0" * 32, status=2)

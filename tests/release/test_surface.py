@@ -1,0 +1,46 @@
+"""A program that was written against the release keeps working. Names may be added, and none may go."""
+
+import dataclasses
+
+import pytest
+
+import raydp
+from raydp.driver.plan import make_plan
+from raydp.job.job import as_spec
+from raydp.settings import Settings
+from raydp.tracking.store import Store
+from tests.release import surface
+from tests.release.conftest import EXPECTED
+
+
+def missing(expected, found):
+    assert expected
+    return [name for name in expected if name not in found]
+
+
+def test_flags():
+    assert missing(EXPECTED["flags"], surface.flags()) == []
+
+
+def test_python_api():
+    assert missing(EXPECTED["python"], surface.python_api()) == []
+
+
+def test_settings_keep_their_names_and_defaults():
+    now = dataclasses.asdict(Settings())
+    assert {name: now[name] for name in EXPECTED["defaults"]} == EXPECTED["defaults"]
+
+
+@pytest.mark.parametrize("case", EXPECTED["trial_keys"], ids=lambda case: str(case["job"]))
+def test_trial_keys_and_names(project, case):
+    plan = make_plan(as_spec(raydp.Job(**case["job"])))
+    trials = [kind(settings) for settings in plan.grid for kind in (plan.trial, plan.timing)]
+    assert [[trial.key, trial.name] for trial in trials] == case["trials"]
+
+
+@pytest.mark.parametrize("name", surface.COMMANDS)
+def test_json_keys(run_command, project, old_home, warm, name):
+    document = run_command(*surface.COMMANDS[name].split(), "--json", status=None)
+    assert missing(EXPECTED["json_keys"][name], surface.key_paths(document)) == []
+    if name == "sweep":
+        assert missing(EXPECTED["mlflow"], surface.names_in_mlflow(Store().client, document["sweep_id"])) == []
