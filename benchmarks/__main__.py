@@ -5,7 +5,7 @@ from functools import partial
 
 from benchmarks import allreduce, factored, hosts, scale, steps, sweeps
 from benchmarks.measuring import accelerator, row
-from raydp.offline import stop_calls_home
+from raydp.core.offline import stop_calls_home
 
 PEERS = ("work", "peer", "ours", "times as fast", "goal")
 PARTS = {  # its columns, how it is run, and its turns, if it takes any

@@ -3,7 +3,7 @@
 import statistics
 
 from benchmarks.measuring import sweep
-from raydp.settings import Settings
+from raydp.core.settings import Settings
 
 STEPS = 21
 

@@ -15,7 +15,7 @@ COMPARISONS, REPEATS = 10, 5
 
 def build(side: str, turn: int):
     """A small classifier. On the slow side, each step spins until it has taken 1/0.7 of its time."""
-    from tests.models import toy
+    from tests.support.models import toy
 
     workload = toy.build(width=2048, samples=128 * 60)
     ended = [0.0]
@@ -37,7 +37,7 @@ def build(side: str, turn: int):
 
 
 def main() -> None:
-    from raydp.driver.compare import compare, load_sides
+    from raydp.commands.compare import compare, load_sides
 
     turns = [{"side": side, "turn": turn} for turn in range(COMPARISONS * REPEATS) for side in ("one", "same", "slow")]
     with tempfile.TemporaryDirectory() as folder:

@@ -16,8 +16,8 @@ import psutil
 from benchmarks import steps
 from benchmarks.measuring import compare, data_cache, in_turns, lend_data, ratio, row
 from benchmarks.sides import Host, Side, our_step
-from tests.hosts.lab import Lab
-from tests.hosts.laptop import Laptop
+from tests.support.lab import Lab
+from tests.support.laptop import Laptop
 
 CONVOLVING = "from torch import conv2d, rand\na, b = rand(32, 64, 28, 28), rand(64, 64, 3, 3)\nwhile 1: conv2d(a, b)"
 WORK = {"lenet": (256, 30), "resnet18": (64, 4)}  # the global batch, and the steps of a turn

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 from scipy.special import stdtrit
 
-from raydp.home import home
+from raydp.core.home import home
 
 HERE = Path(__file__).parent
 T = TypeVar("T")

@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.measuring import in_turns, ratio, run, sweep
-from tests.helpers import TOY
+from tests.support.helpers import TOY
 
 
 def pause(peer: bool) -> float:

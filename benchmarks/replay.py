@@ -11,20 +11,20 @@ import ray
 
 from benchmarks.measuring import row
 from raydp.cluster.connection import connect
-from raydp.cluster.messages import Assignment, Kind
-from raydp.cluster.placement import Need, Node, place
-from raydp.cluster.team import Member, Team
+from raydp.cluster.messages import Assignment, ReplicaConfig
+from raydp.cluster.placement import Node, ResourceRequest, place
+from raydp.cluster.replica_group import ReplicaGroup, ReplicaHandle
+from raydp.core.events import Checkpointed, Evaluated, Event, Progress, StepTimings, TrialFinished
+from raydp.core.records import RankInfo
 from raydp.driver.checkpoints import Checkpoints
-from raydp.driver.fitting import Fitted
-from raydp.driver.plan import make_plan
+from raydp.driver.resolved_job import resolve_job
+from raydp.driver.resolver import Fitted
 from raydp.driver.trial import TrialRun
-from raydp.events import Checkpointed, Evaluated, Event, Finished, Progress, Timed
 from raydp.job.job import load_job
-from raydp.records import Seat
 from raydp.report.progress import Display
 from raydp.tracking.store import Store
 from raydp.tracking.sweep_log import SweepLog
-from tests.analysis.records import started
+from tests.support.records import started
 
 EPOCH = 250
 REPORT = 10  # steps of 100 ms, with a report every second
@@ -34,12 +34,12 @@ def events(ranks: int, epochs: int) -> Iterator[Event]:
     yield started(EPOCH * 1024, EPOCH)
     for first in range(0, epochs * EPOCH, EPOCH):
         yield from (Progress(step, (1.0,) * REPORT, (0.1,) * REPORT) for step in range(first, first + EPOCH, REPORT))
-        yield Timed(
+        yield StepTimings(
             first, (0.1,) * EPOCH, (1024,) * EPOCH, (True,) * EPOCH, tuple((n / 1e6 + 8,) * 6 for n in range(ranks))
         )
         yield Evaluated(first + EPOCH, {"test_accuracy": 0.5})
         yield Checkpointed(first + EPOCH, bytes(1024))
-    yield Finished(epochs * EPOCH, False, b"weights", None, None, False, ())
+    yield TrialFinished(epochs * EPOCH, False, b"weights", None, None, False, ())
 
 
 @ray.remote(num_cpus=0, max_concurrency=1000)
@@ -68,22 +68,26 @@ class Replayed:
     actor: Any
 
     @contextlib.contextmanager
-    def team(self, need: Need, timeout: float) -> Iterator[Team]:
+    def team(self, need: ResourceRequest, timeout: float) -> Iterator[ReplicaGroup]:
         nodes = [Node(str(index), f"host{index}", {"GPU": 8, "CPU": 64}) for index in range(need.devices // 8)]
-        kind, members = Kind("cuda", 8, (("GPU", 1),), (), None), []
+        kind, members = ReplicaConfig("cuda", 8, (("GPU", 1),), (), None), []
         for node in place(need, nodes).nodes:
-            members.append(Member(self.actor, None, node, kind, Seat(node.host, "10.0.0.1", node.id, "GPU", 8, 64)))
-        yield Team(members, 1, timeout, threading.Event())
+            members.append(
+                ReplicaHandle(self.actor, None, node, kind, RankInfo(node.host, "10.0.0.1", node.id, "GPU", 8, 64))
+            )
+        yield ReplicaGroup(members, 1, timeout, threading.Event())
 
-    def shares_nodes_with_others(self, team: Team) -> bool:
+    def shares_nodes_with_others(self, team: ReplicaGroup) -> bool:
         return False
 
 
 def driver_seconds(pool: Replayed, ranks: int, epochs: int) -> float:
     """Of the processor, in all threads, until MLflow has everything."""
-    plan = make_plan(load_job("lenet", [f"devices={ranks}", f"epochs={epochs}", "batch_size=1024", "lr=0.1"]))
+    plan = resolve_job(load_job("lenet", [f"devices={ranks}", f"epochs={epochs}", "batch_size=1024", "lr=0.1"]))
     (settings,), quiet = plan.grid, Display(live=False)
-    fitted = Fitted(plan.trial(settings), settings, Assignment(plan.source, settings), Need("cuda", "GPU", ranks), None)
+    fitted = Fitted(
+        plan.trial(settings), settings, Assignment(plan.source, settings), ResourceRequest("cuda", "GPU", ranks), None
+    )
     log, began = SweepLog.begin(Store(), "replay", quiet.tell), time.process_time()
     log.trial_began(fitted.trial, {})
     record = TrialRun(fitted, pool, log, Checkpoints(plan.job, quiet.tell, False), quiet).run()

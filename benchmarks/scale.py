@@ -12,9 +12,9 @@ import psutil
 
 from benchmarks.measuring import HERE, row, run
 from benchmarks.sides import THIS_HOST, Side
-from tests.helpers import TOY, command
-from tests.models.large import replica_memory
-from tests.nodes import Nodes
+from tests.support.helpers import TOY, command
+from tests.support.models.large import replica_memory
+from tests.support.nodes import Nodes
 
 MIB = 2**20
 
@@ -42,7 +42,13 @@ def trials() -> None:
 
 
 def data() -> None:
-    job = ["sweep", "lenet", f"workload={HERE.parent}/tests/models/large.py:build", "batch_size=1024", "epochs=1"]
+    job = [
+        "sweep",
+        "lenet",
+        f"workload={HERE.parent}/tests/support/models/large.py:build",
+        "batch_size=1024",
+        "epochs=1",
+    ]
     job += ["accelerator=cpu", "share_devices=true"]
     with contextlib.closing(Side("benchmarks.warm", [THIS_HOST])) as side:
         for devices in (1, 4):

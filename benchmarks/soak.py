@@ -14,10 +14,10 @@ from pathlib import Path
 
 import psutil
 
-from raydp.offline import stop_calls_home
-from tests.helpers import TOY, history, until
-from tests.nodes import Nodes
-from tests.servers import MlflowServer, Running
+from raydp.core.offline import stop_calls_home
+from tests.support.helpers import TOY, history, until
+from tests.support.nodes import Nodes
+from tests.support.servers import MlflowServer, Running
 
 FAULTS = ("kill a replica", "stop a replica", "kill a node", "kill the driver", "stop MLflow")
 JOB = ["sweep", "lenet", f"workload={TOY}", "batch_size=16", "epochs=8", "momentum=0.9", "schedule=cosine"]

@@ -9,7 +9,7 @@ import tempfile
 from benchmarks.sides import serve
 from raydp.cli import app
 from raydp.cluster.pool import open_pool
-from tests.lasting import Lasting, commands_on
+from tests.support.warm_pool import WarmPool, commands_on
 
 
 def answer(words: list[str]) -> object:
@@ -35,5 +35,5 @@ if __name__ == "__main__":
     os.environ["MLFLOW_TRACKING_URI"] = ""
     with contextlib.ExitStack() as stack:
         inventory = stack.enter_context(open_pool(os.environ.get("CLUSTER", "local"), print)).inventory
-        stack.enter_context(commands_on(Lasting(inventory, print)))
+        stack.enter_context(commands_on(WarmPool(inventory, print)))
         serve(answer)

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from raydp.driver.handoff import torch_trainer
+    from raydp.core.errors import InputError
+    from raydp.driver.ray_train import torch_trainer
     from raydp.driver.result import SweepResult
     from raydp.driver.sweep import sweep
-    from raydp.errors import InputError
     from raydp.job.job import Job
     from raydp.workloads.images import crop_and_flip, load_images
     from raydp.workloads.workload import Workload
@@ -20,14 +20,14 @@ if TYPE_CHECKING:
 __all__ = ["InputError", "Job", "SweepResult", "Workload", "crop_and_flip", "load_images", "sweep", "torch_trainer"]
 
 _MODULES = {
-    "InputError": "errors",
+    "InputError": "core.errors",
     "Job": "job.job",
     "SweepResult": "driver.result",
     "Workload": "workloads.workload",
     "crop_and_flip": "workloads.images",
     "load_images": "workloads.images",
     "sweep": "driver.sweep",
-    "torch_trainer": "driver.handoff",
+    "torch_trainer": "driver.ray_train",
 }
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from raydp.offline import stop_calls_home
+from raydp.core.offline import stop_calls_home
 
 ROOT = Path(__file__).parents[1]
 
@@ -49,15 +49,15 @@ def cluster(home):
 
 @pytest.fixture(scope="session")
 def pool(cluster):
-    from raydp.cluster.inventory import Growth, Inventory
-    from tests.lasting import Lasting
+    from raydp.cluster.inventory import AutoscalerLimits, Inventory
+    from tests.support.warm_pool import WarmPool
 
-    return Lasting(Inventory(Growth()), print)
+    return WarmPool(Inventory(AutoscalerLimits()), print)
 
 
 @pytest.fixture
 def warm(pool):
-    from tests.lasting import commands_on
+    from tests.support.warm_pool import commands_on
 
     with commands_on(pool):
         yield
@@ -65,14 +65,14 @@ def warm(pool):
 
 @pytest.fixture
 def sweep(warm, request):
-    """Sweeps `tests/models/toy.py`, or another workload, under the test's name."""
+    """Sweeps `tests/support/models/toy.py`, or another workload, under the test's name."""
     import raydp
 
     def run(resume=False, **keys):
         defaults = {
             "name": request.node.name,
             "accelerator": "cpu",
-            "workload": f"{ROOT}/tests/models/toy.py:build",
+            "workload": f"{ROOT}/tests/support/models/toy.py:build",
             "lr": 0.1,
         }
         batch = {} if {"batch_per_device", "batch_size"} & {*keys, *keys.get("sweep", ())} else {"batch_size": 16}

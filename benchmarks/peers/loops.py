@@ -20,24 +20,24 @@ from torch.utils.data import DistributedSampler
 
 from benchmarks.peers.data import FashionMnist, loader, true_fp32
 from benchmarks.sides import serve
-from raydp.settings import Settings
+from raydp.core.settings import Settings
 from raydp.training.devices import open_device
 from raydp.workloads.lenet import lenet_model
 from raydp.workloads.resnet import resnet18_model
 
-Batches = Iterator[tuple[torch.Tensor, torch.Tensor]]
+BatchSampler = Iterator[tuple[torch.Tensor, torch.Tensor]]
 
 
 training_set = functools.cache(FashionMnist)
 
 
-def loaded(share: int, place: torch.device) -> Batches:
+def loaded(share: int, place: torch.device) -> BatchSampler:
     sampler = DistributedSampler(training_set())
     for images, labels in loader(training_set(), share, place.type == "cuda", sampler=sampler):
         yield images.to(place, non_blocking=True), labels.to(place, non_blocking=True)
 
 
-def resident(share: int, place: torch.device) -> Batches:
+def resident(share: int, place: torch.device) -> BatchSampler:
     images, labels = training_set().data[:, None].to(place), training_set().targets.to(place)
     for rows in torch.randperm(len(images), device=place).split(share):
         yield images[rows] / 255, labels[rows]

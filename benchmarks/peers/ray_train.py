@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from raydp.cluster.connection import connect
-from tests.models import toy
+from tests.support.models import toy
 
 
 def train(options: dict) -> None:

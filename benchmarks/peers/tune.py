@@ -15,7 +15,7 @@ from ray.tune.integration.ray_train import TuneReportCallback
 from benchmarks.peers.data import FashionMnist, loader, true_fp32
 from benchmarks.watched import watched
 from raydp.cluster.connection import connect
-from raydp.offline import stop_calls_home
+from raydp.core.offline import stop_calls_home
 from raydp.workloads.lenet import lenet_model
 
 

@@ -4,13 +4,13 @@ import itertools
 import statistics
 from collections.abc import Sequence
 
-from raydp.observations import Row
+from raydp.core.comparable import CollectiveResult
 
 SMALL_BYTES = 1024
 BANDWIDTH_BOUND = 5  # times the latency: below that, a time says little about bandwidth
 
 
-def fit_curve(rows: Sequence[Row]) -> dict[str, float]:
+def fit_curve(rows: Sequence[CollectiveResult]) -> dict[str, float]:
     """`latency_us`, and in GB/s `peak_busbw` and `fitted_busbw`, as far as the sizes that were run show them."""
     timed = sorted((row for row in rows if row.bytes and row.out_of_place.time_us > 0), key=lambda row: row.bytes)
     small = [row.out_of_place.time_us for row in timed if row.bytes <= SMALL_BYTES]
@@ -30,11 +30,11 @@ def fit_curve(rows: Sequence[Row]) -> dict[str, float]:
     return metrics
 
 
-def by_size(rows: Sequence[Row]) -> dict[int, Row]:
+def by_size(rows: Sequence[CollectiveResult]) -> dict[int, CollectiveResult]:
     return {row.bytes: row for row in sorted(rows, key=lambda row: row.bytes) if row.bytes}
 
 
-def crossover(one: Sequence[Row], other: Sequence[Row]) -> int | None:
+def crossover(one: Sequence[CollectiveResult], other: Sequence[CollectiveResult]) -> int | None:
     """The size from which the curve that was behind stays ahead. Leads under 5% count as level."""
     first, second = by_size(one), by_size(other)
     leads = []

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from raydp.records import TrialRecord
+from raydp.core.records import TrialRecord
 
 
 def scored(records: Sequence[TrialRecord]) -> list[TrialRecord]:

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from raydp.analysis.best import scored
-from raydp.analysis.limits import PAYS
-from raydp.analysis.scaling import Point, Pooled, margin
+from raydp.analysis.limits import MIN_EFFICIENCY
+from raydp.analysis.scaling import Pooled, ScalingPoint, margin
 from raydp.analysis.target import epochs_to_target
-from raydp.records import Brief, TrialRecord
-from raydp.settings import GOALS, LAYOUT, OPERATIONAL, Settings
+from raydp.core.records import SweepInfo, TrialRecord
+from raydp.core.settings import GOALS, LAYOUT, OPERATIONAL, Settings
 
 _IDLE = (*OPERATIONAL, *GOALS)  # these may change when a sweep is resumed
 EDGE = 0.1  # of a range, from either end
@@ -26,7 +26,7 @@ class Group:
     diverged: int
     seeds: int  # with those that diverged or failed
     reached: Sequence[tuple[float, TrialRecord]]  # the epochs to the target of each that got there, rising
-    point: Point | None
+    point: ScalingPoint | None
 
     @property
     def epochs(self) -> list[float]:
@@ -75,8 +75,8 @@ class Choice:
     recommended: Winner
 
 
-def choose(brief: Brief, trials: Sequence[TrialRecord], points: Mapping[str, Point]) -> Choice | None:
-    groups = _groups(brief, trials, points)
+def choose(info: SweepInfo, trials: Sequence[TrialRecord], points: Mapping[str, ScalingPoint]) -> Choice | None:
+    groups = _groups(info, trials, points)
     if not groups:
         return None
     most_accurate = _most_accurate(groups)
@@ -84,14 +84,14 @@ def choose(brief: Brief, trials: Sequence[TrialRecord], points: Mapping[str, Poi
     fastest = _soonest(reached, lambda group: group.seconds)
     kinds = {(group.typical.hardware, group.settings.cpus_per_device) for group in reached}
     cheapest = _soonest(reached, lambda group: group.device_seconds) if len(kinds) == 1 else None
-    wanted = {"accuracy": most_accurate, "cost_to_target": cheapest}.get(brief.objective or "")
+    wanted = {"accuracy": most_accurate, "cost_to_target": cheapest}.get(info.objective or "")
     return Choice(groups, most_accurate, fastest, cheapest, wanted or fastest or most_accurate)
 
 
-def _groups(brief: Brief, trials: Sequence[TrialRecord], points: Mapping[str, Point]) -> list[Group]:
+def _groups(info: SweepInfo, trials: Sequence[TrialRecord], points: Mapping[str, ScalingPoint]) -> list[Group]:
     def configuration(record: TrialRecord) -> str:
         # The name tells apart trials whose settings differ in a hidden secret or in an axis such as max_restarts.
-        labels = record.trial.settings.labels(brief.axes) | {"seed": ""}
+        labels = record.trial.settings.labels(info.axes) | {"seed": ""}
         return record.trial.settings.without(("seed", *_IDLE)) + repr(labels)
 
     members: dict[str, list[TrialRecord]] = defaultdict(list)
@@ -104,7 +104,7 @@ def _groups(brief: Brief, trials: Sequence[TrialRecord], points: Mapping[str, Po
     for name in (name for name in statuses if name in members):  # in the trials' order
         records, diverged = members[name], statuses[name].count("diverged")
         timings = [points[record.trial.key] for record in records if record.trial.key in points]
-        reached = [(epochs, each) for each in records if (epochs := epochs_to_target(each, brief.target))]
+        reached = [(epochs, each) for each in records if (epochs := epochs_to_target(each, info.target))]
         seeds = len(records) + diverged + statuses[name].count("failed")
         point = min(timings, key=lambda point: point.contended, default=None)
         groups.append(Group(records, diverged, seeds, sorted(reached, key=lambda each: each[0]), point))
@@ -124,7 +124,7 @@ def _most_accurate(groups: Sequence[Group]) -> Winner:
 
     def layout_order(group: Group) -> tuple[float, ...]:
         scaling = group.point.scaling if group.point else None
-        return (0, seconds(group)) if scaling and scaling.efficiency >= PAYS else (1, group.settings.devices)
+        return (0, seconds(group)) if scaling and scaling.efficiency >= MIN_EFFICIENCY else (1, group.settings.devices)
 
     ranked = sorted(groups, key=lambda each: (each.diverged, -statistics.fmean(each.qualities), seconds(each)))
     top, rounding = ranked[0], _rounding(groups)
@@ -203,18 +203,18 @@ def _time_noise(one: Group, other: Group) -> float:
     return math.hypot(*noises)
 
 
-def edges(brief: Brief, settings: Settings, tried: Sequence[Settings]) -> dict[str, str]:
+def edges(info: SweepInfo, settings: Settings, tried: Sequence[Settings]) -> dict[str, str]:
     """The axes on which `settings` lies at the `low` or the `high` end, and on which a value beyond it exists."""
     found = {}
     values: list[Any] = [vars(each) | each.params() for each in (settings, *tried)]
-    for axis in (axis for axis in brief.axes if axis not in ("seed", *LAYOUT, *_IDLE, "evals_per_epoch")):
+    for axis in (axis for axis in info.axes if axis not in ("seed", *LAYOUT, *_IDLE, "evals_per_epoch")):
         own, *others = (each.get(axis) for each in values)
-        numbers: list[Any] = brief.axes[axis] if axis in brief.ranges else others
+        numbers: list[Any] = info.axes[axis] if axis in info.ranges else others
         if not all(type(number) in (int, float) for number in (own, *numbers)) or len(set(numbers)) < 2:
             continue
-        scale = math.log if brief.ranges.get(axis) else float
+        scale = math.log if info.ranges.get(axis) else float
         value, low, high = (scale(number) for number in (own, min(numbers), max(numbers)))
-        near = EDGE * (high - low) if axis in brief.ranges else 0
+        near = EDGE * (high - low) if axis in info.ranges else 0
         if value >= high - near:
             found[axis] = "high"
         elif value <= low + near and min(numbers) != 0 and (min(numbers), type(own)) != (1, int):

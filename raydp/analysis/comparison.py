@@ -10,8 +10,8 @@ import numpy as np
 
 from raydp.analysis.scaling import margin
 from raydp.analysis.steady import MIN_POINTS, Steady, steady_state
-from raydp.errors import InputError
-from raydp.observations import Observed, Points
+from raydp.core.comparable import ComparableRun, Points
+from raydp.core.errors import InputError
 
 MUST_MOVE = 5  # times the tolerance
 MIN_PAIRS = 4
@@ -86,7 +86,7 @@ def compare_losses(one: Points, other: Points, tolerance: float, steps: range) -
     )
 
 
-def compare_speeds(ones: Sequence[Observed], others: Sequence[Observed], threshold: float) -> SpeedComparison:
+def compare_speeds(ones: Sequence[ComparableRun], others: Sequence[ComparableRun], threshold: float) -> SpeedComparison:
     """Each side is one run, or repeats of it."""
     repeats = len(ones), len(others)
     if len(units := {run.rate_unit for run in (*ones, *others)}) > 1:
@@ -151,7 +151,7 @@ def _uncertainty(side: list[Steady]) -> tuple[float, float] | None:
     return max(statistics.variance(math.log(each.rate) for each in side), within) / len(side), len(side) - 1.0
 
 
-def _moved(ones: Sequence[Observed], others: Sequence[Observed]) -> tuple[str, float, float] | None:
+def _moved(ones: Sequence[ComparableRun], others: Sequence[ComparableRun]) -> tuple[str, float, float] | None:
     names = [name for name in ones[0].metrics if name.startswith("step_ms/")]
     changes = []
     for name in (name for name in names if all(name in run.metrics for run in (*ones, *others))):

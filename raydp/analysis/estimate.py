@@ -8,9 +8,9 @@ from collections.abc import Sequence
 
 from raydp.analysis.scaling import family
 from raydp.analysis.target import epochs_by
-from raydp.events import timing_steps
-from raydp.records import TrialRecord
-from raydp.settings import Settings
+from raydp.core.events import timing_steps
+from raydp.core.records import TrialRecord
+from raydp.core.settings import Settings
 
 
 class Estimator:

@@ -5,21 +5,21 @@ from collections.abc import Sequence
 from raydp.analysis.choice import choose
 from raydp.analysis.scaling import Curve, Scaling, scaling_curves
 from raydp.analysis.target import dollars, target_metrics
-from raydp.records import Brief, TrialRecord
+from raydp.core.records import SweepInfo, TrialRecord
 
 
 class Findings:
-    def __init__(self, brief: Brief, records: Sequence[TrialRecord]) -> None:
-        self.brief, self.records = brief, records
+    def __init__(self, info: SweepInfo, records: Sequence[TrialRecord]) -> None:
+        self.info, self.records = info, records
         self.trials = [record for record in records if not record.trial.timing]
         self.timings = [record for record in records if record.trial.timing]
         self.curves = scaling_curves(records)
         self.points = {key: point for curve in self.curves for point in curve for key in point.keys}
-        self.choice = choose(brief, self.trials, self.points)
+        self.choice = choose(info, self.trials, self.points)
         self.recommended = self.choice.recommended.record if self.choice else None
         # What the trials held. Idle devices, and the time to start the cluster, are not in it.
         self.device_seconds = sum((each.wall_seconds or 0) * len(each.seats) for each in records)
-        self.cost = dollars(self.device_seconds, brief.price) if brief.price else None
+        self.cost = dollars(self.device_seconds, info.price) if info.price else None
 
     def scaling(self, record: TrialRecord) -> Scaling | None:
         point = self.points.get(record.trial.key)
@@ -28,7 +28,7 @@ class Findings:
     def joint_metrics(self, record: TrialRecord) -> dict[str, float]:
         """Those that depend on the other trials, or on the sweep's target and price."""
         scaling = self.scaling(record)
-        return (scaling.metrics() if scaling else {}) | target_metrics(record, self.brief.target, self.brief.price)
+        return (scaling.metrics() if scaling else {}) | target_metrics(record, self.info.target, self.info.price)
 
     def metrics(self, record: TrialRecord) -> dict[str, float]:
         return record.metrics() | self.joint_metrics(record)

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from raydp.analysis.bandwidth import by_size
-from raydp.errors import InputError
-from raydp.events import Bucket
-from raydp.observations import Observed
+from raydp.core.comparable import ComparableRun
+from raydp.core.errors import InputError
+from raydp.core.events import Bucket
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Network:
         return cls(2, 2 * hop_seconds, (0, bytes_per_sec), (0, 1))
 
     @classmethod
-    def measured(cls, run: Observed) -> "Network":
+    def measured(cls, run: ComparableRun) -> "Network":
         ranks = run.ranks or 0
         faults = {
             "is not an allreduce curve": not run.rows or run.operation not in ("all_reduce", None),

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from raydp.analysis.scaling import CANNOT_AFFECT_SPEED
-from raydp.observations import Observed
-from raydp.settings import Settings
+from raydp.core.comparable import ComparableRun
+from raydp.core.settings import Settings
 
 _SETTINGS = frozenset(vars(Settings()))
 
@@ -17,17 +17,19 @@ class Group:
     """Repeats of one timing on each side."""
 
     label: str
-    ones: list[Observed]
-    others: list[Observed]
+    ones: list[ComparableRun]
+    others: list[ComparableRun]
 
 
-def varied_settings(ones: Sequence[Observed], others: Sequence[Observed]) -> list[str]:
+def varied_settings(ones: Sequence[ComparableRun], others: Sequence[ComparableRun]) -> list[str]:
     names = dict.fromkeys(name for run in (*ones, *others) for name in run.facts)
     settings = [name for name in names if name.partition(".")[0] in _SETTINGS]
     return [name for name in settings if any(len({run.facts.get(name) for run in side}) > 1 for side in (ones, others))]
 
 
-def grouped(ones: Sequence[Observed], others: Sequence[Observed], names: Sequence[str]) -> tuple[list[Group], int]:
+def grouped(
+    ones: Sequence[ComparableRun], others: Sequence[ComparableRun], names: Sequence[str]
+) -> tuple[list[Group], int]:
     """The runs that agree in `names`, and how many had no partner."""
     groups: dict[str, Group] = {}
     for side, runs in enumerate((ones, others)):
@@ -39,7 +41,7 @@ def grouped(ones: Sequence[Observed], others: Sequence[Observed], names: Sequenc
     return paired, len(ones) + len(others) - sum(len(group.ones) + len(group.others) for group in paired)
 
 
-def lined_up(one: Observed, other: Observed) -> tuple[Observed, Observed]:
+def lined_up(one: ComparableRun, other: ComparableRun) -> tuple[ComparableRun, ComparableRun]:
     """Where a log counts steps within each epoch, its running count is a guess. This undoes what that would shift."""
     if one.epoch_starts and other.epoch_starts:
         epochs, starts = list(other.epoch_starts), list(other.epoch_starts.values())
@@ -64,7 +66,7 @@ def speed_settings(names: Sequence[str]) -> list[str]:
     return [name for name in names if name not in CANNOT_AFFECT_SPEED]
 
 
-def differences(ones: Sequence[Observed], others: Sequence[Observed]) -> dict[str, tuple[str, str]]:
+def differences(ones: Sequence[ComparableRun], others: Sequence[ComparableRun]) -> dict[str, tuple[str, str]]:
     """Versions, hardware and settings. What only one side's format states is not a difference."""
     same_format = {run.kind for run in ones} == {run.kind for run in others}
     found = {}

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 from raydp.analysis.findings import Findings
 from raydp.analysis.network import Network
-from raydp.analysis.scaling import Curve, Point, family
+from raydp.analysis.scaling import Curve, ScalingPoint, family
 from raydp.analysis.step_model import Span, StepModel, batch_on, busiest_share, nodes
 from raydp.analysis.target import dollars, epochs_to_target
-from raydp.errors import InputError
-from raydp.records import TrialRecord
+from raydp.core.errors import InputError
+from raydp.core.records import TrialRecord
 
 MIN_ERROR = 0.02  # for each doubling beyond what was measured
 
@@ -100,25 +100,25 @@ def from_sweep(
     return Forecast(predictions, base.devices, held_out, assumptions)
 
 
-def _sound(curve: Curve) -> list[Point]:
+def _sound(curve: Curve) -> list[ScalingPoint]:
     """Contended timings count only where there are no others."""
     real = [point for point in curve if "simulated" not in point.measured[0].caveats]
     return [point for point in real if not point.contended] or real
 
 
-def _model_of(point: Point) -> object:
+def _model_of(point: ScalingPoint) -> object:
     anywhere = dataclasses.replace(point.settings, batch_size=None, batch_per_device=None, devices_per_node=None)
     return family(anywhere), point.measured[0].hardware, point.measured[0].seats[0].threads, point.contended
 
 
 def _with_times(
-    prediction: Prediction, findings: Findings, record: TrialRecord | None, base: Point, price: float | None
+    prediction: Prediction, findings: Findings, record: TrialRecord | None, base: ScalingPoint, price: float | None
 ) -> Prediction:
     assert base.measured[0].started
     epoch = base.measured[0].started.train_samples / prediction.samples_per_sec
     groups = findings.choice.groups if findings.choice else ()
     seeds = next((group.records for group in groups if any(each is record for each in group.records)), ())
-    needed = [epochs for each in seeds if (epochs := epochs_to_target(each, findings.brief.target))]
+    needed = [epochs for each in seeds if (epochs := epochs_to_target(each, findings.info.target))]
     # Under weak scaling the batch grows, and with it the epochs that are needed.
     seconds = epoch * statistics.fmean(needed) if needed and not base.settings.batch_per_device else None
     cost = dollars(seconds * prediction.devices, price) if seconds and price else None
@@ -126,7 +126,12 @@ def _with_times(
 
 
 def _assumed(
-    base: Point, model: StepModel, counts: Sequence[int], network: Network | None, per_node: int | None, tested: bool
+    base: ScalingPoint,
+    model: StepModel,
+    counts: Sequence[int],
+    network: Network | None,
+    per_node: int | None,
+    tested: bool,
 ) -> Iterator[str]:
     settings, record = base.settings, base.measured[0]
     assert record.started
@@ -185,10 +190,10 @@ def from_throughputs(
         high = min(high, max(rate, rates[most] * devices / most) * (1 + MIN_ERROR)) if devices > most else high
         low = min(low, rates[most] / 2) if unseen and devices > (per_node or 0) else low
         predictions.append(_prediction(devices, (low, rate, high), (fewest, rates[fewest]), price))
-    growth = f"each further node of {per_node}" if per_node and most > per_node else "each further device"
+    limits = f"each further node of {per_node}" if per_node and most > per_node else "each further device"
     ring = "plus a multiple of the ring's (n−1)/n, " if len(rates) > 2 else ""
     assumptions = [
-        f"A sample's device time is a constant, {ring}plus an equal amount for {growth}.",
+        f"A sample's device time is a constant, {ring}plus an equal amount for {limits}.",
         "All figures are of one model, hardware and way of setting the batch.",
         *(["No figure is from more than one node, so the network is unknown and the range is wide."] * unseen),
     ]

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from raydp.analysis.best import scored
 from raydp.analysis.target import epochs_by, target_metrics
-from raydp.events import Cutoff
-from raydp.records import Objective, TrialRecord
+from raydp.core.events import StopRule
+from raydp.core.records import Objective, TrialRecord
 
 MIN_FINISHED = 3
 GRACE_EPOCHS = 1
@@ -14,15 +14,15 @@ SLACK = 0.1  # of the way that is left to a good result; on a shared plateau, no
 TOO_LATE = 2  # times the best so far, which leaves room for noise in the timings
 
 
-def cutoff(records: Sequence[TrialRecord], objective: Objective, target: float | None, devices: int) -> Cutoff:
+def stop_rule(records: Sequence[TrialRecord], objective: Objective, target: float | None, devices: int) -> StopRule:
     if objective == "accuracy":
-        return Cutoff(floors=_floors(scored(records)))
+        return StopRule(thresholds=_thresholds(scored(records)))
     name, share = ("time_to_target", 1) if objective == "time_to_target" else ("device_seconds_to_target", devices)
     best = min((target_metrics(record, target, None).get(name, math.inf) for record in records), default=math.inf)
-    return Cutoff(seconds=TOO_LATE * best / share)
+    return StopRule(seconds=TOO_LATE * best / share)
 
 
-def _floors(finished: list[TrialRecord]) -> tuple[tuple[float, float], ...]:
+def _thresholds(finished: list[TrialRecord]) -> tuple[tuple[float, float], ...]:
     """A trial is pruned when it is clearly behind where each of the better half was an epoch earlier.
 
     So it may stay on a plateau for an epoch longer than the slowest starter that came good.
@@ -31,11 +31,11 @@ def _floors(finished: list[TrialRecord]) -> tuple[tuple[float, float], ...]:
         return ()
     good = sorted(finished, key=lambda record: record.quality or 0)[len(finished) // 2 :]
     curves = [_best_so_far(record) for record in good]
-    floors = []
+    thresholds = []
     for epoch in sorted({epoch for epoch, _ in curves[0]}):
         level = min(max((value for at, value in curve if at <= epoch), default=-math.inf) for curve in curves)
-        floors.append((epoch + GRACE_EPOCHS, (level - SLACK * curves[0][-1][1]) / (1 - SLACK)))
-    return tuple(floors)
+        thresholds.append((epoch + GRACE_EPOCHS, (level - SLACK * curves[0][-1][1]) / (1 - SLACK)))
+    return tuple(thresholds)
 
 
 def _best_so_far(record: TrialRecord) -> list[tuple[float, float]]:

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from raydp.events import STEP_PARTS
-from raydp.records import Speed, TrialRecord
-from raydp.settings import GOALS, OPERATIONAL, Settings
+from raydp.core.events import STEP_PARTS
+from raydp.core.records import Speed, TrialRecord
+from raydp.core.settings import GOALS, OPERATIONAL, Settings
 
 Interval = tuple[float, float]
 
@@ -44,7 +44,7 @@ class Scaling:
 
 
 @dataclass(frozen=True, eq=False)
-class Point:
+class ScalingPoint:
     """One timing, and the trials that repeat it or are derived from it."""
 
     measured: Sequence[TrialRecord]
@@ -83,7 +83,7 @@ class Point:
         return {part: statistics.fmean(step[part] for step in steps) for part in STEP_PARTS if steps}
 
 
-Curve = Sequence[Point]  # timings that differ in the device count alone, which rises
+Curve = Sequence[ScalingPoint]  # timings that differ in the device count alone, which rises
 
 
 def for_speed(settings: Settings) -> Settings:
@@ -118,7 +118,7 @@ def _curve(groups: dict[tuple[int, bool], list[TrialRecord]]) -> Curve:
     if fewest > 1 and all(devices <= fewest for devices, _ in measured):
         fewest = math.inf  # eight devices compared with themselves would read as perfect scaling
     return [
-        Point(
+        ScalingPoint(
             group,
             frozenset(record.trial.key for record in groups[place]),
             _pool(group),

@@ -5,15 +5,18 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from raydp.events import STEP_PARTS, Bucket, Started, Timed
-from raydp.records import Speed
+from raydp.core.events import STEP_PARTS, Bucket, StepTimings, TrialStarted
+from raydp.core.records import Speed
 
 MIN_REPEATS = 3
 BLOCKS = 5
 
 
 def measure_speed(
-    stretches: Sequence[Timed], started: Started, restarted_at: int | None = None, buckets: tuple[Bucket, ...] = ()
+    stretches: Sequence[StepTimings],
+    started: TrialStarted,
+    restarted_at: int | None = None,
+    buckets: tuple[Bucket, ...] = (),
 ) -> Speed | None:
     """None if no full batch was trained in steady state."""
     if not stretches:
@@ -62,7 +65,7 @@ def measure_speed(
     )
 
 
-def _step_parts(stretches: Sequence[Timed], steps: int) -> tuple[dict[str, float], ...]:
+def _step_parts(stretches: Sequence[StepTimings], steps: int) -> tuple[dict[str, float], ...]:
     totals = np.sum([stretch.parts for stretch in stretches], axis=0)
     return tuple(dict(zip(STEP_PARTS, rank, strict=True)) for rank in (totals * 1000 / steps).tolist())
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from raydp.observations import Points
+from raydp.core.comparable import Points
 
 MIN_POINTS = 10  # for an interval
 BATCHES = 10

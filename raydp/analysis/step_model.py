@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from raydp.analysis.network import Network
-from raydp.analysis.scaling import Point
-from raydp.events import Bucket
-from raydp.settings import Settings
+from raydp.analysis.scaling import ScalingPoint
+from raydp.core.events import Bucket
+from raydp.core.settings import Settings
 
 MIN_NOISE = 0.05  # between runs of one timing
 Span = tuple[float, float, float]  # the least, the expected and the most
@@ -25,7 +25,7 @@ def batch_on(settings: Settings, devices: int) -> int:
     return settings.batch_per_device * devices if settings.batch_per_device else settings.global_batch
 
 
-def nodes(point: Point) -> int:
+def nodes(point: ScalingPoint) -> int:
     return len({seat.node_id for seat in point.measured[0].seats})
 
 
@@ -33,7 +33,7 @@ def nodes(point: Point) -> int:
 class _Step:
     """A measured one, in seconds."""
 
-    point: Point
+    point: ScalingPoint
     share: int
     compute: float
     allreduce: float
@@ -41,7 +41,7 @@ class _Step:
     optimizer: float
 
     @classmethod
-    def of(cls, point: Point) -> "_Step":
+    def of(cls, point: ScalingPoint) -> "_Step":
         parts, seconds = point.step_ms, point.settings.global_batch / point.samples_per_sec
         exposed = parts["allreduce"] / sum(parts.values()) if parts and point.devices > 1 else 0
         backward, optimizer = (
@@ -52,7 +52,9 @@ class _Step:
 
 
 class StepModel:
-    def __init__(self, settings: Settings, points: Sequence[Point], network: Network | None, per_node: int | None):
+    def __init__(
+        self, settings: Settings, points: Sequence[ScalingPoint], network: Network | None, per_node: int | None
+    ):
         """`points` are timings of the same model and hardware as `settings`, at any batch."""
         self._settings, self._network, self._per_node = settings, network, per_node
         self.overlaps = settings.accelerator != "cpu"  # there, sending is work for the cores that backward needs
@@ -69,7 +71,7 @@ class StepModel:
         gaps = (math.expm1(abs(math.log(step.compute / taken[step.share]))) for step in steps)
         self._noise = max([MIN_NOISE, *spreads, *gaps])
 
-    def own_exchange(self, inside_a_node: bool = False) -> Point | None:
+    def own_exchange(self, inside_a_node: bool = False) -> ScalingPoint | None:
         """The timing whose allreduce stands for the network, where none is given or none is crossed."""
         step = self._exchange(inside_a_node)
         return step.point if step else None
@@ -139,7 +141,7 @@ class StepModel:
         return math.ceil(share / (self._settings.micro_batch or share))
 
 
-def _buckets(point: Point) -> Sequence[Bucket]:
+def _buckets(point: ScalingPoint) -> Sequence[Bucket]:
     record = point.measured[0]
     assert record.speed and record.started
     return record.speed.buckets or ((record.started.gradient_bytes, 1.0),)

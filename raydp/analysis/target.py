@@ -1,6 +1,6 @@
 """Time and cost to the target accuracy."""
 
-from raydp.records import TrialRecord
+from raydp.core.records import TrialRecord
 
 
 def epochs_to_target(record: TrialRecord, target: float | None) -> float | None:

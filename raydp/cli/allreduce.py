@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Annotated, Any, get_args
 import typer
 
 from raydp.cli.common import Address, AsJson, show, working
-from raydp.collectives.request import TYPES, Reduction, Request
-from raydp.errors import InputError, did_you_mean
+from raydp.collectives.request import TYPES, BenchmarkRequest, Reduction
+from raydp.core.errors import InputError, did_you_mean
 
 if TYPE_CHECKING:
-    from raydp.settings import Settings
+    from raydp.core.settings import Settings
 
 MAX_SIZES = 10_000
 
@@ -46,11 +46,11 @@ def allreduce(
             if value not in choices:
                 raise InputError(f"{flag}: there is no {value!r}. {did_you_mean(value, choices)}")
         sizes = _sizes(_bytes("-b", smallest), _bytes("-e", largest), factor, increment, TYPES[datatype][1])
-        request = Request(sizes, iterations, warmup, checks, datatype, op)  # type: ignore[arg-type]
+        request = BenchmarkRequest(sizes, iterations, warmup, checks, datatype, op)  # type: ignore[arg-type]
         options = {"devices_per_node": devices_per_node, "accelerator": accelerator, "collective": collective}
         grid = _grid(devices, env or [], options | {"share_devices": share_devices})
-        from raydp.driver.allreduce import run_allreduce
-        from raydp.report.imported import run_as_json, run_in_words
+        from raydp.commands.allreduce import run_allreduce
+        from raydp.commands.import_logs import run_as_json, run_in_words
 
         results = run_allreduce(grid, request, address, lambda lines: print(lines, file=table))
     runs = [run_as_json(*each) for each in results]
@@ -82,8 +82,8 @@ def _sizes(size: int, largest: int, factor: int | None, increment: str | None, e
 
 
 def _grid(devices: str, variables: list[str], options: dict[str, Any]) -> "list[Settings]":
-    from raydp.job.schema import Fault, checked, checked_axis, conflicts
-    from raydp.settings import Settings
+    from raydp.core.settings import Settings
+    from raydp.job.schema import SettingError, checked, checked_axis, conflicts
 
     if bare := next((each for each in variables if "=" not in each), None):
         raise InputError(f"--env: {bare!r} is not NAME=VALUE.")
@@ -93,7 +93,7 @@ def _grid(devices: str, variables: list[str], options: dict[str, Any]) -> "list[
         grid = [Settings(devices=count, **values) for count in checked_axis("devices", devices.split(","))]
         for fault in conflicts(grid[0]):
             raise fault
-    except Fault as fault:
+    except SettingError as fault:
         raise InputError(f"--{fault.setting.replace('_', '-')}: {fault.problem}") from None
     if any(settings.devices < 2 for settings in grid):
         raise InputError("--devices: an allreduce needs at least 2.")

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from raydp.errors import InputError, StorageError
+from raydp.core.errors import InputError, StorageError
 
 if TYPE_CHECKING:
-    from raydp.driver.plan import Plan
+    pass
 
 JobArgument = Annotated[str, typer.Argument(metavar="JOB", help="A job file, or a built-in job such as lenet.")]
 Overrides = Annotated[
@@ -30,11 +30,11 @@ PatternOption = Annotated[
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document, and nothing else, on stdout.")]
 
 
-def load_plan(job: str, overrides: list[str] | None, address: str | None) -> "Plan":
-    from raydp.driver.plan import make_plan
+def load_plan(job: str, overrides: list[str] | None, address: str | None) -> "ResolvedJob":
+    from raydp.driver.resolved_job import resolve_job
     from raydp.job.job import load_job
 
-    return make_plan(load_job(job, overrides or ()), address)
+    return resolve_job(load_job(job, overrides or ()), address)
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from raydp.cli.common import AsJson, PatternOption, show, tell, working
-from raydp.errors import InputError
+from raydp.core.errors import InputError
 
 
 def compare(
@@ -29,7 +29,7 @@ def compare(
         limits = _fraction("--tolerance", tolerance), _fraction("--threshold", threshold), _steps(steps)
         if plot and (plot.suffix not in (".png", ".svg", ".pdf") or not plot.absolute().parent.is_dir()):
             raise InputError(f"--plot: {plot} is not a .png, .svg or .pdf in a folder that exists.")
-        from raydp.driver import compare as driver
+        from raydp.commands import compare as driver
 
         result = driver.compare(driver.load_sides(sides, pattern, tell), *limits)
         if plot:

@@ -18,7 +18,7 @@ def doctor(
     """Check every node, run an allreduce across them, and say what to fix."""
     with working():
         plan = load_plan(job, overrides, address) if job else None
-        from raydp.driver.doctor import run_doctor
+        from raydp.commands.doctor import run_doctor
         from raydp.report.checkup import checkup_lines
 
         findings = run_doctor(plan, address)

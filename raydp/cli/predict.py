@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from raydp.cli.common import AsJson, show, tell, working
-from raydp.errors import InputError
+from raydp.core.errors import InputError
 
 _RATES = {
     f"{prefix}{unit}": 1000.0**power / bits
@@ -43,7 +43,7 @@ def predict(
         if price is not None and not 0 < price <= 1e6:
             raise InputError(f"--price-per-device-hour: {price:g} is not a price above 0.")
         from raydp.analysis.network import Network
-        from raydp.driver.predict import run_predict
+        from raydp.commands.predict import run_predict
         from raydp.report.forecast import forecast_lines
 
         link, stated = None, []

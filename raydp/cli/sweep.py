@@ -25,7 +25,7 @@ def sweep(
         plan = load_plan(job, [word for word in words if word != sweep_id], address)
     if dry_run:
         with working():
-            from raydp.driver import dry_run as driver
+            from raydp.commands import dry_run as driver
 
             listing = driver.dry_run(plan, tell)
         show(as_json, *listing)

@@ -8,8 +8,8 @@ from typing import Annotated
 import typer
 
 from raydp.cli.common import working
-from raydp.errors import InputError
-from raydp.secrets import without_passwords
+from raydp.core.errors import InputError
+from raydp.core.secrets import without_passwords
 
 
 def ui(port: Annotated[int, typer.Option(min=1, max=65535, help="The port on 127.0.0.1.")] = 5000) -> None:

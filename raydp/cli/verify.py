@@ -17,7 +17,7 @@ def verify(
     """Check that a job's model trains the same on several devices as on one."""
     with working():
         plan = load_plan(job, overrides, address)
-        from raydp.driver.verify import run_verify
+        from raydp.commands.verify import run_verify
         from raydp.report.verdict import verdict_lines
 
         checks = run_verify(plan, address, steps)

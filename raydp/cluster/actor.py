@@ -11,7 +11,7 @@ from typing import Any
 import ray
 
 import raydp
-from raydp.cluster.messages import Kind, Stack
+from raydp.cluster.messages import ReplicaConfig, Stack
 
 _WAITING_FUNCTIONS = ("synchronize", "blaming_peers", "open_store", "_meet")
 
@@ -24,7 +24,7 @@ def versions() -> dict[str, str]:
 class ReplicaActor:
     """Work runs on one thread. A second answers the driver while that one is busy or stuck."""
 
-    def __init__(self, kind: Kind) -> None:
+    def __init__(self, kind: ReplicaConfig) -> None:
         self._kind = kind
         self._replica: Any = None
         self._thread: int | None = None

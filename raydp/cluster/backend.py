@@ -14,13 +14,13 @@ from ray.util.collective.types import ReduceOp
 
 from raydp.collectives import xla
 from raydp.collectives.distributed import Distributed, gloo_group, nccl
-from raydp.collectives.meeting import Meeting
-from raydp.collectives.protocol import Collective, Op, Wait, barrier, prove
+from raydp.collectives.protocol import Collective, Op, Wait, barrier, self_test
+from raydp.collectives.rendezvous import Rendezvous
 from raydp.training.devices import Device
 
 _OPS: dict[Op, Any] = {"sum": ReduceOp.SUM, "prod": ReduceOp.PRODUCT, "max": ReduceOp.MAX, "min": ReduceOp.MIN}
 _OP_NAMES = {op: name for name, op in _OPS.items()}
-_meetings: dict[str, Meeting] = {}  # Ray gives a back end's constructor only the size, the rank and the name
+_pending: dict[str, Rendezvous] = {}  # Ray gives a back end's constructor only the size, the rank and the name
 
 
 class _Backend(BaseGroup):
@@ -30,10 +30,10 @@ class _Backend(BaseGroup):
 
     def __init__(self, world_size: int, rank: int, group_name: str) -> None:
         super().__init__(world_size, rank, group_name)
-        self.inner = self.open(_meetings.pop(group_name))
+        self.inner = self.open(_pending.pop(group_name))
 
     @abc.abstractmethod
-    def open(self, meeting: Meeting) -> Collective: ...
+    def open(self, rendezvous: Rendezvous) -> Collective: ...
 
     @classmethod
     def backend(cls) -> str:
@@ -68,17 +68,17 @@ class _Backend(BaseGroup):
 class _Gloo(_Backend):
     name = "RAYDP_GLOO"
 
-    def open(self, meeting: Meeting) -> Collective:
-        return Distributed(gloo_group(meeting))
+    def open(self, rendezvous: Rendezvous) -> Collective:
+        return Distributed(gloo_group(rendezvous))
 
 
 class _Shm(_Backend):
     name = "RAYDP_SHM"
 
-    def open(self, meeting: Meeting) -> Collective:
+    def open(self, rendezvous: Rendezvous) -> Collective:
         from raydp.collectives.shared_memory import SharedMemory  # it imports what only Unix has
 
-        return SharedMemory(meeting)
+        return SharedMemory(rendezvous)
 
 
 for _backend in (_Gloo, _Shm):
@@ -86,9 +86,9 @@ for _backend in (_Gloo, _Shm):
 
 
 class _RayGroup:
-    def __init__(self, meeting: Meeting, backend: Any) -> None:
-        self.rank, self.size, self._name = meeting.rank, meeting.size, meeting.name
-        _meetings[self._name] = meeting
+    def __init__(self, rendezvous: Rendezvous, backend: Any) -> None:
+        self.rank, self.size, self._name = rendezvous.rank, rendezvous.size, rendezvous.name
+        _pending[self._name] = rendezvous
         collective.init_collective_group(self.size, self.rank, backend, self._name)
         self._inner: Collective = collective.get_group_handle(self._name).inner
 
@@ -109,14 +109,14 @@ class _RayGroup:
         collective.destroy_collective_group(self._name)
 
 
-def join(meeting: Meeting, device: Device) -> Collective:
-    group: Collective = _RayGroup(meeting, _Shm.name if meeting.collective == "shm" else _Gloo.name)
+def join(rendezvous: Rendezvous, device: Device) -> Collective:
+    group: Collective = _RayGroup(rendezvous, _Shm.name if rendezvous.collective == "shm" else _Gloo.name)
     try:
-        if meeting.collective == "nccl":
-            group = nccl(meeting, host=group)
+        if rendezvous.collective == "nccl":
+            group = nccl(rendezvous, host=group)
         elif device.lazy:
-            group = xla.Native(group) if meeting.collective == "xla" else xla.Staged(group)
-        prove(group, device.target)
+            group = xla.Native(group) if rendezvous.collective == "xla" else xla.Staged(group)
+        self_test(group, device.target)
     except BaseException:
         group.close()
         raise

@@ -14,9 +14,9 @@ from unittest import mock
 import ray
 from ray._private import node, ray_constants
 
-from raydp.errors import InputError
-from raydp.offline import stop_calls_home
-from raydp.secrets import without_passwords
+from raydp.core.errors import InputError
+from raydp.core.offline import stop_calls_home
+from raydp.core.secrets import without_passwords
 
 _PRIVATE = {
     "enable_worker_prestart": False,  # no replica could use one, as each needs its own environment

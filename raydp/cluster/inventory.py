@@ -11,9 +11,9 @@ import psutil
 import ray
 import yaml
 
-from raydp.cluster.placement import Need, Node, place, shortfall
-from raydp.errors import InputError
-from raydp.settings import Accelerator, Settings
+from raydp.cluster.placement import Node, ResourceRequest, place, shortfall
+from raydp.core.errors import InputError
+from raydp.core.settings import Accelerator, Settings
 
 _HEAD = "node:__internal_head__"
 JOIN_SECONDS = 90
@@ -27,7 +27,7 @@ def live_nodes() -> list[Node]:
 
 
 @dataclass(frozen=True)
-class Growth:
+class AutoscalerLimits:
     """What the autoscaler's configuration allows."""
 
     nodes: tuple[Node, ...] = ()  # at its largest, the head aside
@@ -35,54 +35,56 @@ class Growth:
     expected: int = 1  # nodes that it starts without being asked
 
 
-def growth_from(config: dict[str, Any]) -> Growth:
+def limits_from(config: dict[str, Any]) -> AutoscalerLimits:
     types = config.get("available_node_types", {})
     if config.get("provider", {}).get("type") == "local":  # machines of unknown size, all started at once
-        return Growth(expected=1 + sum(each.get("min_workers", 0) for each in types.values()))
+        return AutoscalerLimits(expected=1 + sum(each.get("min_workers", 0) for each in types.values()))
     nodes = [
         Node(f"{name}/{index}", f"{name} (on demand)", each.get("resources", {}))
         for name, each in types.items()
         for index in range(min(each.get("max_workers", 0), 4096))
     ]
     nodes.sort(key=lambda node: [-node.resources.get(name, 0) for name in ("GPU", "TPU", "CPU")])
-    return Growth(tuple(nodes[: config.get("max_workers")]), unknown=any(not node.resources for node in nodes))
+    return AutoscalerLimits(
+        tuple(nodes[: config.get("max_workers")]), unknown=any(not node.resources for node in nodes)
+    )
 
 
-def _growth_on_head(gcs_port: str) -> Growth:
+def _limits_on_head(gcs_port: str) -> AutoscalerLimits:
     """Ray has no API for its autoscaler's limits, so this reads the file that the autoscaler was given."""
     if "--no-monitor" in os.environ.get("KUBERAY_GEN_RAY_START_CMD", ""):  # KubeRay's runs in a container apart
-        return Growth(unknown=True)
+        return AutoscalerLimits(unknown=True)
     for process in psutil.process_iter(["cmdline"]):
         flags = dict(word.partition("=")[::2] for word in process.info["cmdline"] or () if word.startswith("--"))
         if "--autoscaling-config" in flags and flags.get("--gcs-address", "").endswith(f":{gcs_port}"):
             try:
-                return growth_from(yaml.safe_load(Path(flags["--autoscaling-config"]).expanduser().read_text()))
+                return limits_from(yaml.safe_load(Path(flags["--autoscaling-config"]).expanduser().read_text()))
             except OSError:
-                return Growth(unknown=True)
-    return Growth()
+                return AutoscalerLimits(unknown=True)
+    return AutoscalerLimits()
 
 
-def find_growth() -> Growth:
+def find_autoscaler_limits() -> AutoscalerLimits:
     context = ray.get_runtime_context()
     port = context.gcs_address.rpartition(":")[2]
     if any(_HEAD in node.resources for node in live_nodes() if node.id == context.get_node_id()):
-        return _growth_on_head(port)
+        return _limits_on_head(port)
     try:
-        growth: Growth = ray.get(
-            ray.remote(num_cpus=0, resources={_HEAD: 0.001})(_growth_on_head).remote(port), timeout=60
+        limits: AutoscalerLimits = ray.get(
+            ray.remote(num_cpus=0, resources={_HEAD: 0.001})(_limits_on_head).remote(port), timeout=60
         )
     except ray.exceptions.RayError:
-        return Growth(unknown=True)
-    return growth
+        return AutoscalerLimits(unknown=True)
+    return limits
 
 
 class Inventory:
     """The cluster at its largest, as it stood when the command began."""
 
-    def __init__(self, growth: Growth) -> None:
-        self.growth = growth
+    def __init__(self, limits: AutoscalerLimits) -> None:
+        self.limits = limits
         deadline = time.monotonic() + JOIN_SECONDS
-        while len(live_nodes()) < growth.expected and time.monotonic() < deadline:
+        while len(live_nodes()) < limits.expected and time.monotonic() < deadline:
             time.sleep(1)  # `ray up` returns before its workers have joined
         self.live = live_nodes()
         self.nodes = [*self.live, *self._not_started()]
@@ -93,7 +95,7 @@ class Inventory:
 
         running = Counter(size(node) for node in self.live if _HEAD not in node.resources)
         waiting = []
-        for node in self.growth.nodes:
+        for node in self.limits.nodes:
             running[size(node)] -= 1
             if running[size(node)] < 0:
                 waiting.append(node)
@@ -101,7 +103,7 @@ class Inventory:
 
     @property
     def can_grow(self) -> bool:
-        return self.growth.unknown or len(self.nodes) > len(self.live)
+        return self.limits.unknown or len(self.nodes) > len(self.live)
 
     def has(self, resource: str) -> bool:
         return any(node.resources.get(resource) for node in self.nodes)
@@ -111,17 +113,17 @@ class Inventory:
             return settings.accelerator
         if self.has("GPU") or self.has("TPU"):
             return "cuda" if self.has("GPU") else "xla"
-        if self.growth.unknown:
+        if self.limits.unknown:
             raise InputError(
                 "accelerator: auto cannot tell whether this cluster's autoscaler can start GPU nodes. "
                 "Set it to cuda, xla or cpu."
             )
         return "cpu"
 
-    def need(self, settings: Settings) -> Need:
+    def need(self, settings: Settings) -> ResourceRequest:
         accelerator = self.accelerator(settings)
         on_tpu = accelerator == "xla" and (self.has("TPU") or settings.collective == "xla")
-        return Need(
+        return ResourceRequest(
             accelerator,
             "GPU" if accelerator == "cuda" else "TPU" if on_tpu else "CPU",
             settings.devices,
@@ -131,6 +133,6 @@ class Inventory:
             tuple(sorted(settings.env.items())),
         )
 
-    def misfit(self, need: Need) -> str | None:
+    def misfit(self, need: ResourceRequest) -> str | None:
         """Why `need` can never be met, if so."""
-        return None if self.growth.unknown or place(need, self.nodes) else shortfall(need, self.nodes)
+        return None if self.limits.unknown or place(need, self.nodes) else shortfall(need, self.nodes)

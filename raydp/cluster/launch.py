@@ -9,16 +9,16 @@ from ray.util.placement_group import placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from raydp.cluster.actor import RemoteReplica, versions
-from raydp.cluster.messages import Kind
+from raydp.cluster.messages import ReplicaConfig
 from raydp.cluster.placement import Node
-from raydp.cluster.team import POLL_SECONDS, START_SECONDS, Cancelled, Member, Team, TeamError
-from raydp.errors import InputError
-from raydp.offline import NO_CALLS_HOME
+from raydp.cluster.replica_group import POLL_SECONDS, START_SECONDS, Cancelled, GroupError, ReplicaGroup, ReplicaHandle
+from raydp.core.errors import InputError
+from raydp.core.offline import NO_CALLS_HOME
 
 RESERVE_SECONDS = 15.0
 
 
-def start(node: Node, kind: Kind) -> Member:
+def start(node: Node, kind: ReplicaConfig) -> ReplicaHandle:
     bundle = dict(kind.bundle)
     reservation = placement_group([bundle], bundle_label_selector=[{"ray.io/node-id": node.id}])
     actor = RemoteReplica.options(
@@ -28,10 +28,10 @@ def start(node: Node, kind: Kind) -> Member:
         scheduling_strategy=PlacementGroupSchedulingStrategy(reservation),
         runtime_env={"env_vars": environment(kind)},
     ).remote(kind)
-    return Member(actor, reservation, node, kind)
+    return ReplicaHandle(actor, reservation, node, kind)
 
 
-def environment(kind: Kind) -> dict[str, str]:
+def environment(kind: ReplicaConfig) -> dict[str, str]:
     variables = {
         **NO_CALLS_HOME,
         **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(kind.threads)),
@@ -49,7 +49,7 @@ def environment(kind: Kind) -> dict[str, str]:
     return variables | dict(kind.env)
 
 
-def await_start(team: Team, cancelled: threading.Event) -> None:
+def await_start(team: ReplicaGroup, cancelled: threading.Event) -> None:
     """Waits for new replicas' processes, and refuses any whose software is not the driver's."""
     asked = {member.actor.versions.remote(): rank for rank, member in enumerate(team.members) if not member.versions}
     began = time.monotonic()
@@ -66,7 +66,7 @@ def await_start(team: Team, cancelled: threading.Event) -> None:
             elif time.monotonic() - began > START_SECONDS or (
                 time.monotonic() - began > RESERVE_SECONDS and not member.reservation.wait(1)
             ):
-                raise TeamError("lost", f"{name} did not start: its node is gone, or another job took it.")
+                raise GroupError("lost", f"{name} did not start: its node is gone, or another job took it.")
             member.usable = True
 
 
@@ -81,7 +81,7 @@ def _versions_of(answer: "ray.ObjectRef[dict[str, str]]", name: str) -> dict[str
             raise InputError(
                 f"{name} cannot start ({cause}). Install raydp on every node, or use a runtime env."
             ) from None
-        raise TeamError("lost", f"{name} died as it started.") from None
+        raise GroupError("lost", f"{name} died as it started.") from None
     for package, ours in versions().items():
         parts = 2 if package == "python" else 3
         if ours.partition("+")[0].split(".")[:parts] != theirs[package].partition("+")[0].split(".")[:parts]:

@@ -3,13 +3,13 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from raydp.events import Cutoff
-from raydp.settings import Accelerator, Settings
+from raydp.core.events import StopRule
+from raydp.core.settings import Accelerator, Settings
 from raydp.workloads.source import Source
 
 
 @dataclass(frozen=True)
-class Kind:
+class ReplicaConfig:
     """What is fixed when a replica's process starts. A warm replica serves only trials of its kind."""
 
     accelerator: Accelerator
@@ -23,14 +23,14 @@ class Kind:
 class Assignment:
     source: Source
     settings: Settings
-    cutoff: Cutoff = field(default_factory=Cutoff)
+    stop_rule: StopRule = field(default_factory=StopRule)
 
 
 @dataclass(frozen=True)
-class Raised:
+class ReplicaError:
     """An exception on a replica. `peer` ones are an echo of a failure elsewhere."""
 
-    blame: Literal["input", "workload", "memory", "peer"]
+    cause: Literal["input", "workload", "memory", "peer"]
     text: str
 
 

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from raydp.settings import Accelerator
+from raydp.core.settings import Accelerator
 
 Resources = Mapping[str, float]
 
@@ -26,7 +26,7 @@ class Node:
 
 
 @dataclass(frozen=True)
-class Need:
+class ResourceRequest:
     accelerator: Accelerator
     resource: str  # CPU, GPU or TPU
     devices: int
@@ -78,7 +78,7 @@ class Layout:
 
 
 def place(
-    need: Need,
+    need: ResourceRequest,
     nodes: Sequence[Node],
     free: Mapping[str, Resources] | None = None,
     avoid: Collection[str] = (),
@@ -103,7 +103,9 @@ def place(
     return None
 
 
-def _fill(need: Need, nodes: list[Node], room: Mapping[Node, int], warm: Mapping[str, int]) -> tuple[Node, ...]:
+def _fill(
+    need: ResourceRequest, nodes: list[Node], room: Mapping[Node, int], warm: Mapping[str, int]
+) -> tuple[Node, ...]:
     ranks: list[Node] = []
     while left := need.devices - len(ranks):
         wanted = min(left, need.devices_per_node or left)
@@ -115,7 +117,7 @@ def _fill(need: Need, nodes: list[Node], room: Mapping[Node, int], warm: Mapping
     return tuple(ranks)
 
 
-def shortfall(need: Need, nodes: Sequence[Node]) -> str:
+def shortfall(need: ResourceRequest, nodes: Sequence[Node]) -> str:
     """Asked against available, with the remedy."""
     amounts = Counter((node.host, int(node.resources.get(need.resource, 0))) for node in nodes)
     total = sum(amount * times for (_, amount), times in amounts.items())

@@ -12,46 +12,46 @@ from ray._private.state import available_resources_per_node
 from ray.util.placement_group import placement_group, remove_placement_group
 
 from raydp.cluster.connection import connect
-from raydp.cluster.inventory import Growth, Inventory, find_growth, live_nodes
+from raydp.cluster.inventory import AutoscalerLimits, Inventory, find_autoscaler_limits, live_nodes
 from raydp.cluster.launch import await_start, start
-from raydp.cluster.messages import Kind
-from raydp.cluster.placement import Layout, Need, Node, Resources, place
-from raydp.cluster.team import POLL_SECONDS, Cancelled, Member, Team
+from raydp.cluster.messages import ReplicaConfig
+from raydp.cluster.placement import Layout, Node, ResourceRequest, Resources, place
+from raydp.cluster.replica_group import POLL_SECONDS, Cancelled, ReplicaGroup, ReplicaHandle
 
 SETTLE_SECONDS = 1.0  # Ray's count of free resources lags behind a release
 SUSPECT_SECONDS = 30.0  # Ray lists a lost node as alive for a while
 BOOT_FACTOR = 3  # a new node has to boot and install PyTorch
 
 
-class Unavailable(Exception):
+class DevicesUnavailable(Exception):
     """The devices did not come in time."""
 
 
 @contextmanager
-def open_pool(address: str | None, tell: Callable[[str], None]) -> Iterator["Pool"]:
+def open_pool(address: str | None, tell: Callable[[str], None]) -> Iterator["ReplicaPool"]:
     with connect(address) as private:
-        pool = Pool(Inventory(Growth() if private else find_growth()), tell)
+        pool = ReplicaPool(Inventory(AutoscalerLimits() if private else find_autoscaler_limits()), tell)
         try:
             yield pool
         finally:
             pool.close()
 
 
-class Pool:
+class ReplicaPool:
     """Safe to use from one thread per running trial."""
 
     def __init__(self, inventory: Inventory, tell: Callable[[str], None]) -> None:
         self.inventory, self._tell = inventory, tell
         self.cancelled = threading.Event()
         self._lock = threading.RLock()
-        self._idle: list[Member] = []
-        self._teams: list[Team] = []
+        self._idle: list[ReplicaHandle] = []
+        self._teams: list[ReplicaGroup] = []
         self._suspected: dict[str, float] = {}
-        self._given_up: dict[Need, float] = {}  # until when
+        self._given_up: dict[ResourceRequest, float] = {}  # until when
         self._released_at = 0.0
 
     @contextmanager
-    def team(self, need: Need, timeout: float) -> Iterator[Team]:
+    def team(self, need: ResourceRequest, timeout: float) -> Iterator[ReplicaGroup]:
         team = self._wait_for(need, timeout)
         try:
             await_start(team, self.cancelled)
@@ -60,10 +60,10 @@ class Pool:
         finally:
             self._take_back(team)
 
-    def keep_only(self, needs: Sequence[Need]) -> None:
+    def keep_only(self, needs: Sequence[ResourceRequest]) -> None:
         """Releases the idle replicas that none of `needs` would use, so that an autoscaler can drop their nodes."""
         with self._lock:
-            wanted: Counter[tuple[Node, Kind]] = Counter()
+            wanted: Counter[tuple[Node, ReplicaConfig]] = Counter()
             nodes = live_nodes()
             for need in set(needs):
                 layout = place(need, nodes, warm=self._warm())
@@ -84,7 +84,7 @@ class Pool:
             for member in [*self._idle, *self._busy()]:
                 self._release(member)
 
-    def shares_nodes_with_others(self, team: Team) -> bool:
+    def shares_nodes_with_others(self, team: ReplicaGroup) -> bool:
         """Whether another Ray job holds a core or a device on one of the team's nodes."""
         with self._lock:
             if time.monotonic() - self._released_at < SETTLE_SECONDS:
@@ -92,7 +92,7 @@ class Pool:
             taken = self._taken_by_others({member.node for member in team.members})
         return any(amount > 0.49 for node in taken.values() for amount in node.values())
 
-    def _wait_for(self, need: Need, timeout: float) -> Team:
+    def _wait_for(self, need: ResourceRequest, timeout: float) -> ReplicaGroup:
         patience = timeout * (BOOT_FACTOR if self.inventory.can_grow else 1)
         deadline = time.monotonic() + patience
         demand = granted = None
@@ -103,14 +103,18 @@ class Pool:
                         self._given_up.pop(need, None)
                         return team
                     if need.only_on and not need.only_on <= {node.id for node in live_nodes()}:
-                        raise Unavailable("A node has left the cluster.")
+                        raise DevicesUnavailable("A node has left the cluster.")
                     if self._teams:  # waiting for our own trials is not waiting for the cluster
                         deadline = time.monotonic() + patience
                     elif time.monotonic() < self._given_up.get(need, 0):  # or a long sweep would wait for days
-                        raise Unavailable(f"{need.describe()} did not become free for the trial before this one.")
+                        raise DevicesUnavailable(
+                            f"{need.describe()} did not become free for the trial before this one."
+                        )
                     elif time.monotonic() > deadline:
                         self._given_up[need] = time.monotonic() + patience
-                        raise Unavailable(f"{need.describe()} did not become free in {patience:g} s (timeout_seconds).")
+                        raise DevicesUnavailable(
+                            f"{need.describe()} did not become free in {patience:g} s (timeout_seconds)."
+                        )
                     if demand is None and (not self._teams or self.inventory.can_grow):
                         if granted is None:
                             self._tell(f"Waiting for {need.describe()}, for up to {patience:g} s.")
@@ -125,7 +129,7 @@ class Pool:
             if demand:
                 remove_placement_group(demand)
 
-    def _ask_for(self, need: Need) -> Any:
+    def _ask_for(self, need: ResourceRequest) -> Any:
         """A pending placement group is how an autoscaler learns of demand. Unlike a request, it ends with the job."""
         for member in list(self._idle):
             self._release(member)
@@ -139,7 +143,7 @@ class Pool:
             [{name: each * count for name, each in device.items()} for count in counts], "STRICT_SPREAD"
         )
 
-    def _assemble(self, need: Need, timeout: float) -> Team | None:
+    def _assemble(self, need: ResourceRequest, timeout: float) -> ReplicaGroup | None:
         nodes = live_nodes()
         for member in [member for member in self._idle if member.node not in nodes]:
             self._release(member)
@@ -157,7 +161,7 @@ class Pool:
             return None
         matches = self._match(need, layout)
         self._idle = [member for member in self._idle if member not in matches]
-        team = Team([member for member in matches if member], layout.sharing, timeout, self.cancelled)
+        team = ReplicaGroup([member for member in matches if member], layout.sharing, timeout, self.cancelled)
         members = []
         for match, node, kind in zip(matches, layout.nodes, _kinds(need, layout), strict=True):
             if match is None:
@@ -172,7 +176,7 @@ class Pool:
         self._teams.append(team)
         return team
 
-    def _match(self, need: Need, layout: Layout) -> list[Member | None]:
+    def _match(self, need: ResourceRequest, layout: Layout) -> list[ReplicaHandle | None]:
         """A warm replica for each rank that has one."""
         warm = defaultdict(list)
         for member in self._idle:
@@ -181,13 +185,13 @@ class Pool:
         matches = [warm[key].pop(0) if warm[key] else None for key in places]
         return [None] * len(matches) if need.resource == "TPU" and None in matches else matches
 
-    def _make_room(self, node: Node, kind: Kind, free: dict[str, float], members: list[Member]) -> None:
+    def _make_room(self, node: Node, kind: ReplicaConfig, free: dict[str, float], members: list[ReplicaHandle]) -> None:
         for member in [member for member in self._idle if member.node == node]:
             left = _less({node.id: free}, _held([*members, *self._idle]))[node.id]
             if kind.mesh or any(left.get(name, 0) < amount - 1e-6 for name, amount in kind.bundle):
                 self._release(member)
 
-    def _take_back(self, team: Team) -> None:
+    def _take_back(self, team: ReplicaGroup) -> None:
         with self._lock:
             self._teams.remove(team)
             survivors = {member.node for member in team.members if member.usable}
@@ -200,7 +204,7 @@ class Pool:
                 if member not in warm:
                     self._release(member)
 
-    def _release(self, member: Member) -> None:
+    def _release(self, member: ReplicaHandle) -> None:
         if member in self._idle:
             self._idle.remove(member)
         if ray.is_initialized():
@@ -208,7 +212,7 @@ class Pool:
             remove_placement_group(member.reservation)
         self._released_at = time.monotonic()
 
-    def _busy(self) -> list[Member]:
+    def _busy(self) -> list[ReplicaHandle]:
         return [member for team in self._teams for member in team.members]
 
     def _warm(self) -> Counter[str]:
@@ -221,7 +225,7 @@ class Pool:
         return _less(in_use, _held([*self._idle, *self._busy()]))
 
 
-def _held(members: Sequence[Member]) -> dict[str, dict[str, float]]:
+def _held(members: Sequence[ReplicaHandle]) -> dict[str, dict[str, float]]:
     held: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
     for member in members:
         for name, amount in member.kind.bundle:
@@ -236,10 +240,10 @@ def _less(have: Mapping[str, Resources], taken: Mapping[str, Resources]) -> dict
     }
 
 
-def _kinds(need: Need, layout: Layout) -> list[Kind]:
+def _kinds(need: ResourceRequest, layout: Layout) -> list[ReplicaConfig]:
     sizes = Counter(layout.nodes)
     return [
-        Kind(
+        ReplicaConfig(
             need.accelerator,
             max(1, need.cpus(node) // (1 if need.resource == "CPU" else layout.sharing)),
             tuple(sorted(need.bundle(node, layout.sharing).items())),

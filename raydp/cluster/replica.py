@@ -11,21 +11,21 @@ import psutil
 import ray
 import torch
 
-from raydp.cluster import backend, checkup
-from raydp.cluster.messages import Assignment, Kind, NodeFacts, Raised
+from raydp.cluster import backend, diagnostics
+from raydp.cluster.messages import Assignment, NodeFacts, ReplicaConfig, ReplicaError
 from raydp.cluster.node_data import share_on_node
 from raydp.collectives.distributed import StoreServer
-from raydp.collectives.meeting import Meeting
-from raydp.collectives.protocol import Collective, CollectiveError, Solo
-from raydp.collectives.request import Request
-from raydp.errors import InputError
-from raydp.events import Compared, Event, Progress
-from raydp.records import Seat
-from raydp.settings import Settings
+from raydp.collectives.protocol import Collective, CollectiveError, SingleProcess
+from raydp.collectives.rendezvous import Rendezvous
+from raydp.collectives.request import BenchmarkRequest
+from raydp.core.errors import InputError
+from raydp.core.events import Equivalence, Event, Progress
+from raydp.core.records import RankInfo
+from raydp.core.settings import Settings
 from raydp.training import description, loop, tpu, verification
 from raydp.training.devices import open_device
 from raydp.training.export import export_model
-from raydp.training.task import Task
+from raydp.training.loaded_workload import LoadedWorkload
 from raydp.training.trainer import Trainer
 from raydp.workloads.loading import explain, load_workload
 
@@ -33,7 +33,7 @@ from raydp.workloads.loading import explain, load_workload
 class Replica:
     """Each public generator is a call that the driver can make."""
 
-    def __init__(self, kind: Kind) -> None:
+    def __init__(self, kind: ReplicaConfig) -> None:
         self._address = ray.util.get_node_ip_address()
         if interface := interface_of(self._address):
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
@@ -42,15 +42,15 @@ class Replica:
         self.device = open_device(kind.accelerator, kind.threads, _own_gpu() if kind.accelerator == "cuda" else 0)
         self._store = StoreServer(self._address, _session_folder())
         self._group: tuple[str, Collective] | None = None
-        self._task: tuple[object, Task, float] | None = None
+        self._task: tuple[object, LoadedWorkload, float] | None = None
         torch.optim.SGD([torch.zeros(1)])  # the first optimizer imports torch's compiler, which takes seconds
         gc.collect()
         gc.freeze()  # or each full collection walks all of torch, in the middle of a timed step
 
-    def introduce(self) -> Iterator[tuple[Seat, str | tuple[str, int]]]:
+    def introduce(self) -> Iterator[tuple[RankInfo, str | tuple[str, int]]]:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         node_id = ray.get_runtime_context().get_node_id()
-        seat = Seat(socket.gethostname(), self._address, node_id, self.device.name, self.device.threads, cores)
+        seat = RankInfo(socket.gethostname(), self._address, node_id, self.device.name, self.device.threads, cores)
         yield seat, self._store.location
 
     def load(self, assignment: Assignment) -> Iterator[float]:
@@ -65,35 +65,37 @@ class Replica:
         description.check_target(task, settings)
         yield description.dependence_on_devices(task, settings) if factored else None
 
-    def train(self, meeting: Meeting, assignment: Assignment, checkpoint: bytes | None) -> Iterator[Event]:
-        trainer = Trainer(self.task(assignment), assignment.settings, self.group(meeting))
+    def train(self, rendezvous: Rendezvous, assignment: Assignment, checkpoint: bytes | None) -> Iterator[Event]:
+        trainer = Trainer(self.task(assignment), assignment.settings, self.group(rendezvous))
         try:
-            for event in loop.train(trainer, checkpoint, assignment.cutoff):
-                if meeting.rank == 0:
+            for event in loop.train(trainer, checkpoint, assignment.stop_rule):
+                if rendezvous.rank == 0:
                     yield event
         finally:
             trainer.close()
 
-    def verify(self, meeting: Meeting, assignment: Assignment, steps: int) -> Iterator[Progress | Compared]:
-        for event in verification.verify(self.task(assignment), assignment.settings, self.group(meeting), steps):
-            if meeting.rank == 0:
+    def verify(self, rendezvous: Rendezvous, assignment: Assignment, steps: int) -> Iterator[Progress | Equivalence]:
+        for event in verification.verify(self.task(assignment), assignment.settings, self.group(rendezvous), steps):
+            if rendezvous.rank == 0:
                 yield event
 
     def export(self, assignment: Assignment, weights: bytes) -> Iterator[bytes]:
         yield export_model(self.task(assignment), assignment.settings, weights, assignment.source.files)
 
     def facts(self) -> Iterator[NodeFacts]:
-        yield checkup.node_facts(interface_of(self._address))
+        yield diagnostics.node_facts(interface_of(self._address))
 
-    def allreduce(self, meeting: Meeting, request: Request, on_host: int, on_device: int) -> Iterator[object]:
+    def allreduce(
+        self, rendezvous: Rendezvous, request: BenchmarkRequest, on_host: int, on_device: int
+    ) -> Iterator[object]:
         self.device.begin_trial(Settings())  # with the allocator that training has
         said = time.monotonic()
-        for event in checkup.benchmark(self.group(meeting), self.device, request, on_host, on_device):
-            if meeting.rank == 0 and (event or time.monotonic() - said > 1):
+        for event in diagnostics.benchmark(self.group(rendezvous), self.device, request, on_host, on_device):
+            if rendezvous.rank == 0 and (event or time.monotonic() - said > 1):
                 yield event
                 said = time.monotonic()
 
-    def task(self, assignment: Assignment) -> Task:
+    def task(self, assignment: Assignment) -> LoadedWorkload:
         settings = assignment.settings
         samples = settings.data, settings.train_samples, settings.test_samples
         key = assignment.source, repr(settings.args), samples, settings.loader_workers
@@ -102,17 +104,17 @@ class Replica:
             began = time.monotonic()
             workload = load_workload(assignment.source, settings)
             share_on_node(workload, Path(_session_folder()))
-            task = Task(workload, self.device, settings.loader_workers)
+            task = LoadedWorkload(workload, self.device, settings.loader_workers)
             self._task = key, task, time.monotonic() - began
         gc.collect()  # the last trial's model, before this one's memory is measured
         return self._task[1]
 
-    def group(self, meeting: Meeting) -> Collective:
-        if meeting.size == 1:
-            return Solo()
-        if self._group is None or self._group[0] != meeting.name:
+    def group(self, rendezvous: Rendezvous) -> Collective:
+        if rendezvous.size == 1:
+            return SingleProcess()
+        if self._group is None or self._group[0] != rendezvous.name:
             self.leave_group()
-            self._group = meeting.name, backend.join(meeting, self.device)
+            self._group = rendezvous.name, backend.join(rendezvous, self.device)
         return self._group[1]
 
     def leave_group(self) -> None:
@@ -121,15 +123,15 @@ class Replica:
             group[1].close()
 
 
-def raised(error: BaseException) -> Raised:
+def raised(error: BaseException) -> ReplicaError:
     if isinstance(error, CollectiveError):
-        return Raised("peer", str(error))
+        return ReplicaError("peer", str(error))
     if isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
         phrase in str(error)
         for phrase in ("can't allocate memory", "out of memory", "ALLOC_FAILED", "RESOURCE_EXHAUSTED")
     ):
-        return Raised("memory", str(error).partition("\n")[0][:300])
-    return Raised("input" if isinstance(error, InputError) else "workload", explain(error))
+        return ReplicaError("memory", str(error).partition("\n")[0][:300])
+    return ReplicaError("input" if isinstance(error, InputError) else "workload", explain(error))
 
 
 def interface_of(address: str) -> str | None:

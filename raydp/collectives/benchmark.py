@@ -6,15 +6,15 @@ from collections.abc import Callable, Generator
 import torch
 
 from raydp.collectives.protocol import COMBINE, Collective, Op, barrier, gather
-from raydp.collectives.request import TYPES, Request
-from raydp.observations import Row, Timing
+from raydp.collectives.request import TYPES, BenchmarkRequest
+from raydp.core.comparable import CollectiveResult, CollectiveTiming
 
 _IDENTITY = {"sum": 0, "prod": 1, "max": 0, "min": 100}
 
 
 def measure(
-    collective: Collective, target: torch.device, wait: Callable[[], None], request: Request, size_bytes: int
-) -> Generator[None, None, Row]:
+    collective: Collective, target: torch.device, wait: Callable[[], None], request: BenchmarkRequest, size_bytes: int
+) -> Generator[None, None, CollectiveResult]:
     """Yields now and then, to show that it is alive. `wait` returns when the device has finished."""
     dtype = getattr(torch, TYPES[request.type][0])
     count = size_bytes // dtype.itemsize
@@ -60,8 +60,8 @@ def measure(
         slowest, all_wrong = (ranks := gather(collective, [seconds, wrong]))[:, 0].max().item(), int(ranks[:, 1].sum())
         algbw = count * dtype.itemsize / slowest / 1e9
         busbw = algbw * 2 * (collective.size - 1) / collective.size
-        timings.append(Timing(slowest * 1e6, algbw, busbw, all_wrong if request.checks else None))
-    return Row(count * dtype.itemsize, count, request.type, request.op, *timings)
+        timings.append(CollectiveTiming(slowest * 1e6, algbw, busbw, all_wrong if request.checks else None))
+    return CollectiveResult(count * dtype.itemsize, count, request.type, request.op, *timings)
 
 
 def _values(collective: Collective, op: Op) -> tuple[torch.Tensor, torch.Tensor]:

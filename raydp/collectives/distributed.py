@@ -8,8 +8,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from raydp.collectives.meeting import Meeting
 from raydp.collectives.protocol import Collective, CollectiveError, Op, Wait
+from raydp.collectives.rendezvous import Rendezvous
 
 _OPS = {"sum": dist.ReduceOp.SUM, "prod": dist.ReduceOp.PRODUCT, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
 
@@ -32,15 +32,17 @@ class StoreServer:
         )
 
 
-def open_store(meeting: Meeting, purpose: str) -> dist.Store:
-    if isinstance(meeting.store, str):
-        store = dist.FileStore(f"{meeting.store}/raydp-{meeting.name}-{purpose}", meeting.size)
-        store.set_timeout(meeting.timeout)
+def open_store(rendezvous: Rendezvous, purpose: str) -> dist.Store:
+    if isinstance(rendezvous.store, str):
+        store = dist.FileStore(f"{rendezvous.store}/raydp-{rendezvous.name}-{purpose}", rendezvous.size)
+        store.set_timeout(rendezvous.timeout)
         return store
-    return dist.PrefixStore(f"{meeting.name}/{purpose}", dist.TCPStore(*meeting.store, timeout=meeting.timeout))
+    return dist.PrefixStore(
+        f"{rendezvous.name}/{purpose}", dist.TCPStore(*rendezvous.store, timeout=rendezvous.timeout)
+    )
 
 
-def blaming_peers(call: Callable[[], Any], kind: type[Exception] = RuntimeError) -> Any:
+def call_on_peers(call: Callable[[], Any], kind: type[Exception] = RuntimeError) -> Any:
     try:
         return call()
     except torch.OutOfMemoryError:
@@ -67,14 +69,14 @@ class Distributed:
 
     def start_allreduce(self, tensor: torch.Tensor, op: Op = "sum") -> Wait:
         real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-        work = blaming_peers(lambda: self.group.allreduce([real], _OPS[op]), dist.DistError)
-        return lambda: blaming_peers(work.wait)
+        work = call_on_peers(lambda: self.group.allreduce([real], _OPS[op]), dist.DistError)
+        return lambda: call_on_peers(work.wait)
 
     def broadcast(self, tensor: torch.Tensor) -> None:
         options = dist.BroadcastOptions()
         options.rootRank = 0
         raw = tensor.view(-1).view(torch.uint8)
-        blaming_peers(blaming_peers(lambda: self.group.broadcast([raw], options), dist.DistError).wait)
+        call_on_peers(call_on_peers(lambda: self.group.broadcast([raw], options), dist.DistError).wait)
 
     def close(self) -> None:
         """Drops the connections, which is also how peers learn that this rank has given up."""
@@ -84,17 +86,17 @@ class Distributed:
         self.group = None
 
 
-def gloo_group(meeting: Meeting) -> Any:
+def gloo_group(rendezvous: Rendezvous) -> Any:
     backend: Any = dist.ProcessGroupGloo
     options = backend._Options()
-    options._timeout = meeting.timeout
+    options._timeout = rendezvous.timeout
     # Left alone, Gloo resolves the host's name, which Debian maps to 127.0.1.1.
-    options._devices = [backend.create_device(hostname=meeting.own_address)]
-    return blaming_peers(lambda: backend(open_store(meeting, "gloo"), meeting.rank, meeting.size, options))
+    options._devices = [backend.create_device(hostname=rendezvous.own_address)]
+    return call_on_peers(lambda: backend(open_store(rendezvous, "gloo"), rendezvous.rank, rendezvous.size, options))
 
 
-def nccl(meeting: Meeting, host: Collective) -> Collective:
+def nccl(rendezvous: Rendezvous, host: Collective) -> Collective:
     backend: Any = dist.ProcessGroupNCCL
     options = backend.Options(is_high_priority_stream=True)  # or buckets queue behind backward's kernels
-    options._timeout = meeting.timeout
-    return Distributed(backend(open_store(meeting, "nccl"), meeting.rank, meeting.size, options), host)
+    options._timeout = rendezvous.timeout
+    return Distributed(backend(open_store(rendezvous, "nccl"), rendezvous.rank, rendezvous.size, options), host)

@@ -41,7 +41,7 @@ class Collective(Protocol):
     def close(self) -> None: ...
 
 
-class Solo:
+class SingleProcess:
     """A group of one."""
 
     rank, size = 0, 1
@@ -63,7 +63,7 @@ class Solo:
         pass
 
 
-def prove(collective: Collective, device: torch.device) -> None:
+def self_test(collective: Collective, device: torch.device) -> None:
     """Some back ends, badly set up, hand each rank its own value back and report no error."""
     probe = torch.tensor([1.0, collective.rank + 1.0], device=device)
     collective.allreduce(probe)

@@ -17,7 +17,7 @@ Reduction = Literal["sum", "prod", "max", "min", "avg"]
 
 
 @dataclass(frozen=True)
-class Request:
+class BenchmarkRequest:
     sizes: tuple[int, ...]
     iterations: int = 20
     warmup: int = 5

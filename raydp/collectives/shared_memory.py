@@ -21,10 +21,10 @@ from typing import BinaryIO
 
 import torch
 
-from raydp.collectives.distributed import blaming_peers, open_store
-from raydp.collectives.meeting import Meeting
+from raydp.collectives.distributed import call_on_peers, open_store
 from raydp.collectives.protocol import COMBINE, Collective, CollectiveError, Op, Wait
-from raydp.errors import InputError
+from raydp.collectives.rendezvous import Rendezvous
+from raydp.core.errors import InputError
 
 CHUNK_BYTES = 512 * 1024  # two of them stay in a core's cache
 SPLIT_ABOVE_BYTES = 32 * 1024  # from there on it pays to meet twice, with each rank reducing one part
@@ -35,20 +35,20 @@ _SEMAPHORE_BYTES = 128  # more than a sem_t, and a cache line to itself
 class SharedMemory:
     """For two ranks or more. One alone is `Solo`, whatever the collective."""
 
-    def __init__(self, meeting: Meeting) -> None:
+    def __init__(self, rendezvous: Rendezvous) -> None:
         if not hasattr(os, "memfd_create"):
             raise InputError("collective: shm needs Linux. Use gloo.")
-        self.rank, self.size, self._timeout = meeting.rank, meeting.size, meeting.timeout_seconds
+        self.rank, self.size, self._timeout = rendezvous.rank, rendezvous.size, rendezvous.timeout_seconds
         self._libc, self._turn = ctypes.CDLL(None), 0
         self._typed: dict[torch.dtype, list[Sequence[torch.Tensor]]] = {}
         header = self.size**2 * _SEMAPHORE_BYTES
         length = header + 2 * self.size * CHUNK_BYTES
-        store, label = open_store(meeting, "shm"), f"raydp-group-{meeting.name}"
+        store, label = open_store(rendezvous, "shm"), f"raydp-group-{rendezvous.name}"
         if self.rank == 0:
             self._file: BinaryIO = os.fdopen(os.memfd_create(label), "r+b")
             self._file.truncate(length)
         else:
-            self._file = _open_the_first_ranks(blaming_peers(lambda: store.get("path")).decode(), label)
+            self._file = _open_the_first_ranks(call_on_peers(lambda: store.get("path")).decode(), label)
         fcntl.lockf(self._file, fcntl.LOCK_EX, 1, self.rank)
         memory = torch.frombuffer(mmap.mmap(self._file.fileno(), length), dtype=torch.uint8)
         self._slots = memory[header:].view(2, self.size, CHUNK_BYTES)
@@ -61,7 +61,7 @@ class SharedMemory:
                 raise InputError("collective: shm needs semaphores that processes can share. Use gloo.")
             store.set("path", f"{_process_table()} /proc/{os.getpid()}/fd/{self._file.fileno()}")
         store.set(f"locked {self.rank}", "")
-        blaming_peers(lambda: store.wait([f"locked {peer}" for peer in peers]))
+        call_on_peers(lambda: store.wait([f"locked {peer}" for peer in peers]))
 
     @property
     def host(self) -> Collective:

@@ -10,10 +10,10 @@ from pathlib import Path
 
 from pyarrow import ArrowException, fs
 
-from raydp.errors import InputError, StorageError
-from raydp.home import home, write_atomically
+from raydp.core.errors import InputError, StorageError
+from raydp.core.home import home, write_atomically
+from raydp.core.secrets import without_passwords
 from raydp.job.job import JobSpec
-from raydp.secrets import without_passwords
 
 FORMAT = 1
 KEPT = 2  # so that a damaged one has one before it

@@ -2,19 +2,19 @@
 
 from collections.abc import Callable, Container, Sequence
 
-from raydp.cluster.pool import Pool, Unavailable
-from raydp.cluster.team import TeamError
-from raydp.driver.factored import same_trainings
-from raydp.driver.fitting import Fitted, Fitter
-from raydp.driver.plan import Plan
-from raydp.errors import InputError
-from raydp.secrets import without_passwords
+from raydp.cluster.pool import DevicesUnavailable, ReplicaPool
+from raydp.cluster.replica_group import GroupError
+from raydp.core.errors import InputError
+from raydp.core.secrets import without_passwords
+from raydp.driver.resolved_job import ResolvedJob
+from raydp.driver.resolver import Fitted, Fitter
+from raydp.planners.factored import same_trainings
 
 _WHAT = ("args", "data", "train_samples", "test_samples", "accelerator", "env")
 _WHERE = ("cpus_per_device", "devices_per_node")
 
 
-def fit_grid(plan: Plan, fitter: Fitter, tell: Callable[[str], None]) -> list[Fitted]:
+def fit_grid(plan: ResolvedJob, fitter: Fitter, tell: Callable[[str], None]) -> list[Fitted]:
     trials = list({fitted.trial.key: fitted for fitted in map(fitter.fit, plan.grid)}.values())
     if all(fitted.obstacle for fitted in trials):
         raise InputError("\n".join(dict.fromkeys(str(fitted.obstacle) for fitted in trials)))
@@ -24,7 +24,7 @@ def fit_grid(plan: Plan, fitter: Fitter, tell: Callable[[str], None]) -> list[Fi
 
 
 def try_loading(
-    plan: Plan, grid: Sequence[Fitted], done: Container[str], pool: Pool, tell: Callable[[str], None]
+    plan: ResolvedJob, grid: Sequence[Fitted], done: Container[str], pool: ReplicaPool, tell: Callable[[str], None]
 ) -> None:
     """A workload that cannot load is bad input, unless other trials load it with other arguments."""
     runnable = [fitted for fitted in grid if not fitted.obstacle and fitted.trial.key not in done]
@@ -41,11 +41,11 @@ def try_loading(
             with pool.team(fitted.need, fitted.settings.timeout_seconds) as team:
                 team.load(fitted.assignment)
                 reason, *_ = team.call("inspect", fitted.assignment, load in doubtful)
-        except TeamError as error:
-            if error.blame != "lost" and all(_load(other) == load for other in runnable):
+        except GroupError as error:
+            if error.cause != "lost" and all(_load(other) == load for other in runnable):
                 raise InputError(without_passwords(str(error))) from None
-            reason = f"it could not be checked ({error})" if load in doubtful and error.blame == "lost" else None
-        except Unavailable as error:  # the trial will say so
+            reason = f"it could not be checked ({error})" if load in doubtful and error.cause == "lost" else None
+        except DevicesUnavailable as error:  # the trial will say so
             reason = f"it could not be checked ({error})" if load in doubtful else None
         if reason:
             rule = "factored needs a training that the device count does not change"

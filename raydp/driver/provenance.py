@@ -6,11 +6,11 @@ from importlib import metadata
 
 from raydp.cluster.actor import versions
 from raydp.cluster.inventory import Inventory
-from raydp.driver.plan import Plan
-from raydp.tracking.store import BRIEF_FILE, encode
+from raydp.driver.resolved_job import ResolvedJob
+from raydp.tracking.store import INFO_FILE, encode
 
 
-def provenance_tags(plan: Plan) -> dict[str, str]:
+def provenance_tags(plan: ResolvedJob) -> dict[str, str]:
     tags = {"workload": plan.job.workload, "code_digest": plan.source.digest}
     if commit := _git(plan, "rev-parse", "HEAD"):
         changed = bool(_git(plan, "status", "--porcelain", "--untracked-files=no"))
@@ -18,12 +18,12 @@ def provenance_tags(plan: Plan) -> dict[str, str]:
     return tags
 
 
-def sweep_tags(plan: Plan) -> dict[str, str]:
+def sweep_tags(plan: ResolvedJob) -> dict[str, str]:
     packages = versions() | {"mlflow": metadata.version("mlflow")}
     return provenance_tags(plan) | {f"version.{name}": version for name, version in packages.items()}
 
 
-def sweep_files(plan: Plan, inventory: Inventory) -> dict[str, str]:
+def sweep_files(plan: ResolvedJob, inventory: Inventory) -> dict[str, str]:
     nodes = [
         {
             "host": node.host,
@@ -33,12 +33,12 @@ def sweep_files(plan: Plan, inventory: Inventory) -> dict[str, str]:
     ]
     return {
         "job.yaml": plan.job.resolved_yaml(),
-        BRIEF_FILE: encode(plan.brief()).decode(),
+        INFO_FILE: encode(plan.info()).decode(),
         "hardware.json": json.dumps({"nodes": nodes}, indent=1),
     }
 
 
-def _git(plan: Plan, *arguments: str) -> str:
+def _git(plan: ResolvedJob, *arguments: str) -> str:
     folder = plan.source.folder or plan.job.folder
     try:
         done = subprocess.run(["git", "-C", str(folder), *arguments], capture_output=True, text=True, timeout=10)

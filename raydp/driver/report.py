@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from raydp.analysis.findings import Findings
+from raydp.core.errors import InputError, StorageError
+from raydp.core.home import home, write_atomically
 from raydp.driver.result import SweepResult, sweep_result
-from raydp.errors import InputError, StorageError
-from raydp.home import home, write_atomically
 from raydp.report.files import PAGE, report_files
 from raydp.report.summary import summary
 from raydp.tracking.location import run_page, runs_page, ui_address
@@ -32,11 +32,11 @@ def run_report(
 
 def stored_findings(store: Store, sweep: Run) -> tuple[Findings, dict[str, str]]:
     """With the runs' ids, by their trials' keys."""
-    brief, trials = store.current_trials(sweep)
+    info, trials = store.current_trials(sweep)
     records = [each.record for each in trials if each.record]
     if not records:
         raise InputError(f"No trial of sweep {sweep.info.run_id} has ended. `raydp sweep --resume` continues it.")
-    return Findings(brief, records), {each.record.trial.key: each.run_id for each in trials if each.record}
+    return Findings(info, records), {each.record.trial.key: each.run_id for each in trials if each.record}
 
 
 def write_report(sweep_id: str, files: Mapping[str, bytes], folder: Path | None = None) -> Path:

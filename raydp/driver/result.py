@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from raydp.analysis.findings import Findings
-from raydp.records import Caveat, Status, TrialRecord
+from raydp.core.records import Caveat, Status, TrialRecord
 from raydp.report.answer import answer, command
 
 
@@ -61,7 +61,7 @@ def sweep_result(
         )
 
     recommendation = None
-    if (choice := findings.choice) and findings.brief.ended:  # the trials that are missing may be the best
+    if (choice := findings.choice) and findings.info.ended:  # the trials that are missing may be the best
         chosen, fastest, cheapest = (
             run_id(winner.record.trial.key) if winner else None
             for winner in (choice.recommended, choice.fastest, choice.cheapest)

@@ -5,20 +5,20 @@ from collections.abc import Sequence
 from os import PathLike
 
 from raydp.cluster.pool import open_pool
-from raydp.driver.agenda import Agenda
+from raydp.core.errors import StorageError
+from raydp.core.records import RESULTS
 from raydp.driver.checkpoints import Checkpoints
-from raydp.driver.ending import CLOSING_SECONDS, Ending
-from raydp.driver.factored import Factored
-from raydp.driver.fitting import Fitted, Fitter
+from raydp.driver.finalize import CLOSING_SECONDS, Ending
 from raydp.driver.interruption import interruptible
-from raydp.driver.plan import Plan, make_plan
+from raydp.driver.loop import Runner
 from raydp.driver.preflight import fit_grid, try_loading
 from raydp.driver.provenance import provenance_tags, sweep_files, sweep_tags
+from raydp.driver.resolved_job import ResolvedJob, resolve_job
+from raydp.driver.resolver import Fitted, Fitter
 from raydp.driver.result import SweepResult
-from raydp.driver.runner import Runner
-from raydp.errors import StorageError
 from raydp.job.job import Job, as_spec
-from raydp.records import RESULTS
+from raydp.planners.factored import Factored
+from raydp.planners.grid import Agenda
 from raydp.report.progress import Display
 from raydp.tracking.recovery import recover
 from raydp.tracking.store import Store, StoredTrial
@@ -31,11 +31,11 @@ def sweep(job: Job | str | PathLike[str], *, address: str | None = None, resume:
     `address` is a Ray cluster's. `resume` continues the job's latest sweep, or the one with that id.
     Bad input raises `InputError`; a trial that fails is a result with that status.
     """
-    plan = make_plan(as_spec(job), address)
+    plan = resolve_job(as_spec(job), address)
     return run_sweep(plan, address, resume)[0]
 
 
-def run_sweep(plan: Plan, address: str | None, resume: bool | str) -> tuple[SweepResult, list[str]]:
+def run_sweep(plan: ResolvedJob, address: str | None, resume: bool | str) -> tuple[SweepResult, list[str]]:
     """The result, and the same in words."""
     with interruptible(), Display() as display, contextlib.ExitStack() as stack:
         checkpoints = Checkpoints(plan.job, display.tell, resuming=bool(resume))
@@ -80,11 +80,11 @@ def run_sweep(plan: Plan, address: str | None, resume: bool | str) -> tuple[Swee
 
 
 def _agenda(
-    plan: Plan, grid: Sequence[Fitted], stored: dict[str, StoredTrial], fitter: Fitter, display: Display
+    plan: ResolvedJob, grid: Sequence[Fitted], stored: dict[str, StoredTrial], fitter: Fitter, display: Display
 ) -> Agenda:
     kept = {key: each.record for key, each in stored.items() if each.record and each.record.status in RESULTS}
     if plan.job.search:
-        from raydp.driver.search import Searching
+        from raydp.planners.search import Searching
 
         return Searching(plan, grid, kept, {key: each.tags for key, each in stored.items()}, fitter, display.tell)
     return Factored(grid, kept, fitter) if plan.job.factored else Agenda(grid, kept)

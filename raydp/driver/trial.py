@@ -9,15 +9,15 @@ from dataclasses import dataclass
 from pydantic import TypeAdapter
 
 from raydp.analysis.speed import measure_speed
-from raydp.cluster.pool import Pool, Unavailable
-from raydp.cluster.team import Team, TeamError
+from raydp.cluster.pool import DevicesUnavailable, ReplicaPool
+from raydp.cluster.replica_group import GroupError, ReplicaGroup
+from raydp.core.errors import InputError
+from raydp.core.events import Checkpointed, Evaluated, Event, Progress, StepTimings, TrialFinished, TrialStarted
+from raydp.core.records import Caveat, Evaluation, RankInfo, Status, TrialRecord
+from raydp.core.secrets import without_passwords
 from raydp.driver.checkpoints import Checkpoint, Checkpoints
-from raydp.driver.fitting import Fitted
-from raydp.errors import InputError
-from raydp.events import Checkpointed, Evaluated, Event, Finished, Progress, Started, Timed
-from raydp.records import Caveat, Evaluation, Seat, Status, TrialRecord
+from raydp.driver.resolver import Fitted
 from raydp.report.progress import Display
-from raydp.secrets import without_passwords
 from raydp.tracking.sweep_log import SweepLog
 
 
@@ -27,10 +27,10 @@ class History:
 
     steps: int = 0
     progress: tuple[Progress, ...] = ()  # for MLflow, which may not have had it when the node was lost
-    stretches: tuple[Timed, ...] = ()
+    stretches: tuple[StepTimings, ...] = ()
     first_attempt_steps: int | None = None
     evaluations: tuple[Evaluation, ...] = ()
-    seats: tuple[Seat, ...] = ()
+    seats: tuple[RankInfo, ...] = ()
     simulated: bool = False
     contended: bool = False
     wall_seconds: float = 0.0
@@ -43,13 +43,15 @@ def _histories() -> TypeAdapter[History]:
 
 
 class TrialRun:
-    def __init__(self, fitted: Fitted, pool: Pool, log: SweepLog, checkpoints: Checkpoints, display: Display) -> None:
+    def __init__(
+        self, fitted: Fitted, pool: ReplicaPool, log: SweepLog, checkpoints: Checkpoints, display: Display
+    ) -> None:
         self.fitted, self.trial = fitted, fitted.trial
         self._pool, self._log, self._checkpoints, self._display = pool, log, checkpoints, display
         self._place = f"{log.sweep_id}/{self.trial.key}"
         self._history = History()
-        self._started: Started | None = None
-        self._finished: Finished | None = None
+        self._started: TrialStarted | None = None
+        self._finished: TrialFinished | None = None
         self._versions: dict[str, str] = {}
         self._began = self._paused_at = time.monotonic()
         self._restarts = 0
@@ -67,10 +69,10 @@ class TrialRun:
         for attempt in range(settings.max_restarts + 1):
             try:
                 self._attempt()
-            except (Unavailable, InputError) as error:
+            except (DevicesUnavailable, InputError) as error:
                 return self.record("failed", str(error))
-            except TeamError as error:
-                if error.blame != "lost":
+            except GroupError as error:
+                if error.cause != "lost":
                     return self.record("failed", f"{error}{self._advice(error)}")
                 if attempt == settings.max_restarts:
                     return self.record("failed", f"{error}\nIt was restarted {attempt} times, which is max_restarts.")
@@ -107,8 +109,8 @@ class TrialRun:
             for event in team.together(assignment.settings.collective, "train", assignment, state):
                 self._take(event, team)
 
-    def _seat(self, team: Team) -> None:
-        def conditions(seats: tuple[Seat, ...]) -> object:
+    def _seat(self, team: ReplicaGroup) -> None:
+        def conditions(seats: tuple[RankInfo, ...]) -> object:
             return [(seat.device, seat.threads) for seat in seats], len({seat.node_id for seat in seats})
 
         if conditions(self._history.seats) != conditions(team.seats):  # those timings are of other hardware
@@ -116,10 +118,10 @@ class TrialRun:
         self._note(seats=team.seats, simulated=self._history.simulated or team.simulated)
         self._versions = team.members[0].versions
 
-    def _take(self, event: Event, team: Team) -> None:
+    def _take(self, event: Event, team: ReplicaGroup) -> None:
         history = self._history
         match event:
-            case Started():
+            case TrialStarted():
                 self._started = event
                 self._display.trial_started(self.trial, event, history.steps)
             case Progress():
@@ -127,7 +129,7 @@ class TrialRun:
                     self._note(steps=event.first_step + len(event.losses), progress=(*history.progress, event))
                 self._log.trial_progressed(self.trial, event)
                 self._display.trial_progressed(self.trial, event)
-            case Timed():
+            case StepTimings():
                 self._paused_at = time.monotonic()
                 contended = history.contended or team.contended or self._pool.shares_nodes_with_others(team)
                 self._note(stretches=(*history.stretches, event), contended=contended)
@@ -140,16 +142,16 @@ class TrialRun:
                 self._saved = self._history, event.state
                 notes = json.dumps(_histories().dump_python(self._history)).encode()
                 self._checkpoints.save(self._place, Checkpoint(event.step, notes, event.state))
-            case Finished():
+            case TrialFinished():
                 self._finished = event
 
     def _note(self, **changes: object) -> None:
         self._history = dataclasses.replace(self._history, **changes)  # type: ignore[arg-type]
 
-    def _advice(self, error: TeamError) -> str:
+    def _advice(self, error: GroupError) -> str:
         settings = self.trial.settings
         piece = settings.micro_batch or -(-settings.global_batch // settings.devices)
-        if error.blame != "memory" or piece == 1:
+        if error.cause != "memory" or piece == 1:
             return ""
         return f"\nOut of memory at {piece} samples a pass. Set micro_batch: {piece // 2} to keep the batch in less."
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import yaml
 
-from raydp.errors import InputError
-from raydp.small_files import read_small_text
+from raydp.core.errors import InputError
+from raydp.core.text_files import read_small_text
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 16

@@ -9,13 +9,13 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from raydp.errors import InputError
+from raydp.core.errors import InputError
+from raydp.core.secrets import redacted
+from raydp.core.settings import Settings
 from raydp.job.document import Document, Key, read_document, write_document
 from raydp.job.overrides import overridden
-from raydp.job.schema import MAX_TRIALS, TRIAL_KEYS, Fault, checked, checked_axis, conflicts
+from raydp.job.schema import MAX_TRIALS, TRIAL_KEYS, SettingError, checked, checked_axis, conflicts
 from raydp.job.search import DEFAULT_TRIALS, Search, checked_member, checked_range, is_range
-from raydp.secrets import redacted
-from raydp.settings import Settings
 
 
 class Job:
@@ -54,7 +54,7 @@ class JobSpec:
         for key, value in document.content.items():
             with self._located(key):
                 if str(key).startswith("search."):
-                    raise Fault(key, "goes under `search:`, without the prefix.")
+                    raise SettingError(key, "goes under `search:`, without the prefix.")
                 self._keys[key] = checked(key, value)
         for key, values in self._keys.pop("sweep", {}).items():
             with self._located("sweep", key):
@@ -166,7 +166,7 @@ class JobSpec:
     def _located(self, *key: str) -> Iterator[None]:
         try:
             yield
-        except Fault as fault:
+        except SettingError as fault:
             raise self._error(key, fault.problem) from None
 
 

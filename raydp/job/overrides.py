@@ -6,10 +6,10 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from raydp.errors import InputError
+from raydp.core.errors import InputError
+from raydp.core.settings import BUILT_IN_DATA
 from raydp.job.document import Document, Key, parse, scalar
 from raydp.job.search import is_range
-from raydp.settings import BUILT_IN_DATA
 
 _RIVALS = {"batch_size": "batch_per_device", "batch_per_device": "batch_size"}
 

@@ -6,8 +6,8 @@ import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from raydp.core.settings import Settings
 from raydp.job.document import scalar
-from raydp.settings import Settings
 
 
 def rerun_command(words: Sequence[str], keys: Mapping[str, Any], axes: Iterable[str], settings: Settings) -> str:

@@ -9,14 +9,14 @@ from typing import Annotated, Any, Literal, get_type_hints
 
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, TypeAdapter, ValidationError
 
-from raydp.errors import did_you_mean
-from raydp.secrets import redacted
-from raydp.settings import GOALS, Settings
+from raydp.core.errors import did_you_mean
+from raydp.core.secrets import redacted
+from raydp.core.settings import GOALS, Settings
 
 MAX_TRIALS = 10_000
 
 
-class Fault(Exception):
+class SettingError(Exception):
     """A broken rule, with the setting that it concerns. The job adds where that was written."""
 
     def __init__(self, setting: str, problem: str) -> None:
@@ -119,7 +119,9 @@ def checked(setting: str, value: Any) -> Any:
         return checked(group, {member: value})[member]
     if setting not in TRIAL_KEYS and setting not in _JOB_RULES and setting not in _SEARCH_RULES:
         advice = did_you_mean(_OTHER_NAMES.get(setting, setting), (*TRIAL_KEYS, *_JOB_RULES))
-        raise Fault(setting, f"unknown key {'' if setting.isascii() else ascii(setting)}".strip() + f". {advice}")
+        raise SettingError(
+            setting, f"unknown key {'' if setting.isascii() else ascii(setting)}".strip() + f". {advice}"
+        )
     if value is None and setting in ("args", "env", "sweep"):
         return {}
     try:
@@ -135,58 +137,62 @@ def checked(setting: str, value: Any) -> Any:
             advice = " Put a range under `sweep:`."
         elif isinstance(value, str) and "," in value:
             advice = " Write decimals with a point, and several values as [a, b] under `sweep:`."
-        raise Fault(setting, f"{shown} {rule}.{advice}") from None
+        raise SettingError(setting, f"{shown} {rule}.{advice}") from None
 
 
 def checked_axis(setting: str, values: Any) -> list[Any]:
     if setting in _JOB_RULES or setting in _SEARCH_RULES or setting in GOALS:
-        raise Fault(setting, "holds for the whole sweep, so it cannot be an axis.")
+        raise SettingError(setting, "holds for the whole sweep, so it cannot be an axis.")
     if isinstance(values, dict):
         member = next(iter(values), "NAME")
-        raise Fault(setting, f"an axis is a list. For one member, write `{setting}.{member}: [a, b]`.")
+        raise SettingError(setting, f"an axis is a list. For one member, write `{setting}.{member}: [a, b]`.")
     results = [checked(setting, value) for value in (values if isinstance(values, list | tuple) else [values])]
     if not results:
-        raise Fault(setting, "an axis needs at least one value.")
+        raise SettingError(setting, "an axis needs at least one value.")
     seen = set()
     for value in results:
         if (text := repr(value)) in seen:
-            raise Fault(
+            raise SettingError(
                 setting, f"{redacted(value, setting)!r} is listed twice. To repeat a trial, make `seed` an axis."
             )
         seen.add(text)
     return results
 
 
-def conflicts(settings: Settings) -> Iterator[Fault]:
+def conflicts(settings: Settings) -> Iterator[SettingError]:
     """The rules that span several settings."""
     if settings.batch_size and settings.batch_per_device:
-        yield Fault("batch_per_device", "cannot be set with batch_size, the global batch. Keep one.")
+        yield SettingError("batch_per_device", "cannot be set with batch_size, the global batch. Keep one.")
     if settings.lr_scaling != "none" and not settings.base_batch_size:
-        yield Fault("lr_scaling", f"{settings.lr_scaling} needs base_batch_size, the batch that lr was tuned at.")
+        yield SettingError(
+            "lr_scaling", f"{settings.lr_scaling} needs base_batch_size, the batch that lr was tuned at."
+        )
     if settings.optimizer != "sgd" and (settings.momentum or settings.nesterov):
         setting = "momentum" if settings.momentum else "nesterov"
-        yield Fault(setting, f"applies to sgd alone, and optimizer is {settings.optimizer}. Remove it.")
+        yield SettingError(setting, f"applies to sgd alone, and optimizer is {settings.optimizer}. Remove it.")
     if settings.nesterov and not settings.momentum:
-        yield Fault("nesterov", "needs momentum above 0.")
+        yield SettingError("nesterov", "needs momentum above 0.")
     if settings.warmup_epochs > settings.epochs:
-        yield Fault("warmup_epochs", f"{settings.warmup_epochs:g} is more than epochs ({settings.epochs}).")
+        yield SettingError("warmup_epochs", f"{settings.warmup_epochs:g} is more than epochs ({settings.epochs}).")
     if settings.stop_at_target and settings.target_accuracy is None:
-        yield Fault("stop_at_target", "needs target_accuracy.")
+        yield SettingError("stop_at_target", "needs target_accuracy.")
     if problem := accelerator_conflict(settings):
         yield problem
 
 
-def accelerator_conflict(settings: Settings) -> Fault | None:
+def accelerator_conflict(settings: Settings) -> SettingError | None:
     accelerator = settings.accelerator
     if accelerator == "auto":
         return None
     needed = {"nccl": "cuda", "xla": "xla", "shm": "cpu"}.get(settings.collective, accelerator)
     if needed != accelerator:
-        return Fault("collective", f"{settings.collective} needs accelerator {needed}, not {accelerator}. Use auto.")
+        return SettingError(
+            "collective", f"{settings.collective} needs accelerator {needed}, not {accelerator}. Use auto."
+        )
     if accelerator == "xla" and settings.precision in ("fp16", "fp64", "tf32"):
-        return Fault("precision", f"{settings.precision} is not available on xla. Use fp32 or bf16.")
+        return SettingError("precision", f"{settings.precision} is not available on xla. Use fp32 or bf16.")
     if accelerator == "cpu" and settings.precision == "tf32":
-        return Fault("precision", "tf32 needs a CUDA GPU. Use fp32.")
+        return SettingError("precision", "tf32 needs a CUDA GPU. Use fp32.")
     if accelerator == "xla" and settings.compile:
-        return Fault("compile", "xla compiles every step by itself. Remove it.")
+        return SettingError("compile", "xla compiles every step by itself. Remove it.")
     return None

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Protocol
 
-from raydp.errors import InputError
+from raydp.core.comparable import ComparableRun, Points
+from raydp.core.errors import InputError
 from raydp.logs.text import Line
-from raydp.observations import Observed, Points
 
 MAX_STEPS = 200_000
 MAX_RUNS = 1000
@@ -20,7 +20,7 @@ class Reader(Protocol):
     def take(self, line: Line) -> bool:
         """Whether the line is this reader's."""
 
-    def runs(self) -> Iterator[Observed]: ...
+    def runs(self) -> Iterator[ComparableRun]: ...
 
 
 class Steps:
@@ -112,14 +112,14 @@ class Collector:
     def end(self) -> None:
         self._current = {}
 
-    def plain_runs(self, kind: str) -> Iterator[Observed]:
+    def plain_runs(self, kind: str) -> Iterator[ComparableRun]:
         """For formats that hold a loss or a rate and nothing else."""
         for track, run in self.runs:
             losses, rates = run.points("loss"), run.points("rate")
             # Whether a rank's rate is its own or the group's, only its author knows.
             unit = "samples/s" if len(run.sources) == 1 else "samples/s as one rank prints it"
             if losses or rates:
-                yield Observed(track, kind, None, losses, run.epoch_starts, rates, unit, notes=run.notes())
+                yield ComparableRun(track, kind, None, losses, run.epoch_starts, rates, unit, notes=run.notes())
 
 
 def check_run_count(count: int) -> None:

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterator
 
-from raydp.errors import InputError
+from raydp.core.comparable import ComparableRun
+from raydp.core.errors import InputError
 from raydp.logs.collector import Collector, Damaged
 from raydp.logs.text import NUMBER, NUMBER_ENDS, Line
-from raydp.observations import Observed
 
 _IS = r"""["']?\s*[:=]?\s*"""
 _AT = re.compile(
@@ -55,7 +55,7 @@ class LossLines:
         )
         return True
 
-    def runs(self) -> Iterator[Observed]:
+    def runs(self) -> Iterator[ComparableRun]:
         return self._collector.plain_runs("loss")
 
 
@@ -89,5 +89,5 @@ class Pattern:
         self._collector.add(step, values, epoch, groups.get("rank", line.source))
         return True
 
-    def runs(self) -> Iterator[Observed]:
+    def runs(self) -> Iterator[ComparableRun]:
         return self._collector.plain_runs("pattern")

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from raydp.core.comparable import CollectiveResult, CollectiveTiming, ComparableRun, Operation
 from raydp.logs.collector import Damaged, check_run_count
 from raydp.logs.text import Line
-from raydp.observations import Observed, Operation, Row, Timing
 
 MAX_ROWS = 100_000
 _HEADER = re.compile(r"\bsize\s+count\s+type\b.*\bbusbw\b.*")
@@ -25,7 +25,7 @@ class _Table:
     columns: list[str] = field(default_factory=list)
     hosts: dict[int, str] = field(default_factory=dict)
     devices: set[str] = field(default_factory=set)
-    rows: list[Row] = field(default_factory=list)
+    rows: list[CollectiveResult] = field(default_factory=list)
     rooted: bool = False
     finished: bool = False
     version: str | None = None
@@ -94,7 +94,7 @@ class NcclTests:
         front = sections[0]
         try:
             timings = [_timing(section) for section in sections[1:3]]
-            row = Row(
+            row = CollectiveResult(
                 int(front["size"]),
                 int(front["count"]),
                 front["type"],
@@ -114,7 +114,7 @@ class NcclTests:
         if any(timing.wrong for timing in timings):
             table.failure = table.failure or f"wrong values at {row.bytes:,} bytes"
 
-    def runs(self) -> Iterator[Observed]:
+    def runs(self) -> Iterator[ComparableRun]:
         for table in self._tables:
             if not table.rows and not table.failure:
                 continue
@@ -122,7 +122,7 @@ class NcclTests:
             facts = {"hardware": ", ".join(sorted(table.devices)), "version.nccl": table.version}
             facts |= {"nodes": str(len(set(table.hosts.values())))} if ranks else {}
             facts |= {"type": table.rows[0].type, "redop": table.rows[0].redop} if table.rows else {}
-            yield Observed(
+            yield ComparableRun(
                 table.title,
                 "nccl-tests",
                 ranks,
@@ -136,11 +136,11 @@ class NcclTests:
             )
 
 
-def _timing(cells: dict[str, str]) -> Timing:
+def _timing(cells: dict[str, str]) -> CollectiveTiming:
     # The older `error` column is a float's rounding error, which only the footer judges.
     wrong = cells.get("#wrong", "N/A")
     time = cells.get("time") or cells["cputime"]
-    return Timing(
+    return CollectiveTiming(
         float(time), float(cells["algbw"]), float(cells["busbw"]), None if wrong == "N/A" else int(float(wrong))
     )
 

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from raydp.analysis.bandwidth import fit_curve
 from raydp.analysis.steady import steady_state
-from raydp.errors import InputError
+from raydp.core.comparable import ComparableRun
+from raydp.core.errors import InputError
 from raydp.logs.collector import Damaged, Reader
 from raydp.logs.loss_lines import LossLines, Pattern
 from raydp.logs.nccl_tests import NcclTests
@@ -13,10 +14,9 @@ from raydp.logs.tables import Tables
 from raydp.logs.text import Skipped, read_lines
 from raydp.logs.torch_xla import TorchXla
 from raydp.logs.wav2letter import Wav2Letter
-from raydp.observations import Observed
 
 
-def read_log(path: Path, pattern: str | None = None, ranks: int | None = None) -> tuple[list[Observed], list[str]]:
+def read_log(path: Path, pattern: str | None = None, ranks: int | None = None) -> tuple[list[ComparableRun], list[str]]:
     """The runs in a file, and what was skipped. `ranks` is what the user knows and the log may not say."""
     readers: list[Reader] = (
         [Pattern(pattern)] if pattern else [TorchXla(), Wav2Letter(), NcclTests(), Tables(), LossLines()]
@@ -45,11 +45,11 @@ def read_log(path: Path, pattern: str | None = None, ranks: int | None = None) -
         path.name if len(runs) == 1 else f"{path.name} #{index} {run.name}".strip() for index, run in enumerate(runs, 1)
     ]
     return [
-        with_figures(dataclasses.replace(run, name=name)) for run, name in zip(runs, names, strict=True)
+        with_metrics(dataclasses.replace(run, name=name)) for run, name in zip(runs, names, strict=True)
     ], skipped.notes()
 
 
-def _with_ranks(run: Observed, ranks: int | None) -> Observed:
+def _with_ranks(run: ComparableRun, ranks: int | None) -> ComparableRun:
     if ranks is None or ranks == run.ranks:
         return run
     if run.ranks and (run.rows or ranks < run.ranks):
@@ -58,7 +58,7 @@ def _with_ranks(run: Observed, ranks: int | None) -> Observed:
     return dataclasses.replace(run, ranks=ranks, rates=rates)
 
 
-def with_figures(run: Observed) -> Observed:
+def with_metrics(run: ComparableRun) -> ComparableRun:
     metrics, notes = run.metrics | fit_curve(run.rows), run.notes
     if run.rows and "peak_busbw" not in metrics:
         notes += ("Its sizes are too small to show a bandwidth.",)

@@ -7,10 +7,10 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from raydp.errors import InputError
+from raydp.core.comparable import ComparableRun
+from raydp.core.errors import InputError
 from raydp.logs.collector import Collector, Damaged
 from raydp.logs.text import NUMBER, Line
-from raydp.observations import Observed
 
 _NAMES = {
     "step": r"(?:trainer |global |train )*(?:step|iter|iteration)",
@@ -104,7 +104,7 @@ class Tables:
                 )
         return True
 
-    def runs(self) -> Iterator[Observed]:
+    def runs(self) -> Iterator[ComparableRun]:
         return (run for kind, collector in self._collectors.items() for run in collector.plain_runs(kind))
 
 

@@ -6,8 +6,8 @@ import statistics
 from collections import defaultdict
 from pathlib import Path
 
-from raydp.errors import InputError
-from raydp.small_files import read_small_text
+from raydp.core.errors import InputError
+from raydp.core.text_files import read_small_text
 
 MAX_BYTES = 2**20
 MAX_SPREAD = 1.3

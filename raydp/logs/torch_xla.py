@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from raydp.analysis.steady import steady_state
+from raydp.core.comparable import ComparableRun, Points
 from raydp.logs.collector import MAX_STEPS, Collector, Damaged, Steps
 from raydp.logs.text import NUMBER, Line
-from raydp.observations import Observed, Points
 
 DAY = 86_400
 _STEP = re.compile(
@@ -96,13 +96,13 @@ class TorchXla:
         if accuracy := _ACCURACY.search(rest):
             state.accuracy[epoch] = float(accuracy[1]) / 100
 
-    def runs(self) -> Iterator[Observed]:
+    def runs(self) -> Iterator[ComparableRun]:
         for _, steps in self._collector.runs:
             if steps.sums:
                 yield _observed(steps, self._epochs[steps])
 
 
-def _observed(steps: Steps, epochs: _Epochs) -> Observed:
+def _observed(steps: Steps, epochs: _Epochs) -> ComparableRun:
     devices = statistics.median_high(int(sums["rate"][1]) for sums in steps.sums.values())  # lines per step
     rates = {step: rate * devices for step, rate in steps.points("rate").items()}  # Rate is per device
     begins, ends, tested = (epochs.marks.get(event, {}) for event in ("train begin", "train end", "test end"))
@@ -127,7 +127,7 @@ def _observed(steps: Steps, epochs: _Epochs) -> Observed:
                 metrics["sec_per_epoch"] = metrics["train_seconds"] - metrics["warmup_seconds"] + pace * (first + 1)
                 caveats = ("derived",)
     note = f"{devices} device{'s' * (devices > 1)} print in this log. If other hosts took part, give --ranks."
-    return Observed(
+    return ComparableRun(
         "",
         "torch_xla",
         devices,

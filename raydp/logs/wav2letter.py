@@ -5,9 +5,9 @@ import re
 import statistics
 from collections.abc import Iterator
 
+from raydp.core.comparable import ComparableRun
 from raydp.logs.collector import MAX_STEPS, Damaged, check_run_count
 from raydp.logs.text import Line
-from raydp.observations import Observed
 
 _BEGINS = re.compile(r"\bepoch:\s*\d+\s*(?:\|\s*(?:lr|nupdates):|\|?\s*$)")
 _NEEDED = {"epoch", "runtime", "bch(ms)", "loss"}
@@ -52,11 +52,11 @@ class Wav2Letter:
         self._count += 1
         return True
 
-    def runs(self) -> Iterator[Observed]:
+    def runs(self) -> Iterator[ComparableRun]:
         return map(_observed, self._runs)
 
 
-def _observed(records: list[dict[str, float]]) -> Observed:
+def _observed(records: list[dict[str, float]]) -> ComparableRun:
     epochs = [int(record["epoch"]) for record in records]
     per_epoch = len(epochs) > 1 and epochs == list(range(epochs[0], epochs[0] + len(epochs)))
     notes = ["step_ms/backward includes the allreduce."]
@@ -79,6 +79,6 @@ def _observed(records: list[dict[str, float]]) -> Observed:
     else:
         notes.append("Nothing shows that a report covers one whole epoch, so there is no sec_per_epoch.")
     losses, rates = curves.pop("loss"), curves.get(_RATE, {})
-    return Observed(
+    return ComparableRun(
         "", "wav2letter", None, losses, {}, rates, "audio seconds/s", curves=curves, metrics=metrics, notes=tuple(notes)
     )

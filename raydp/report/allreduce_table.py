@@ -3,9 +3,9 @@
 import statistics
 from collections.abc import Sequence
 
-from raydp.collectives.request import Request
-from raydp.observations import Row, Timing
-from raydp.records import Seat
+from raydp.collectives.request import BenchmarkRequest
+from raydp.core.comparable import CollectiveResult, CollectiveTiming
+from raydp.core.records import RankInfo
 
 _WIDTHS = (12, 13, 9, 7, 7, *(10, 9, 9, 7) * 2)
 
@@ -14,7 +14,7 @@ def _cells(*cells: object) -> str:
     return "".join(f" {cell!s:>{width}}" for cell, width in zip(cells, _WIDTHS, strict=True))
 
 
-def header(request: Request, seats: Sequence[Seat], collective: str) -> str:
+def header(request: BenchmarkRequest, seats: Sequence[RankInfo], collective: str) -> str:
     lines = [
         f"# raydp all_reduce_perf over {collective}: minBytes {request.sizes[0]} maxBytes {request.sizes[-1]} "
         f"warmup iters: {request.warmup} iters: {request.iterations} validation: {request.checks}",
@@ -29,8 +29,8 @@ def header(request: Request, seats: Sequence[Seat], collective: str) -> str:
     return "\n".join([*lines, "#", f"#{'out-of-place':>79}{'in-place':>37}", f"#{names[1:]}", f"#{units[1:].rstrip()}"])
 
 
-def line(row: Row) -> str:
-    def timing(each: Timing) -> list[object]:
+def line(row: CollectiveResult) -> str:
+    def timing(each: CollectiveTiming) -> list[object]:
         # Four decimals, as two would show an Ethernet link as 0.01.
         return [
             f"{each.time_us:.1f}",
@@ -43,7 +43,7 @@ def line(row: Row) -> str:
     return _cells(row.bytes, row.count, row.type, row.redop, -1, *timing(row.out_of_place), *timing(row.in_place))
 
 
-def footer(rows: Sequence[Row]) -> str:
+def footer(rows: Sequence[CollectiveResult]) -> str:
     timings = [timing for row in rows for timing in (row.out_of_place, row.in_place) if timing]
     wrong = sum(timing.wrong or 0 for timing in timings)
     average = statistics.fmean([timing.busbw for timing in timings] or [0])

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 
 from raydp.analysis.choice import Choice, Group, Winner, edges, twins
 from raydp.analysis.findings import Findings
-from raydp.analysis.limits import PAYS, Cause, Limit, find_limit
-from raydp.analysis.scaling import CANNOT_AFFECT_SPEED, Point
+from raydp.analysis.limits import MIN_EFFICIENCY, Cause, Limit, find_limit
+from raydp.analysis.scaling import CANNOT_AFFECT_SPEED, ScalingPoint
 from raydp.analysis.target import dollars, epochs_by
+from raydp.core.records import SweepInfo
 from raydp.job.rerun import rerun_command
-from raydp.records import Brief
 from raydp.report.table import counted, duration, money, significant
 
 _CAUSES: dict[Cause, str] = {
@@ -24,12 +24,12 @@ COARSE = 0.4  # of the time to the target, between two evaluations
 
 
 def answer(findings: Findings) -> list[str]:
-    choice, brief = findings.choice, findings.brief
-    sentences = [] if brief.ended else ["This sweep has not ended, so this is of its trials so far."]
-    sentences += _winners(choice, brief) if choice else [_no_winner(findings)]
+    choice, info = findings.choice, findings.info
+    sentences = [] if info.ended else ["This sweep has not ended, so this is of its trials so far."]
+    sentences += _winners(choice, info) if choice else [_no_winner(findings)]
     curve = findings.curve_of(findings.recommended)
     if limit := find_limit(curve):
-        sentences.append(_scaling(limit, brief, several=len(findings.curves) > 1))
+        sentences.append(_scaling(limit, info, several=len(findings.curves) > 1))
         if any("extrapolated" in point.marks for point in curve):
             sentences[-1] += " That rests on timings of less than an epoch."
     elif curve:
@@ -39,13 +39,13 @@ def answer(findings: Findings) -> list[str]:
         if doubts := list(_doubts(findings, choice)):
             sentences.append(f"The evidence is thin: {'; '.join(doubts)}.")
     if findings.device_seconds:
-        sentences.append(f"The sweep's trials took {held(findings.device_seconds, brief.price)}.")
+        sentences.append(f"The sweep's trials took {held(findings.device_seconds, info.price)}.")
     return sentences
 
 
 def command(findings: Findings) -> str | None:
-    brief, record = findings.brief, findings.recommended
-    return rerun_command(brief.command, brief.job_keys, brief.axes, record.trial.settings) if record else None
+    info, record = findings.info, findings.recommended
+    return rerun_command(info.command, info.job_keys, info.axes, record.trial.settings) if record else None
 
 
 def held(device_seconds: float, price: float | None) -> str:
@@ -54,14 +54,14 @@ def held(device_seconds: float, price: float | None) -> str:
     )
 
 
-def group_name(group: Group, brief: Brief) -> str:
-    labels = group.settings.labels(axis for axis in brief.axes if axis != "seed")
+def group_name(group: Group, info: SweepInfo) -> str:
+    labels = group.settings.labels(axis for axis in info.axes if axis != "seed")
     return " ".join(f"{name}={value}" for name, value in labels.items())
 
 
-def curve_name(point: Point, brief: Brief) -> str:
+def curve_name(point: ScalingPoint, info: SweepInfo) -> str:
     """What tells its scaling curve from the sweep's others."""
-    labels = point.settings.labels(axis for axis in brief.axes if axis not in CANNOT_AFFECT_SPEED)
+    labels = point.settings.labels(axis for axis in info.axes if axis not in CANNOT_AFFECT_SPEED)
     left_out = ("devices", "lr", "batch" if point.settings.batch_per_device else "")
     labels |= {"batch_per_device": str(point.settings.batch_per_device)} if point.settings.batch_per_device else {}
     return " ".join(f"{name}={value}" for name, value in labels.items() if name not in left_out)
@@ -75,29 +75,27 @@ def scores(group: Group) -> list[float]:
     return [record.scores[str(record.deciding_metric)] for record in group.records]
 
 
-def _winners(choice: Choice, brief: Brief) -> list[str]:
+def _winners(choice: Choice, info: SweepInfo) -> list[str]:
     best, fastest, cheapest = choice.most_accurate.group, choice.fastest, choice.cheapest
     metric = str(best.typical.deciding_metric)
     seeds = f" over {len(best.records)} seeds" if len(best.records) > 1 else ""
     title = "Most accurate" if metric.endswith("_accuracy") else "Best"
     said = {
-        id(choice.most_accurate): f"{title}: {_named(best, brief)}, with {metric} {with_spread(scores(best))}{seeds}."
+        id(choice.most_accurate): f"{title}: {_named(best, info)}, with {metric} {with_spread(scores(best))}{seeds}."
     }
     if fastest:
-        said[id(fastest)] = f"Fastest to {metric} {brief.target:g}: {_to_target(fastest.group, brief)}."
+        said[id(fastest)] = f"Fastest to {metric} {info.target:g}: {_to_target(fastest.group, info)}."
     if fastest and cheapest:
         same = cheapest.group is fastest.group
-        said[id(cheapest)] = "Cheapest: the same." if same else f"Cheapest: {_to_target(cheapest.group, brief)}."
+        said[id(cheapest)] = "Cheapest: the same." if same else f"Cheapest: {_to_target(cheapest.group, info)}."
         if choice.recommended is cheapest:
-            said[id(cheapest)] = f"Cheapest to {metric} {brief.target:g}: {_to_target(cheapest.group, brief)}."
+            said[id(cheapest)] = f"Cheapest to {metric} {info.target:g}: {_to_target(cheapest.group, info)}."
     sentences = []
-    if brief.target is not None and not fastest:
+    if info.target is not None and not fastest:
         untimed = any(group.epochs for group in choice.groups)
-        sentences.append(
-            f"No {'timed' if untimed else 'finished'} trial reached the target, {metric} {brief.target:g}."
-        )
+        sentences.append(f"No {'timed' if untimed else 'finished'} trial reached the target, {metric} {info.target:g}.")
     for winner in {id(each): each for each in (choice.recommended, fastest, cheapest) if each}.values():
-        ties = _ties(winner, brief)
+        ties = _ties(winner, info)
         sentences.append(
             said[id(winner)] + (f" {ties}" if ties and not any(ties in each for each in sentences) else "")
         )
@@ -106,21 +104,21 @@ def _winners(choice: Choice, brief: Brief) -> list[str]:
     return sentences
 
 
-def _named(group: Group, brief: Brief) -> str:
-    return group_name(group, brief) + " (derived)" * ("derived" in group.typical.caveats)
+def _named(group: Group, info: SweepInfo) -> str:
+    return group_name(group, info) + " (derived)" * ("derived" in group.typical.caveats)
 
 
-def _to_target(group: Group, brief: Brief) -> str:
+def _to_target(group: Group, info: SweepInfo) -> str:
     seconds = statistics.fmean(group.seconds)
     seeds = f", with {len(group.epochs)} of its {group.seeds} seeds" if group.seeds > 1 else ""
-    cost = held(seconds * group.settings.devices, brief.price)
-    return f"{_named(group, brief)}, in {duration(seconds)} and {cost}{seeds}"
+    cost = held(seconds * group.settings.devices, info.price)
+    return f"{_named(group, info)}, in {duration(seconds)} and {cost}{seeds}"
 
 
-def _ties(winner: Winner, brief: Brief) -> str:
+def _ties(winner: Winner, info: SweepInfo) -> str:
     if not winner.ties:
         return ""
-    names = [group_name(group, brief) for group in winner.ties[:2]]
+    names = [group_name(group, info) for group in winner.ties[:2]]
     more = f", and {len(winner.ties) - 2} more" if len(winner.ties) > 2 else ""
     return f"It is a tie with {', with '.join(names)}{more}: the gap is within the noise."
 
@@ -132,15 +130,15 @@ def _no_winner(findings: Findings) -> str:
     top = max(synthetic, key=lambda point: point.samples_per_sec)
     return (
         "The data is synthetic, so there is no accuracy to recommend on. The highest throughput is "
-        f"{significant(top.samples_per_sec)} samples/s, at devices={top.devices} {curve_name(top, findings.brief)}."
+        f"{significant(top.samples_per_sec)} samples/s, at devices={top.devices} {curve_name(top, findings.info)}."
     )
 
 
-def _scaling(limit: Limit, brief: Brief, several: bool) -> str:
+def _scaling(limit: Limit, info: SweepInfo, several: bool) -> str:
     point = limit.beyond or limit.paying
     scaling = point.scaling
     assert scaling
-    subject = f"At {curve_name(point, brief)}, scaling" if several else "Scaling"
+    subject = f"At {curve_name(point, info)}, scaling" if several else "Scaling"
     figures = f"{scaling.speedup:.2f}× as fast as {scaling.baseline_devices}, an efficiency of {scaling.efficiency:.2f}"
     if limit.beyond:
         text = (
@@ -155,35 +153,35 @@ def _scaling(limit: Limit, brief: Brief, several: bool) -> str:
 
 def _edges(findings: Findings, winner: Winner) -> list[str]:
     tried = [record.trial.settings for record in findings.trials if record.status in ("finished", "pruned", "diverged")]
-    found = edges(findings.brief, winner.group.settings, tried)
+    found = edges(findings.info, winner.group.settings, tried)
     for tie in winner.ties[:MAX_TIES]:  # one that lies elsewhere shows that the edge is no better
-        found = dict(found.items() & edges(findings.brief, tie.settings, tried).items())
+        found = dict(found.items() & edges(findings.info, tie.settings, tried).items())
     advice = ", and ".join(f"a {'higher' if end == 'high' else 'lower'} {axis}" for axis, end in sorted(found.items()))
-    space = "search's range" if findings.brief.objective else "grid"
+    space = "search's range" if findings.info.objective else "grid"
     return [f"The choice lies at the edge of the {space}, so try {advice}."] if found else []
 
 
 def _doubts(findings: Findings, choice: Choice) -> Iterator[str]:
-    group, brief = choice.recommended.group, findings.brief
+    group, info = choice.recommended.group, findings.info
     record = choice.recommended.record
     if len(choice.groups) == 1:
         yield "no other configuration finished"
     elif group.seeds == 1:
-        yield f"one seed cannot show how runs vary ({'rerun it with' if brief.objective else 'add'} seed=0,1,2)"
-    if brief.objective and len(findings.trials) < FEW_SEARCHED:
+        yield f"one seed cannot show how runs vary ({'rerun it with' if info.objective else 'add'} seed=0,1,2)"
+    if info.objective and len(findings.trials) < FEW_SEARCHED:
         yield f"the search ran only {counted(len(findings.trials), 'trial')}"
     if group.diverged:
         yield f"it diverged with {group.diverged} of its {group.seeds} seeds"
     if missing := sum(each.status in ("failed", "skipped", "interrupted") for each in findings.trials):
         yield f"{counted(missing, 'trial')} gave no result"
-    yield from _doubts_on_the_target(choice, brief) if choice.fastest else _doubts_on_the_score(choice)
+    yield from _doubts_on_the_target(choice, info) if choice.fastest else _doubts_on_the_score(choice)
     curve = findings.curve_of(record)
     points = [*curve, *(winner.group.point for winner in (choice.fastest, choice.cheapest) if winner)]
     if marks := {mark for point in points if point for mark in point.marks} - {"extrapolated"}:
         yield f"some of its timings are {' or '.join(sorted(marks))}"
     limit = find_limit(curve)
     scaling = (limit.beyond or limit.paying).scaling if limit else None
-    if scaling and scaling.interval and scaling.interval[0] < PAYS < scaling.interval[1]:
+    if scaling and scaling.interval and scaling.interval[0] < MIN_EFFICIENCY < scaling.interval[1]:
         yield "the efficiency may lie anywhere from {:.2f} to {:.2f}".format(*scaling.interval)
 
 
@@ -195,13 +193,13 @@ def _doubts_on_the_score(choice: Choice) -> Iterator[str]:
         yield f"rounding alone takes the same training to {others:.4f} on {counted(other.settings.devices, 'device')}"
 
 
-def _doubts_on_the_target(choice: Choice, brief: Brief) -> Iterator[str]:
+def _doubts_on_the_target(choice: Choice, info: SweepInfo) -> Iterator[str]:
     assert choice.fastest
     group, record = choice.fastest.group, choice.fastest.record
     if len(group.epochs) < group.seeds:
         yield f"the fastest missed the target with {group.seeds - len(group.epochs)} of its {group.seeds} seeds"
     rival = min((each for each in choice.groups if each.seconds), key=lambda each: statistics.fmean(each.seconds))
     if len(rival.epochs) / rival.seeds < len(group.epochs) / group.seeds:
-        yield f"{group_name(rival, brief)} is faster, but with only {len(rival.epochs)} of its {rival.seeds} seeds"
+        yield f"{group_name(rival, info)} is faster, but with only {len(rival.epochs)} of its {rival.seeds} seeds"
     if epochs_by(record, record.evaluations[0].step) > COARSE * statistics.fmean(group.epochs):
         yield "evaluations are far apart, so the time to the target is a coarse upper bound (raise evals_per_epoch)"

@@ -10,9 +10,9 @@ from typing import Any
 
 from raydp.analysis.choice import twins
 from raydp.analysis.findings import Findings
-from raydp.analysis.scaling import Point
+from raydp.analysis.scaling import ScalingPoint
 from raydp.analysis.target import dollars, epochs_by
-from raydp.events import STEP_PARTS
+from raydp.core.events import STEP_PARTS
 from raydp.report.answer import curve_name, group_name, scores
 
 MAX_SERIES = 8
@@ -68,7 +68,7 @@ def _legend(axes: Any, columns: int = 2) -> None:
     )
 
 
-def _shown_curves(findings: Findings, least: int) -> list[tuple[str, list[Point]]]:
+def _shown_curves(findings: Findings, least: int) -> list[tuple[str, list[ScalingPoint]]]:
     """The recommended trial's first."""
     first = findings.curve_of(findings.recommended)
     shown = []
@@ -76,7 +76,7 @@ def _shown_curves(findings: Findings, least: int) -> list[tuple[str, list[Point]
         points = list({point.devices: point for point in reversed(curve) if point.scaling or least == 1}.values())[::-1]
         if len(points) >= least:
             marks = {mark for point in points for mark in point.marks}
-            name = curve_name(points[0], findings.brief)
+            name = curve_name(points[0], findings.info)
             shown.append((name + (f" ({', '.join(sorted(marks))})" if marks else ""), points))
     return shown[:MAX_SERIES]
 
@@ -131,7 +131,7 @@ def _accuracy(findings: Findings, new_axes: Callable[[], Any]) -> str | None:
         str(best.typical.deciding_metric),
         "viridis" if best.qualities[0] == scores(best)[0] else "viridis_r",
     )
-    if findings.brief.objective or max(len(batches), len(rates)) > MAX_CELLS:
+    if findings.info.objective or max(len(batches), len(rates)) > MAX_CELLS:
         _scatter(axes, cells, others, metric, colours)
     else:
         grid = [[cells.get((batch, rate), float("nan")) for rate in rates] for batch in batches]
@@ -195,10 +195,10 @@ def _learning(findings: Findings, new_axes: Callable[[], Any]) -> str | None:
     for group, colour in zip(trained, _COLOURS, strict=False):
         for record in group.records[:MAX_SERIES]:
             points = [(epochs_by(record, each.step), each.metrics.get(metric)) for each in record.evaluations]
-            label = group_name(group, findings.brief) if record is group.records[0] else None
+            label = group_name(group, findings.info) if record is group.records[0] else None
             axes.plot(*zip(*points, strict=True), ".-", color=colour, label=label, lw=2.2 if group is chosen else 1.1)
-    if findings.brief.target is not None:
-        axes.axhline(findings.brief.target, color="grey", linestyle="--", label="target")
+    if findings.info.target is not None:
+        axes.axhline(findings.info.target, color="grey", linestyle="--", label="target")
     axes.set(xlabel="epochs", ylabel=metric, xlim=(0, None))
     _legend(axes)
     some = (
@@ -219,7 +219,7 @@ def _parts(findings: Findings, new_axes: Callable[[], Any]) -> str | None:
         widths = [step[part] for step in steps]
         axes.barh(range(len(bars)), widths, 0.6, left, color=colour, label=part)
         left = [start + width for start, width in zip(left, widths, strict=True)]
-    names = [f"devices={point.devices} {curve_name(point, findings.brief)}"[:40] for _, point in bars]
+    names = [f"devices={point.devices} {curve_name(point, findings.info)}"[:40] for _, point in bars]
     axes.set_yticks(range(len(bars)), names)
     axes.set_position((0.35, 0.11, 0.55, 0.77))
     axes.set(xlabel="ms a step", ylim=(len(bars) - 0.3, -0.7))
@@ -229,12 +229,12 @@ def _parts(findings: Findings, new_axes: Callable[[], Any]) -> str | None:
 
 
 def _time_against_cost(findings: Findings, new_axes: Callable[[], Any]) -> str | None:
-    brief, choice = findings.brief, findings.choice
+    info, choice = findings.info, findings.choice
     series: dict[str, list[tuple[float, int, bool]]] = defaultdict(list)  # seconds, devices, and if derived
     to_target = bool(choice and choice.fastest)
     for group in sorted(choice.groups, key=lambda each: min(each.seconds, default=0)) if choice and to_target else ():
         if group.seconds:
-            name = group_name(group, brief).partition(" ")[2]
+            name = group_name(group, info).partition(" ")[2]
             series[name].append((statistics.fmean(group.seconds), group.settings.devices, bool(group.typical.sources)))
     for name, points in () if to_target else _shown_curves(findings, least=1):
         series[name] += [(point.pooled.sec_per_epoch, point.devices, False) for point in points]
@@ -243,14 +243,14 @@ def _time_against_cost(findings: Findings, new_axes: Callable[[], Any]) -> str |
     axes = new_axes()
     for (name, own), colour in zip(series.items(), _COLOURS, strict=False):
         own = sorted(own, key=lambda each: each[1])
-        costs = [dollars(time * count, brief.price) if brief.price else time * count for time, count, _ in own]
+        costs = [dollars(time * count, info.price) if info.price else time * count for time, count, _ in own]
         axes.plot([time for time, *_ in own], costs, "o-", color=colour, label=name, lw=1)
         for (time, count, derived), cost in zip(own, costs, strict=True):
             text = f"{count}{' derived' * derived}"
             axes.annotate(text, (time, cost), (5, 4), textcoords="offset points", color=colour, fontsize=8)
     until = "to the target" if to_target else "an epoch"
     axes.margins(0.12)
-    axes.set(xlabel=f"seconds {until}", ylabel=f"{'dollars' if brief.price else 'device-seconds'} {until}")
+    axes.set(xlabel=f"seconds {until}", ylabel=f"{'dollars' if info.price else 'device-seconds'} {until}")
     _legend(axes)
     return "Lower and further left is better. The numbers are device counts."
 

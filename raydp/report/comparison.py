@@ -7,8 +7,8 @@ from typing import Any
 
 from raydp.analysis.bandwidth import by_size, crossover
 from raydp.analysis.comparison import LossComparison, SpeedComparison, relative_differences
-from raydp.errors import InputError
-from raydp.observations import Observed
+from raydp.core.comparable import ComparableRun
+from raydp.core.errors import InputError
 from raydp.report.plots import plot_curves, plot_losses
 from raydp.report.table import in_bytes, markdown_table, markdown_text, significant, table
 
@@ -21,25 +21,25 @@ Rows = list[dict[str, str]]
 @dataclass(frozen=True)
 class LossPair:
     label: str
-    one: Observed
-    other: Observed
+    one: ComparableRun
+    other: ComparableRun
     result: LossComparison
 
 
 @dataclass(frozen=True)
 class Comparison:
-    sides: list[list[Observed]]
+    sides: list[list[ComparableRun]]
     losses: list[LossPair]
     speeds: dict[str, SpeedComparison]
     differences: dict[str, tuple[str, str]]
     unpaired: int
 
     @property
-    def runs(self) -> list[Observed]:
+    def runs(self) -> list[ComparableRun]:
         return [run for side in self.sides for run in side]
 
     @property
-    def curves(self) -> list[Observed]:
+    def curves(self) -> list[ComparableRun]:
         return self.runs if all(run.rows for run in self.runs) else []
 
     @property
@@ -105,8 +105,8 @@ class Comparison:
         return [chr(ord("A") + index) if index < 26 else str(index + 1) for index in range(len(self.sides))]
 
     def _blocks(self) -> Iterator[str | Rows]:
-        for letter, side in zip(self._letters(), self.sides, strict=True):
-            yield f"{letter}: {side[0].name}" + (f", and {len(side) - 1} more" if len(side) > 1 else "")
+        for entry, side in zip(self._letters(), self.sides, strict=True):
+            yield f"{entry}: {side[0].name}" + (f", and {len(side) - 1} more" if len(side) > 1 else "")
         worst = self.worst_loss
         for pair in (pair for pair in self.losses if pair is worst or pair.result.verdict == "differ"):
             among = f", the worst of {len(self.losses)} pairs" if pair is worst and len(self.losses) > 1 else ""
@@ -125,18 +125,18 @@ class Comparison:
     def _curve_blocks(self) -> Iterator[str | Rows]:
         curves = dict(zip(self._letters(), self.curves, strict=True))
         rows: dict[int, dict[str, str]] = {}
-        blank = {f"{letter} {unit}": "" for letter in curves for unit in ("µs", "GB/s")}
-        for letter, run in curves.items():
+        blank = {f"{entry} {unit}": "" for entry in curves for unit in ("µs", "GB/s")}
+        for entry, run in curves.items():
             for size, row in by_size(run.rows).items():
                 cells = rows.setdefault(size, {"size": in_bytes(size)} | blank)
-                cells[f"{letter} µs"] = f"{row.out_of_place.time_us:,.{1 if row.out_of_place.time_us >= 100 else 2}f}"
-                cells[f"{letter} GB/s"] = f"{row.out_of_place.busbw:.4g}" if "peak_busbw" in run.metrics else ""
+                cells[f"{entry} µs"] = f"{row.out_of_place.time_us:,.{1 if row.out_of_place.time_us >= 100 else 2}f}"
+                cells[f"{entry} GB/s"] = f"{row.out_of_place.busbw:.4g}" if "peak_busbw" in run.metrics else ""
         yield [rows[size] for size in sorted(rows)]
-        for letter, run in curves.items():
+        for entry, run in curves.items():
             latency, peak = run.metrics.get("latency_us"), run.metrics.get("peak_busbw")
             facts = [f"latency {significant(latency, 4)} µs" if latency else "no small sizes, so no latency"]
             facts += [f"peak bus bandwidth {peak:.5g} GB/s" if peak is not None else "no large sizes, so no bandwidth"]
-            yield f"{letter}: {'; '.join(facts)}."
+            yield f"{entry}: {'; '.join(facts)}."
         if len(curves) == 2 and (crossing := self._crossover()):
             first, second = (by_size(run.rows)[crossing].out_of_place.time_us for run in self.curves)
             yield f"They cross at {in_bytes(crossing)}: from there on, {'A' if first < second else 'B'} is faster."
@@ -151,11 +151,11 @@ class Comparison:
             yield "With one run on a side, the interval cannot see the noise between runs. Give repeats: A1,A2 B1,B2."
         if self.unpaired:
             yield f"{self.unpaired} trials have no partner with the same settings."
-        for letter, side in zip(self._letters(), self.sides, strict=True):
+        for entry, side in zip(self._letters(), self.sides, strict=True):
             if caveats := sorted({caveat for run in side for caveat in run.caveats} & {"simulated", "contended"}):
-                yield f"{letter}'s timing is {' and '.join(caveats)}."
-            yield from (f"{letter} FAILED ({run.name}): {run.failure}" for run in side if run.failure)
-            yield from dict.fromkeys(f"{letter}: {note}" for run in side for note in run.notes if "--ranks" not in note)
+                yield f"{entry}'s timing is {' and '.join(caveats)}."
+            yield from (f"{entry} FAILED ({run.name}): {run.failure}" for run in side if run.failure)
+            yield from dict.fromkeys(f"{entry}: {note}" for run in side for note in run.notes if "--ranks" not in note)
         if any(run.kind == "torch_xla" for run in self.runs) and "ranks" in self.differences:
             yield "Throughput counts the devices that print in each log. If others took part, import it with --ranks."
 

@@ -25,8 +25,8 @@ def report_files(findings: Findings, sweep_id: str, run_id: Callable[[str], str 
     order = in_reading_order(findings)
     versions = {f"{name} {number}": None for record in findings.records for name, number in record.versions.items()}
     content: dict[str, Any] = {
-        "brief": findings.brief,
-        "subtitle": f"{counted(len(order), 'trial')} of {findings.brief.workload}, in sweep {sweep_id}",
+        "info": findings.info,
+        "subtitle": f"{counted(len(order), 'trial')} of {findings.info.workload}, in sweep {sweep_id}",
         "answer": answer(findings),
         "command": command(findings),
         "charts": charts(findings),
@@ -57,7 +57,7 @@ def answer_in_markdown(findings: Findings) -> str:
 
 def _markdown(findings: Findings, content: dict[str, Any]) -> str:
     blocks = [
-        f"# {markdown_text(findings.brief.name)}",
+        f"# {markdown_text(findings.info.name)}",
         markdown_text(content["subtitle"]),
         answer_in_markdown(findings),
     ]

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from raydp.analysis.bandwidth import by_size
-from raydp.observations import Observed, Points
+from raydp.core.comparable import ComparableRun, Points
 from raydp.report.table import in_bytes
 
 
@@ -28,7 +28,7 @@ def _legend(axes: Any, names: Sequence[str], below: Any = None) -> None:
         text.set_parse_math(False)
 
 
-def plot_curves(runs: Sequence[Observed], path: Path) -> None:
+def plot_curves(runs: Sequence[ComparableRun], path: Path) -> None:
     with_bandwidth = [run for run in runs if "peak_busbw" in run.metrics]
     figure, axes = _figure(1, 2 if with_bandwidth else 1, (10 if with_bandwidth else 7, 4.2 + 0.2 * len(runs)))
     for index, run in enumerate(runs):

@@ -12,10 +12,10 @@ from typing import Self
 from rich import progress as bars
 from rich.console import Console
 
-from raydp.events import Progress, Started
-from raydp.records import Trial, TrialRecord
+from raydp.core.events import Progress, TrialStarted
+from raydp.core.records import Trial, TrialRecord
+from raydp.core.secrets import without_passwords
 from raydp.report.table import counted, duration
-from raydp.secrets import without_passwords
 
 LINE_EVERY_SECONDS = 15.0
 
@@ -23,7 +23,7 @@ LINE_EVERY_SECONDS = 15.0
 @dataclass
 class _Running:
     trial: Trial
-    started: Started
+    started: TrialStarted
     bar: bars.TaskID
     first_step: int
     step: int
@@ -82,7 +82,7 @@ class Display:
         """Of the trials that have yet to start."""
         self._waiting = Counter(device_counts)
 
-    def trial_started(self, trial: Trial, started: Started, step: int) -> None:
+    def trial_started(self, trial: Trial, started: TrialStarted, step: int) -> None:
         with self._lock:
             self._forget(trial)
             bar = self._bars.add_task(trial.name, total=started.total_steps, completed=step, detail="")

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from raydp.analysis.findings import Findings
 from raydp.analysis.speed import is_straggler
-from raydp.records import Caveat, TrialRecord
+from raydp.core.records import Caveat, TrialRecord
 from raydp.report.answer import answer, command, scores, with_spread
 from raydp.report.table import money, significant, table
 
@@ -34,7 +34,7 @@ def in_reading_order(findings: Findings) -> list[TrialRecord]:
     groups: dict[object, list[TrialRecord]] = {}
     for record in findings.trials:
         settings = record.trial.settings
-        labels = settings.labels(findings.brief.axes) | {"devices": ""}
+        labels = settings.labels(findings.info.axes) | {"devices": ""}
         groups.setdefault(repr(labels | ({"batch": ""} if settings.batch_per_device else {})), []).append(record)
     return [each for group in groups.values() for each in sorted(group, key=lambda each: each.trial.settings.devices)]
 
@@ -45,7 +45,7 @@ def trial_rows(findings: Findings) -> Rows:
 
 def _row(findings: Findings, record: TrialRecord) -> dict[str, str]:
     settings, metrics = record.trial.settings, findings.joint_metrics(record)
-    row = settings.labels(findings.brief.axes)
+    row = settings.labels(findings.info.axes)
     row["effective lr"] = f"{settings.effective_lr:.4g}" if settings.lr_scaling != "none" else ""
     marks: list[str] = [*([record.status] if record.status != "finished" else []), *record.caveats]
     for split, prefix in (("validation", "validation "), ("test", "")):
@@ -70,9 +70,9 @@ def seed_rows(findings: Findings) -> Rows:
     groups = findings.choice.groups if findings.choice else []
     rows = []
     for group in groups if any(group.seeds > 1 for group in groups) else ():
-        row = group.settings.labels(axis for axis in findings.brief.axes if axis != "seed")
+        row = group.settings.labels(axis for axis in findings.info.axes if axis != "seed")
         row |= {"seeds": str(group.seeds), str(group.typical.deciding_metric): with_spread(scores(group))}
-        if findings.brief.target is not None:
+        if findings.info.target is not None:
             spread = f" ± {significant(statistics.stdev(group.seconds), 2)}" if len(group.seconds) > 1 else ""
             row["reached"] = str(len(group.epochs))
             row["sec to target"] = significant(statistics.fmean(group.seconds)) + spread if group.seconds else ""

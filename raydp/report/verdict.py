@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from raydp.events import Cause, Compared
-from raydp.records import Trial
-from raydp.settings import Settings
+from raydp.core.events import Cause, Equivalence
+from raydp.core.records import Trial
+from raydp.core.settings import Settings
 
 _CAUSES: dict[Cause, str] = {
     "batch_norm": "BatchNorm normalises each replica's share of the batch by itself.",
@@ -22,7 +22,7 @@ _CURED_BY_PIECES = {"batch_norm", "randomness", "mixed_samples"}
 @dataclass(frozen=True)
 class Check:
     trial: Trial
-    compared: Compared | None
+    compared: Equivalence | None
     error: str | None
 
     @property

@@ -2,7 +2,7 @@
 
 import os
 
-from raydp.offline import stop_calls_home
+from raydp.core.offline import stop_calls_home
 
 stop_calls_home()  # before MLflow is imported
 os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")  # the courier does the retrying

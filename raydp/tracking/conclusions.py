@@ -11,7 +11,7 @@ from raydp.report.answer import curve_name
 from raydp.report.files import PAGE, answer_in_markdown
 from raydp.tracking.location import run_page, runs_page
 from raydp.tracking.names import MAX_TEXT, safe_name
-from raydp.tracking.outbox import SWEEP, Point, Update
+from raydp.tracking.outbox import SWEEP, MetricPoint, Update
 
 CURVES_TAG = "raydp.curves"
 MAX_CURVES = 12
@@ -47,12 +47,12 @@ def _description(findings: Findings, experiment_id: str, sweep_id: str) -> str:
     return f"{text}\n\n{answer}"  # the UI folds all but the first lines away
 
 
-def _curves(findings: Findings) -> list[Point]:
+def _curves(findings: Findings) -> list[MetricPoint]:
     """With the device count as the step. The recommended trial's curve has the plain names."""
     chosen = findings.curve_of(findings.recommended)
     named = {"": chosen}
     for curve in findings.curves[:MAX_CURVES] if len(findings.curves) > 1 else ():
-        named[f"/{safe_name(curve_name(curve[0], findings.brief).replace('=', ' '))}"] = curve
+        named[f"/{safe_name(curve_name(curve[0], findings.info).replace('=', ' '))}"] = curve
     return [
         (name + suffix, value, point.devices)
         for suffix, curve in named.items()
@@ -62,7 +62,7 @@ def _curves(findings: Findings) -> list[Point]:
     ]
 
 
-def _revised(points: list[Point], stored: str | None) -> tuple[list[Point], str]:
+def _revised(points: list[MetricPoint], stored: str | None) -> tuple[list[MetricPoint], str]:
     """MLflow cannot take a point back, so curves that a resumed sweep has changed get new names."""
     digest = hashlib.sha256(repr([(name, f"{value:.6g}", step) for name, value, step in points]).encode()).hexdigest()
     number, _, before = (stored or "0 ").partition(" ")

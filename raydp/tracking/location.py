@@ -6,8 +6,8 @@ import sys
 from collections.abc import Iterable
 from urllib.parse import urlsplit
 
-from raydp.errors import InputError
-from raydp.home import home
+from raydp.core.errors import InputError
+from raydp.core.home import home
 
 UI_PORT = 5000
 _METRICS = ("test_accuracy", "test_score", "sec_per_epoch", "scaling_efficiency", "time_to_target", "cost_to_target")

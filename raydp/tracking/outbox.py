@@ -14,13 +14,13 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from raydp.errors import StorageError
-from raydp.home import home, write_atomically
+from raydp.core.errors import StorageError
+from raydp.core.home import home, write_atomically
 
 FORMAT = 1
 SWEEP = ""  # in place of a trial's key, the parent run
 
-Point = tuple[str, float, int]  # metric, value, step
+MetricPoint = tuple[str, float, int]  # metric, value, step
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Update:
     name: str = ""
     params: dict[str, str] = field(default_factory=dict)
     tags: dict[str, str] = field(default_factory=dict)  # an empty one is removed
-    points: list[Point] = field(default_factory=list)  # dropped where the metric has that step already
+    points: list[MetricPoint] = field(default_factory=list)  # dropped where the metric has that step already
     figures: dict[str, float] = field(default_factory=dict)  # logged where they are not the metric's last value
     status: str = ""
     links: dict[str, list[str]] = field(default_factory=dict)  # tags that list other trials, whose ids come later
@@ -40,7 +40,7 @@ class Update:
 
 
 @dataclass(frozen=True)
-class Letter:
+class OutboxEntry:
     path: Path
     update: Update
 
@@ -49,7 +49,7 @@ class Letter:
         return self.path.with_suffix(".files")
 
 
-class Taken(Exception):
+class OutboxLocked(Exception):
     """Another process holds the outbox."""
 
 
@@ -67,7 +67,7 @@ class Outbox:
         try:
             self._lock.acquire(timeout=0)  # the kernel frees it however the process ends
         except Timeout:
-            raise Taken from None
+            raise OutboxLocked from None
         self.folder.mkdir(exist_ok=True)
         last = max((int(path.stem) for path in self.folder.glob("[0-9]*")), default=0)
         self._numbers = itertools.count(last + 1)
@@ -82,15 +82,15 @@ class Outbox:
 
     def _put(self, update: Update, files: Mapping[str, bytes]) -> None:
         with self._writing:
-            letter = Letter(self.folder / f"{next(self._numbers):09}.json", update)
+            entry = OutboxEntry(self.folder / f"{next(self._numbers):09}.json", update)
             try:
                 for name, content in files.items():
-                    write_atomically(letter.files / name, content)
-                write_atomically(letter.path, json.dumps({"format": FORMAT, **dataclasses.asdict(update)}).encode())
+                    write_atomically(entry.files / name, content)
+                write_atomically(entry.path, json.dumps({"format": FORMAT, **dataclasses.asdict(update)}).encode())
             except OSError as error:
-                shutil.rmtree(letter.files, ignore_errors=True)
+                shutil.rmtree(entry.files, ignore_errors=True)
                 raise StorageError(f"Cannot write results under {home()}: {error.strerror}.") from None
-            self._latest[update.run] = letter.path
+            self._latest[update.run] = entry.path
 
     def waiting(self) -> bool:
         with contextlib.suppress(FileNotFoundError), os.scandir(self.folder) as entries:
@@ -101,31 +101,31 @@ class Outbox:
         """Whether the last update that this process put for `run` has gone."""
         return run not in self._latest or not self._latest[run].exists()
 
-    def letters(self, limit: int) -> list[Letter]:
+    def entries(self, limit: int) -> list[OutboxEntry]:
         """The oldest first."""
         with self._writing:
             paths = sorted(self.folder.glob("*.json"))[:limit]
-        letters = []
+        entries = []
         for path in paths:
             try:
                 content = json.loads(path.read_bytes())
                 if content.pop("format") <= FORMAT:
-                    letters.append(Letter(path, Update(**content)))
+                    entries.append(OutboxEntry(path, Update(**content)))
             except (ValueError, KeyError, TypeError):  # cut short by a power failure
-                self.set_aside(Letter(path, Update(SWEEP)))
-        return letters
+                self.set_aside(OutboxEntry(path, Update(SWEEP)))
+        return entries
 
-    def remove(self, letter: Letter) -> None:
-        letter.path.unlink()
-        shutil.rmtree(letter.files, ignore_errors=True)
+    def remove(self, entry: OutboxEntry) -> None:
+        entry.path.unlink()
+        shutil.rmtree(entry.files, ignore_errors=True)
 
-    def set_aside(self, letter: Letter) -> Path:
+    def set_aside(self, entry: OutboxEntry) -> Path:
         """Keeps an update that can never be delivered, where it does not hold up the others."""
         folder = home() / "undelivered" / self.sweep_id
         folder.mkdir(parents=True, exist_ok=True)
-        for path in (letter.path, letter.files):
+        for path in (entry.path, entry.files):
             if path.exists():
-                path.rename(folder / f"{letter.update.time_ms}-{path.name}")
+                path.rename(folder / f"{entry.update.time_ms}-{path.name}")
         return folder
 
     def close(self) -> None:

@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 from mlflow.entities import Run
 
-from raydp.tracking.courier import Courier
-from raydp.tracking.outbox import SWEEP, Letter, Outbox, Taken, Update, outboxes
+from raydp.tracking.outbox import SWEEP, Outbox, OutboxEntry, OutboxLocked, Update, outboxes
 from raydp.tracking.store import HEARTBEAT_TAG, HOME_TAG, Store
+from raydp.tracking.uploader import Uploader
 from raydp.tracking.writer import Writer
 
 SILENT_SECONDS = 180
@@ -22,19 +22,19 @@ def driven_elsewhere(store: Store, sweep: Run) -> bool:
 
 
 def recover(store: Store, tell: Callable[[str], None]) -> None:
-    running = store.patiently(lambda: list(store.sweeps("attributes.status = 'RUNNING'")))
+    running = store.with_retry(lambda: list(store.sweeps("attributes.status = 'RUNNING'")))
     for sweep_id in sorted({sweep.info.run_id for sweep in running} | set(outboxes())):
         try:
             with store.lock:  # a new sweep holds this between making its run and locking its outbox
                 outbox = Outbox(sweep_id)
-        except Taken:
+        except OutboxLocked:
             continue
         _recover_one(store, outbox, tell)
 
 
 def _recover_one(store: Store, outbox: Outbox, tell: Callable[[str], None]) -> None:
     def find() -> Run | None:
-        return store.patiently(lambda: next(store.sweeps(f"attributes.run_id = '{outbox.sweep_id}'"), None))
+        return store.with_retry(lambda: next(store.sweeps(f"attributes.run_id = '{outbox.sweep_id}'"), None))
 
     sweep = find()
     if sweep is None or driven_elsewhere(store, sweep):  # the first is another store's
@@ -43,9 +43,9 @@ def _recover_one(store: Store, outbox: Outbox, tell: Callable[[str], None]) -> N
     ours = sweep.data.tags.get(HOME_TAG) == store.home_id
     if outbox.waiting() and ours:
         tell(f"Delivering the records that sweep {outbox.sweep_id} left on disk.")
-    with contextlib.closing(Courier(store, outbox, tell)) as courier:
-        courier.drain(patience=3)
+    with contextlib.closing(Uploader(store, outbox, tell)) as uploader:
+        uploader.drain(patience=3)
         if (sweep := find()) and sweep.info.status == "RUNNING" and not driven_elsewhere(store, sweep):
             tell(f"Sweep {outbox.sweep_id} lost its driver, so its open runs are now KILLED. --resume continues it.")
-            closing = Letter(outbox.folder / "closing", Update(SWEEP, status="KILLED"))
-            store.patiently(lambda: Writer(store, sweep, {SWEEP: outbox.sweep_id}).apply([closing]))
+            closing = OutboxEntry(outbox.folder / "closing", Update(SWEEP, status="KILLED"))
+            store.with_retry(lambda: Writer(store, sweep, {SWEEP: outbox.sweep_id}).apply([closing]))

@@ -3,7 +3,7 @@
 import contextlib
 import sqlite3
 
-from raydp.home import home, write_atomically
+from raydp.core.home import home, write_atomically
 
 # MLflow keeps each artifact's absolute location, and has no call that changes one.
 _LOCATIONS = {"experiments": "artifact_location", "runs": "artifact_uri", "logged_models": "artifact_location"}

@@ -18,10 +18,10 @@ from mlflow.exceptions import MlflowException
 from mlflow.utils.file_utils import local_file_uri_to_path
 from pydantic import TypeAdapter
 
-from raydp.errors import InputError
-from raydp.home import home, write_atomically
-from raydp.records import Brief, TrialRecord
-from raydp.secrets import without_passwords
+from raydp.core.errors import InputError
+from raydp.core.home import home, write_atomically
+from raydp.core.records import SweepInfo, TrialRecord
+from raydp.core.secrets import without_passwords
 from raydp.tracking.location import is_server, require_results, tracking_uri
 from raydp.tracking.relocation import follow_move
 
@@ -31,7 +31,7 @@ KIND_TAG = "raydp.kind"
 TRIAL_TAG = "raydp.trial"
 HOME_TAG = "raydp.home"
 HEARTBEAT_TAG = "raydp.heartbeat"
-BRIEF_FILE = "sweep.json"
+INFO_FILE = "sweep.json"
 RECORD_FILE = "trial.json"
 WEIGHTS_FILE = "weights.pt"
 LOCKED_SECONDS = 120.0
@@ -76,13 +76,13 @@ class Store:
                 if not (home() / "id").exists():
                     write_atomically(home() / "id", uuid.uuid4().hex.encode())
                 follow_move()
-                self.client: MlflowClient = self.patiently(lambda: MlflowClient(self._uri))
-                self.patiently(lambda: self.client.search_experiments(max_results=1))
+                self.client: MlflowClient = self.with_retry(lambda: MlflowClient(self._uri))
+                self.with_retry(lambda: self.client.search_experiments(max_results=1))
         except OSError as error:
             raise InputError(f"RAYDP_HOME: cannot write to {home()}: {error.strerror}.") from None
         self.home_id = (home() / "id").read_text()
 
-    def patiently(self, call: Callable[[], T]) -> T:
+    def with_retry(self, call: Callable[[], T]) -> T:
         """Waits out a locked database. Any other failure is put to the user."""
         deadline = time.monotonic() + LOCKED_SECONDS
         while True:
@@ -113,15 +113,15 @@ class Store:
                 raise InputError(f"name: the experiment {name} was deleted in MLflow. Restore it, or use another name.")
             return str(found.experiment_id)
 
-        return self.patiently(find_or_make)
+        return self.with_retry(find_or_make)
 
     def find_sweep(self, job_name: str | None, sweep_id: str | None) -> Run:
         """The one named, or else the job's latest, or else the latest of all."""
         if sweep_id:
             query = f"attributes.run_id = '{sweep_id}'" if re.fullmatch(r"[0-9a-f]{32}", sweep_id) else None
-            found = self.patiently(lambda: next(self.sweeps(query), None)) if query else None
+            found = self.with_retry(lambda: next(self.sweeps(query), None)) if query else None
         else:
-            found = self.patiently(lambda: next(self.sweeps(job_name=job_name), None))
+            found = self.with_retry(lambda: next(self.sweeps(job_name=job_name), None))
         if found is None:
             raise InputError(
                 f"There is no sweep {sweep_id or f'of {job_name}' if sweep_id or job_name else ''} in {self.uri}."
@@ -142,7 +142,7 @@ class Store:
                     raise InputError(f"There is no run {run_id} in {self.uri}.") from None
                 raise
 
-        return self.patiently(get)
+        return self.with_retry(get)
 
     def sweeps(self, query: str | None = None, job_name: str | None = None) -> Iterator[Run]:
         """The latest first."""
@@ -159,21 +159,21 @@ class Store:
 
     def trials(self, sweep: Run) -> dict[str, StoredTrial]:
         """By key, in the order that they first began."""
-        runs = self.patiently(lambda: self.trial_runs(sweep.info.experiment_id, sweep.info.run_id))
+        runs = self.with_retry(lambda: self.trial_runs(sweep.info.experiment_id, sweep.info.run_id))
         stored = {}
         for key, run in sorted(runs.items(), key=lambda each: each[1].info.start_time):
             content = self.artifact(run, RECORD_FILE)
             stored[key] = StoredTrial(run.info.run_id, run.data.tags, decode(content, TrialRecord) if content else None)
         return stored
 
-    def current_trials(self, sweep: Run) -> tuple[Brief, list[StoredTrial]]:
+    def current_trials(self, sweep: Run) -> tuple[SweepInfo, list[StoredTrial]]:
         """Without those that an edit of the job or its code has left behind."""
-        if not (content := self.artifact(sweep, BRIEF_FILE)):
-            raise InputError(f"Sweep {sweep.info.run_id} has no {BRIEF_FILE}. Its artifacts may have been removed.")
-        brief, trials = decode(content, Brief), self.trials(sweep)
-        if brief.keys is None:
-            return brief, [each for each in trials.values() if each.tags.get("code_digest") == brief.code_digest]
-        return brief, [trials[key] for key in brief.keys if key in trials]
+        if not (content := self.artifact(sweep, INFO_FILE)):
+            raise InputError(f"Sweep {sweep.info.run_id} has no {INFO_FILE}. Its artifacts may have been removed.")
+        info, trials = decode(content, SweepInfo), self.trials(sweep)
+        if info.keys is None:
+            return info, [each for each in trials.values() if each.tags.get("code_digest") == info.code_digest]
+        return info, [trials[key] for key in info.keys if key in trials]
 
     def weights_without_model(self, key: str, sweep_id: str) -> bytes | None:
         """The weights of a trial that an earlier driver ran, unless it logged their model too."""
@@ -191,7 +191,7 @@ class Store:
             with tempfile.TemporaryDirectory() as folder:
                 return Path(self.client.download_artifacts(run.info.run_id, name, folder)).read_bytes()
 
-        return self.patiently(download)
+        return self.with_retry(download)
 
     def _search(self, experiment_ids: list[str], query: str) -> Iterator[Run]:
         token = None

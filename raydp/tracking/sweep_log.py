@@ -10,13 +10,12 @@ from typing import Any, get_args
 
 from mlflow.entities import Run, RunTag
 
-from raydp.errors import InputError, StorageError
-from raydp.events import Evaluated, Progress
-from raydp.records import RESULTS, Caveat, Status, Trial, TrialRecord
-from raydp.tracking.courier import Courier
+from raydp.core.errors import InputError, StorageError
+from raydp.core.events import Evaluated, Progress
+from raydp.core.records import RESULTS, Caveat, Status, Trial, TrialRecord
 from raydp.tracking.location import runs_view
 from raydp.tracking.names import safe_name, texts
-from raydp.tracking.outbox import SWEEP, Outbox, Point, Taken, Update
+from raydp.tracking.outbox import SWEEP, MetricPoint, Outbox, OutboxLocked, Update
 from raydp.tracking.recovery import SILENT_SECONDS, driven_elsewhere
 from raydp.tracking.store import (
     FORMAT,
@@ -28,6 +27,7 @@ from raydp.tracking.store import (
     Store,
     encode,
 )
+from raydp.tracking.uploader import Uploader
 from raydp.tracking.writer import MODEL_FOLDER
 
 _RUN_STATUS: dict[Status, str] = {"failed": "FAILED", "interrupted": "KILLED", "skipped": "KILLED"}
@@ -41,7 +41,7 @@ class SweepLog:
         self.as_opened = sweep
         self._store, self._outbox, self._tell = store, outbox, tell
         self._status_before: str | None = sweep.info.status if sweep.info.status != "RUNNING" else None
-        self._courier = Courier(store, outbox, tell, driving=True)
+        self._uploader = Uploader(store, outbox, tell, driving=True)
 
     @classmethod
     def begin(cls, store: Store, job_name: str, tell: Callable[[str], None]) -> "SweepLog":
@@ -49,14 +49,14 @@ class SweepLog:
         name = f"{job_name} {time.strftime('%Y-%m-%d %H:%M:%S')}"
         tags = {KIND_TAG: "sweep", "raydp.format": str(FORMAT), **_claim(store)}
         with store.lock:  # or another command might take it for an orphan
-            sweep = store.patiently(lambda: store.client.create_run(experiment_id, tags=tags, run_name=name))
+            sweep = store.with_retry(lambda: store.client.create_run(experiment_id, tags=tags, run_name=name))
             return cls(store, sweep, Outbox(sweep.info.run_id), tell)
 
     @classmethod
     def reopen(cls, store: Store, sweep_id: str, tell: Callable[[str], None]) -> "SweepLog":
         try:
             outbox = Outbox(sweep_id)
-        except Taken:
+        except OutboxLocked:
             raise InputError(f"--resume: sweep {sweep_id} is being run by another process.") from None
 
         def claim() -> Run:
@@ -71,7 +71,7 @@ class SweepLog:
             return sweep
 
         try:
-            return cls(store, store.patiently(claim), outbox, tell)
+            return cls(store, store.with_retry(claim), outbox, tell)
         except BaseException:
             outbox.close()
             raise
@@ -79,17 +79,17 @@ class SweepLog:
     def describe(self, tags: Mapping[str, str], files: Mapping[str, str], axes: Sequence[str]) -> None:
         """The last call that waits for MLflow: it shows that artifacts can be stored, and that the claim held."""
         client = self._store.client
-        if self._store.patiently(lambda: client.get_run(self.sweep_id)).data.tags[HOME_TAG] != self._store.home_id:
-            self._courier.ousted = True
+        if self._store.with_retry(lambda: client.get_run(self.sweep_id)).data.tags[HOME_TAG] != self._store.home_id:
+            self._uploader.lost_ownership = True
         self._check_claim()
         for name, text in files.items():
-            self._store.patiently(functools.partial(client.log_text, self.sweep_id, text, name))
+            self._store.with_retry(functools.partial(client.log_text, self.sweep_id, text, name))
         view = runs_view(self.sweep_id, map(safe_name, axes[:12]))
-        self._store.patiently(lambda: client.set_experiment_tag(self.as_opened.info.experiment_id, *view))
+        self._store.with_retry(lambda: client.set_experiment_tag(self.as_opened.info.experiment_id, *view))
         self._outbox.put(Update(SWEEP, tags=texts(tags)))
 
     def _check_claim(self) -> None:
-        if self._courier.ousted:
+        if self._uploader.lost_ownership:
             raise StorageError(f"Sweep {self.sweep_id} has been resumed from another machine, so this driver stops.")
 
     def is_delivered(self, key: str) -> bool:
@@ -97,7 +97,7 @@ class SweepLog:
 
     def run_id(self, key: str) -> str | None:
         """None while the store has not taken the trial's first update."""
-        return self._courier.run_ids.get(key)
+        return self._uploader.run_ids.get(key)
 
     def trial_began(self, trial: Trial, tags: Mapping[str, str]) -> None:
         params = texts({safe_name(name): value for name, value in trial.settings.params().items()})
@@ -106,7 +106,7 @@ class SweepLog:
 
     def trial_progressed(self, trial: Trial, *events: Progress | Evaluated) -> None:
         self._check_claim()
-        points: list[Point] = []
+        points: list[MetricPoint] = []
         for event in events:
             if isinstance(event, Evaluated):
                 points += [(name, value, event.step) for name, value in event.metrics.items()]
@@ -169,17 +169,17 @@ class SweepLog:
 
     def end(self, status: str | None) -> None:
         """With no status, it is left as it was before it was reopened."""
-        self._courier.driving = False
+        self._uploader.driving = False
         self._outbox.put(Update(SWEEP, status=status or self._status_before or "FAILED"))
 
     def deliver(self, limit: float = math.inf) -> bool:
         """Whether MLflow has taken all that there is."""
-        return self._courier.drain(patience=30, limit=limit)
+        return self._uploader.drain(patience=30, limit=limit)
 
     def close(self, limit: float = math.inf) -> None:
         if not self.deliver(limit):
             self._tell(f"Some records wait in {self._outbox.folder}. The next raydp command delivers them.")
-        self._courier.close(patience=0.3 if self._outbox.waiting() or limit < math.inf else 5.0)
+        self._uploader.close(patience=0.3 if self._outbox.waiting() or limit < math.inf else 5.0)
 
 
 def _claim(store: Store) -> dict[str, str]:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from mlflow.entities import LoggedModelOutput, Metric, Param, Run, RunTag
 
-from raydp.tracking.outbox import SWEEP, Letter, Update
+from raydp.tracking.outbox import SWEEP, OutboxEntry, Update
 from raydp.tracking.store import PARENT_TAG, TRIAL_TAG, Store
 
 MAX_LINKS = 150  # as many ids as a tag holds
@@ -38,18 +38,18 @@ class Writer:
             run = self._client.create_run(self._experiment_id, update.time_ms, tags, update.name)
             self._run_ids[update.run], self._known[update.run] = run.info.run_id, _Known()
 
-    def apply(self, letters: Sequence[Letter]) -> None:
+    def apply(self, entries: Sequence[OutboxEntry]) -> None:
         """All are for one run."""
-        updates = [letter.update for letter in letters]
+        updates = [entry.update for entry in entries]
         key = updates[0].run
         run_id = self._run_ids[key]
         known = self._known.pop(key, None) or self._read(run_id)  # forgotten if a call below fails
         self._log(run_id, known, updates)
-        for letter in letters:
-            if (letter.files / MODEL_FOLDER).is_dir():
-                self._log_model(run_id, letter.files / MODEL_FOLDER)
-            elif letter.files.is_dir():
-                self._client.log_artifacts(run_id, str(letter.files))
+        for entry in entries:
+            if (entry.files / MODEL_FOLDER).is_dir():
+                self._log_model(run_id, entry.files / MODEL_FOLDER)
+            elif entry.files.is_dir():
+                self._client.log_artifacts(run_id, str(entry.files))
         last = next((update for update in reversed(updates) if update.status), None)
         if last and last.status == "RUNNING":
             self._client.update_run(run_id, last.status)

@@ -33,7 +33,7 @@ def even_part(whole: range, rank: int, size: int) -> range:
 
 
 @dataclass(frozen=True)
-class Share:
+class LocalBatch:
     """A replica's part of one global batch. Ranges are positions in the epoch's order."""
 
     step: int
@@ -42,7 +42,7 @@ class Share:
 
 
 @dataclass(frozen=True)
-class Batches:
+class BatchSampler:
     samples: int
     batch_size: int
     micro_batch: int | None
@@ -53,10 +53,10 @@ class Batches:
     def steps_per_epoch(self) -> int:
         return -(-self.samples // self.batch_size)
 
-    def share(self, step: int) -> Share:
+    def share(self, step: int) -> LocalBatch:
         start = step % self.steps_per_epoch * self.batch_size
         batch = range(start, min(start + self.batch_size, self.samples))
-        return Share(step, batch, self._pieces(batch, self.rank))
+        return LocalBatch(step, batch, self._pieces(batch, self.rank))
 
     def _pieces(self, batch: range, rank: int) -> tuple[range, ...]:
         if self.micro_batch is None:

@@ -2,16 +2,16 @@
 
 import torch
 
-from raydp.errors import InputError
-from raydp.events import Started, timing_steps
-from raydp.settings import Settings
-from raydp.training.measures import accuracy
+from raydp.core.errors import InputError
+from raydp.core.events import TrialStarted, timing_steps
+from raydp.core.settings import Settings
+from raydp.training.loaded_workload import LoadedWorkload
+from raydp.training.metrics import accuracy
 from raydp.training.normalisation import batch_norms
-from raydp.training.task import Task
 from raydp.training.trainer import Trainer
 
 
-def describe(trainer: Trainer, timing: bool) -> Started:
+def describe(trainer: Trainer, timing: bool) -> TrialStarted:
     task, settings, batches = trainer.task, trainer.settings, trainer.batches
     batch_norm = bool(batch_norms(trainer.model))
     notes = [feed.note for feed in task.feeds.values() if feed.note]
@@ -30,7 +30,7 @@ def describe(trainer: Trainer, timing: bool) -> Started:
     if settings.global_batch > batches.samples:
         notes.append(f"A batch size is above the {batches.samples:,} training samples, so each step takes all of them.")
     total_steps = settings.steps(batches.samples)
-    return Started(
+    return TrialStarted(
         train_samples=batches.samples,
         test_samples=task.feeds["test"].samples,
         steps_per_epoch=batches.steps_per_epoch,
@@ -48,7 +48,7 @@ def describe(trainer: Trainer, timing: bool) -> Started:
     )
 
 
-def dependence_on_devices(task: Task, settings: Settings) -> str | None:
+def dependence_on_devices(task: LoadedWorkload, settings: Settings) -> str | None:
     """Why, without `micro_batch`, the device count would change this training by more than its random draws."""
     task.device.begin_trial(settings)
     model = task.new_model(settings)
@@ -57,7 +57,7 @@ def dependence_on_devices(task: Task, settings: Settings) -> str | None:
     return "this loss is not a mean over samples" if "loss" in task.not_additive(settings, model) else None
 
 
-def check_target(task: Task, settings: Settings) -> None:
+def check_target(task: LoadedWorkload, settings: Settings) -> None:
     if settings.target_accuracy is None or task.workload.score:
         return
     task.device.begin_trial(settings)

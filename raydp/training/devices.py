@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
-from raydp.errors import InputError
-from raydp.settings import Accelerator, Precision, Settings
+from raydp.core.errors import InputError
+from raydp.core.settings import Accelerator, Precision, Settings
 
 HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _GLIBC = ctypes.CDLL(None) if sys.platform == "linux" and platform.libc_ver()[0] == "glibc" else None

@@ -7,8 +7,8 @@ import torch
 
 from raydp.collectives.protocol import copy_from_first
 from raydp.training.batches import seed_for
-from raydp.training.feeds import Batch
-from raydp.training.measures import Weighted, accuracy, weighted
+from raydp.training.data import Batch
+from raydp.training.metrics import Weighted, accuracy, weighted
 from raydp.training.trainer import Trainer
 
 _MEASURES = ("loss", "accuracy", "score")

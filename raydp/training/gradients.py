@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from raydp.collectives.protocol import Collective, Wait
-from raydp.errors import InputError
-from raydp.events import Bucket
+from raydp.core.errors import InputError
+from raydp.core.events import Bucket
 from raydp.training.devices import Device
 
 

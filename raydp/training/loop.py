@@ -10,7 +10,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from raydp.collectives.protocol import barrier, gather
-from raydp.events import Checkpointed, Cutoff, Evaluated, Event, Finished, Progress
+from raydp.core.events import Checkpointed, Evaluated, Event, Progress, StopRule, TrialFinished
 from raydp.training.description import describe
 from raydp.training.devices import Device
 from raydp.training.evaluation import Evaluation
@@ -21,15 +21,15 @@ CHECK_EVERY_STEPS = 10  # reading the losses makes the host wait for the device
 REPORT_EVERY_SECONDS = 1.0
 MAX_WARMUP_STEPS = 10
 BLOWN_UP = 1e6  # times the first loss; dead ReLUs can keep a ruined model's loss finite
-NO_CUTOFF = Cutoff()
+NO_STOP_RULE = StopRule()
 
 
-def train(trainer: Trainer, checkpoint: bytes | None = None, cutoff: Cutoff = NO_CUTOFF) -> Iterator[Event]:
+def train(trainer: Trainer, checkpoint: bytes | None = None, stop_rule: StopRule = NO_STOP_RULE) -> Iterator[Event]:
     """Trains to the end, or on from `checkpoint`. Every rank yields the same events, `Progress` aside."""
     settings, collective, watch = trainer.settings, trainer.collective, trainer.watch
-    started = describe(trainer, cutoff.timing)
+    started = describe(trainer, stop_rule.timing)
     yield started
-    losses, stopping = _Losses(trainer), Stopping(settings, started, cutoff)
+    losses, stopping = _Losses(trainer), Stopping(settings, started, stop_rule)
     done = losses.restore(checkpoint) if checkpoint else 0
     steps = range(done, started.total_steps)
     warmup, peak = _Warmup(trainer, steps), _Peak(trainer.device)
@@ -44,7 +44,7 @@ def train(trainer: Trainer, checkpoint: bytes | None = None, cutoff: Cutoff = NO
         watch.end_step(len(share.batch), steady := warmup.is_over(share.step, len(share.batch)))
         losses.add(tally)
         done = share.step + 1
-        save = (save or done % started.steps_per_epoch == 0) and not cutoff.timing
+        save = (save or done % started.steps_per_epoch == 0) and not stop_rule.timing
         evaluate = stopping.evaluates_at(done)
         pause = evaluate or save or done == steps.stop
         if pause or done % CHECK_EVERY_STEPS == 0:
@@ -69,8 +69,8 @@ def train(trainer: Trainer, checkpoint: bytes | None = None, cutoff: Cutoff = NO
         warmup.skip_compilations()
         peak.after_step(steady=False)
         watch.start(done)
-    keep = collective.rank == 0 and not (losses.diverged or stopping.pruned or cutoff.timing)
-    yield Finished(
+    keep = collective.rank == 0 and not (losses.diverged or stopping.pruned or stop_rule.timing)
+    yield TrialFinished(
         done,
         losses.diverged,
         _weights(trainer) if keep else b"",

@@ -5,14 +5,14 @@ import math
 import torch
 from torch import nn
 
-from raydp.errors import InputError
-from raydp.settings import Settings
-from raydp.training.task import Task
+from raydp.core.errors import InputError
+from raydp.core.settings import Settings
+from raydp.training.loaded_workload import LoadedWorkload
 
 _OWN_OPTIMIZER_SETTINGS = ("optimizer", "momentum", "nesterov", "weight_decay")
 
 
-def make_optimizer(model: nn.Module, task: Task, settings: Settings) -> torch.optim.Optimizer:
+def make_optimizer(model: nn.Module, task: LoadedWorkload, settings: Settings) -> torch.optim.Optimizer:
     lr = settings.effective_lr
     if task.workload.optimizer:
         for name in _OWN_OPTIMIZER_SETTINGS:

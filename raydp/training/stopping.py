@@ -3,13 +3,13 @@
 import math
 from collections.abc import Mapping
 
-from raydp.events import Cutoff, Started, Timed
-from raydp.settings import Settings
+from raydp.core.events import StepTimings, StopRule, TrialStarted
+from raydp.core.settings import Settings
 
 
 class Stopping:
-    def __init__(self, settings: Settings, started: Started, cutoff: Cutoff) -> None:
-        self._settings, self._started, self._cutoff = settings, started, cutoff
+    def __init__(self, settings: Settings, started: TrialStarted, stop_rule: StopRule) -> None:
+        self._settings, self._started, self._stop_rule = settings, started, stop_rule
         self._best, self._seconds, self._reached = -math.inf, 0.0, False
         self.pruned = False
 
@@ -20,9 +20,9 @@ class Stopping:
     def evaluates_at(self, step: int) -> bool:
         times, per_epoch = self._settings.evals_per_epoch, self._started.steps_per_epoch
         due = step * times // per_epoch > (step - 1) * times // per_epoch or step == self._started.total_steps
-        return due and not self._cutoff.timing
+        return due and not self._stop_rule.timing
 
-    def timed(self, stretch: Timed) -> None:
+    def timed(self, stretch: StepTimings) -> None:
         self._seconds += sum(seconds for seconds, steady in zip(stretch.seconds, stretch.steady, strict=True) if steady)
 
     def evaluated(self, step: int, scores: Mapping[str, float]) -> None:
@@ -30,7 +30,7 @@ class Stopping:
         self._best = max(self._best, -math.inf if quality is None else quality)
         self._reached |= started.reaches(scores, self._settings.target_accuracy)
         behind = any(
-            self._best < floor for epoch, floor in self._cutoff.floors if step >= epoch * started.steps_per_epoch
+            self._best < floor for epoch, floor in self._stop_rule.thresholds if step >= epoch * started.steps_per_epoch
         )
-        late = self._seconds > self._cutoff.seconds
+        late = self._seconds > self._stop_rule.seconds
         self.pruned = (behind or late) and step < started.total_steps and not self._reached

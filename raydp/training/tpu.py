@@ -2,7 +2,7 @@
 
 import os
 
-from raydp.errors import InputError
+from raydp.core.errors import InputError
 
 _BOUNDS = {1: "1,1,1", 2: "1,2,1", 4: "2,2,1"}
 _FIRST_PORT = 8476

@@ -9,24 +9,26 @@ import torch
 from torch import nn
 
 from raydp.collectives.protocol import Collective, copy_from_first, gather
-from raydp.errors import InputError
-from raydp.settings import Settings
-from raydp.training.batches import Batches, Share, sample_order, seed_for
-from raydp.training.feeds import Batch
+from raydp.core.errors import InputError
+from raydp.core.settings import Settings
+from raydp.training.batches import BatchSampler, LocalBatch, sample_order, seed_for
+from raydp.training.data import Batch
 from raydp.training.gradients import Gradients
-from raydp.training.measures import weighted
+from raydp.training.loaded_workload import LoadedWorkload
+from raydp.training.metrics import weighted
 from raydp.training.normalisation import PooledStatistics, batch_norms, lone_sample_rule
 from raydp.training.optimizers import make_optimizer, rate_factor
-from raydp.training.stopwatch import Stopwatch
-from raydp.training.task import Task
+from raydp.training.timer import StepTimer
 
 
 class Trainer:
-    def __init__(self, task: Task, settings: Settings, collective: Collective) -> None:
+    def __init__(self, task: LoadedWorkload, settings: Settings, collective: Collective) -> None:
         self.task, self.settings, self.collective, self.device = task, settings, collective, task.device
         self.device.begin_trial(settings)
         samples = task.feeds["train"].samples
-        self.batches = Batches(samples, settings.global_batch, settings.micro_batch, collective.rank, collective.size)
+        self.batches = BatchSampler(
+            samples, settings.global_batch, settings.micro_batch, collective.rank, collective.size
+        )
         self.model = task.new_model(settings)
         self._check_ranks_agree()
         self._check_lone_samples()
@@ -41,9 +43,9 @@ class Trainer:
         self._peak_rates = [group["lr"] for group in self.optimizer.param_groups]
         self.scaler = torch.amp.GradScaler(self.device.data_target.type, enabled=settings.precision == "fp16")
         self._start_scaler()
-        self.watch = Stopwatch(self.device)
+        self.watch = StepTimer(self.device)
 
-    def step(self, share: Share, data: Iterator[Batch], signal: bool = False) -> tuple[torch.Tensor, bool]:
+    def step(self, share: LocalBatch, data: Iterator[Batch], signal: bool = False) -> tuple[torch.Tensor, bool]:
         """One update. Returns the global batch's loss sum and weight, and whether any rank raised `signal`."""
         precision, lap, samples = self.settings.precision, self.watch.lap, len(share.batch)
         self.gradients.clear()
@@ -83,7 +85,7 @@ class Trainer:
             self.scaler.update()
         self.device.launch()
 
-    def shares(self, steps: range) -> Iterator[tuple[Share, Iterator[Batch]]]:
+    def shares(self, steps: range) -> Iterator[tuple[LocalBatch, Iterator[Batch]]]:
         """This replica's share of each of `steps`, and where its data comes from."""
         per_epoch, feed, seed = self.batches.steps_per_epoch, self.task.feeds["train"], self.settings.seed
         for epoch in range(steps.start // per_epoch, -(-steps.stop // per_epoch)):

@@ -12,13 +12,13 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from raydp.collectives.protocol import Collective, Solo, gather
-from raydp.events import Cause, Compared, Difference, Progress
-from raydp.settings import Settings
+from raydp.collectives.protocol import Collective, SingleProcess, gather
+from raydp.core.events import Cause, Difference, Equivalence, Progress
+from raydp.core.settings import Settings
 from raydp.training.batches import even_part, sample_order
-from raydp.training.measures import weighted
+from raydp.training.loaded_workload import LoadedWorkload
+from raydp.training.metrics import weighted
 from raydp.training.normalisation import batch_norms
-from raydp.training.task import Task
 from raydp.training.trainer import Trainer
 
 # Of a tensor's size. In fp32, a ReLU input that rounds across zero changes a gradient by far more than an ulp.
@@ -27,7 +27,9 @@ TOLERANCES = {"fp64": 1e-9, "fp32": 2e-3}
 PARAMETER_TOLERANCES = {"fp64": 1e-6, "fp32": float("inf")}
 
 
-def verify(task: Task, settings: Settings, collective: Collective, steps: int) -> Iterator[Progress | Compared]:
+def verify(
+    task: LoadedWorkload, settings: Settings, collective: Collective, steps: int
+) -> Iterator[Progress | Equivalence]:
     """Compares the first `steps` steps, and the epoch's last, where the batch is short."""
     precision = _exact_precision(task, settings, collective)
     settings = dataclasses.replace(settings, precision=precision, compile=False)
@@ -35,7 +37,7 @@ def verify(task: Task, settings: Settings, collective: Collective, steps: int) -
     alone = None
     if collective.rank == 0:
         single = dataclasses.replace(settings, devices=1, batch_size=settings.global_batch, batch_per_device=None)
-        alone = Trainer(task, single, Solo())
+        alone = Trainer(task, single, SingleProcess())
     per_epoch = group.batches.steps_per_epoch
     tolerance = TOLERANCES[precision]
     differences: list[Difference] = []
@@ -52,7 +54,7 @@ def verify(task: Task, settings: Settings, collective: Collective, steps: int) -
     largest = (max((each for each in differences if each.kind == kind), key=lambda each: each.size) for kind in kinds)
     causes = tuple(_causes(alone, collective.size, fault, tolerance)) if alone and fault else ()
     group.close()
-    yield Compared(precision, tolerance, len({each.step for each in differences}), tuple(largest), fault, causes)
+    yield Equivalence(precision, tolerance, len({each.step for each in differences}), tuple(largest), fault, causes)
 
 
 def _compare_step(group: Trainer, alone: Trainer | None, step: int) -> list[Difference]:
@@ -68,7 +70,7 @@ def _compare_step(group: Trainer, alone: Trainer | None, step: int) -> list[Diff
     return list(_differences(step, _tensors(alone, expected), _tensors(group, tally)))
 
 
-def _exact_precision(task: Task, settings: Settings, collective: Collective) -> Any:
+def _exact_precision(task: LoadedWorkload, settings: Settings, collective: Collective) -> Any:
     """fp64, unless the device or the workload cannot run in it."""
     failed = task.device.lazy
     if not failed:

@@ -19,8 +19,8 @@ import numpy as np
 from filelock import FileLock
 from numpy.typing import NDArray
 
-from raydp.errors import InputError
-from raydp.home import home, write_atomically
+from raydp.core.errors import InputError
+from raydp.core.home import home, write_atomically
 
 CACHE_FORMAT = 1
 PREFIXES = ("/usr", sys.prefix)  # `make` unpacks Debian's package into the environment, which needs no root

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import Subset, TensorDataset
 
-from raydp.errors import InputError
+from raydp.core.errors import InputError
 from raydp.workloads.archives import ARCHIVES, load_archive, recognise
 from raydp.workloads.workload import Workload
 

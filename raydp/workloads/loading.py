@@ -17,8 +17,8 @@ import numpy as np
 import torch
 from torch.utils.data import Subset
 
-from raydp.errors import InputError
-from raydp.settings import Settings
+from raydp.core.errors import InputError
+from raydp.core.settings import Settings
 from raydp.workloads.source import Source
 from raydp.workloads.workload import Workload
 

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
-from raydp.errors import InputError
+from raydp.core.errors import InputError
 
-Measure = Callable[[Any, Any], torch.Tensor | tuple[torch.Tensor, torch.Tensor | float]]
+BatchFunction = Callable[[Any, Any], torch.Tensor | tuple[torch.Tensor, torch.Tensor | float]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,9 +30,9 @@ class Workload:
     model: Callable[[], nn.Module]
     train: Any
     test: Any
-    loss: Measure
+    loss: BatchFunction
     validation: Any = None
-    score: Measure | None = None
+    score: BatchFunction | None = None
     higher_is_better: bool = True
     collate: Callable[[list[Any]], tuple[Any, Any]] | None = None
     augment: Callable[[Any], Any] | None = None

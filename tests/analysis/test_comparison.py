@@ -6,8 +6,8 @@ import pytest
 
 from raydp.analysis.comparison import compare_losses, compare_speeds
 from raydp.analysis.pairing import lined_up
-from raydp.errors import InputError
-from raydp.observations import Observed
+from raydp.core.comparable import ComparableRun
+from raydp.core.errors import InputError
 
 ALL = range(2**62)
 FALLING = {step: 2 / (1 + step / 20) for step in range(100)}
@@ -34,7 +34,7 @@ def series(noise, level=1.0, points=100, spread=0.03, warmup=()):
     values = [noise.normal()]
     while len(values) < points:
         values.append(0.6 * values[-1] + 0.8 * noise.normal())
-    return Observed("", "loss", rates=dict(enumerate([*warmup, *(level * (1 + spread * np.array(values)))])))
+    return ComparableRun("", "loss", rates=dict(enumerate([*warmup, *(level * (1 + spread * np.array(values)))])))
 
 
 def test_false_alarms_power_and_coverage(capsys):
@@ -80,7 +80,9 @@ def test_a_run_that_sinks_is_slower_and_one_that_stalls_is_never_the_same():
         (np.linspace(0.9, 0.6, 100), "slower"),
         ([1, 1, 0] * 30, "inconclusive"),
     ):
-        assert compare_speeds([steady], [Observed("", "loss", rates=dict(enumerate(rates)))], 0.02).verdict == verdict
+        assert (
+            compare_speeds([steady], [ComparableRun("", "loss", rates=dict(enumerate(rates)))], 0.02).verdict == verdict
+        )
 
 
 def test_a_spike_loosens_nothing_and_losses_that_are_not_finite_never_match():
@@ -93,7 +95,7 @@ def test_steps_that_restart_with_each_epoch_are_lined_up_by_epoch():
         losses = {
             epoch * length + step: 1 / (1 + epoch * 95 + step) for epoch in range(3) for step in range(0, 95, every)
         }
-        return Observed("", "loss", losses=losses, epoch_starts={epoch: epoch * length for epoch in range(3)})
+        return ComparableRun("", "loss", losses=losses, epoch_starts={epoch: epoch * length for epoch in range(3)})
 
     one, other = lined_up(logged(10, 100), logged(1, 95))
     result = compare_losses(one.losses, other.losses, 0.01, ALL)

@@ -5,10 +5,10 @@ import pytest
 from raydp.analysis.estimate import Estimator
 from raydp.analysis.network import Network
 from raydp.analysis.prediction import from_sweep, from_throughputs
-from raydp.errors import InputError
+from raydp.core.comparable import CollectiveResult, CollectiveTiming, ComparableRun
+from raydp.core.errors import InputError
 from raydp.logs.throughputs import read_throughputs
-from raydp.observations import Observed, Row, Timing
-from tests.analysis.records import findings, trial
+from tests.support.records import findings, trial
 
 # ResNet-50 on nodes of eight V100s, from Oneflow-Inc/DLPerf.
 PUBLISHED = {1: 367.29, 4: 1449.48, 8: 2887.65, 16: 5716.79}
@@ -24,8 +24,8 @@ def timing(batch, ms, buckets=((10**6, 1.0),), allreduce=0.0, **settings):
     return dataclasses.replace(record, speed=dataclasses.replace(record.speed, buckets=buckets))
 
 
-def predicted(records, devices, network, per_node=None, price=None, **brief):
-    return from_sweep(findings(*records, **brief), records[0], [devices], network, per_node, price)
+def predicted(records, devices, network, per_node=None, price=None, **info):
+    return from_sweep(findings(*records, **info), records[0], [devices], network, per_node, price)
 
 
 @pytest.mark.parametrize("per_node", [8, None])
@@ -79,8 +79,11 @@ def test_warm_up_is_estimated_once():
 
 
 def test_a_curve_is_carried_to_other_sizes_and_ranks():
-    rows = tuple(Row(size, size, "int8", "sum", Timing(100 + size / 100, 0, 0, 0), None) for size in (8, 10**6))
-    run = Observed("curve", "raydp", 2, rows=rows, metrics={"latency_us": 100, "peak_busbw": 0.1})
+    rows = tuple(
+        CollectiveResult(size, size, "int8", "sum", CollectiveTiming(100 + size / 100, 0, 0, 0), None)
+        for size in (8, 10**6)
+    )
+    run = ComparableRun("curve", "raydp", 2, rows=rows, metrics={"latency_us": 100, "peak_busbw": 0.1})
     assert Network.measured(run).seconds(2 * 10**6, 4, ring=True) == pytest.approx(300e-6 + 0.02 * 1.5)
     for change, message in (({"ranks": None}, "ranks"), ({"operation": "broadcast"}, "not an allreduce")):
         with pytest.raises(InputError, match=message):

@@ -6,8 +6,8 @@ import pytest
 from raydp.analysis.best import best_trial
 from raydp.analysis.scaling import scaling_curves
 from raydp.analysis.speed import is_straggler, measure_speed
-from raydp.events import Timed
-from tests.analysis.records import record, started
+from raydp.core.events import StepTimings
+from tests.support.records import record, started
 
 
 def scaling(records):
@@ -66,7 +66,9 @@ def test_the_interval_covers_the_truth(trials, between):
 
 
 def stretch(first, seconds, warm=0, parts=()):
-    return Timed(first, tuple(seconds), (100,) * len(seconds), tuple(n >= warm for n in range(len(seconds))), parts)
+    return StepTimings(
+        first, tuple(seconds), (100,) * len(seconds), tuple(n >= warm for n in range(len(seconds))), parts
+    )
 
 
 def test_warm_up_is_left_out_and_its_samples_are_not():

@@ -8,9 +8,9 @@ import subprocess
 import psutil
 import pytest
 
-from tests.helpers import TOY, cli, command, history, until
-from tests.logs import samples
-from tests.servers import answers, free_port, kill_tree
+from tests.support import log_samples as samples
+from tests.support.helpers import TOY, cli, command, history, until
+from tests.support.servers import answers, free_port, kill_tree
 
 JOB = ["sweep", "lenet", f"workload={TOY}", "batch_size=16", "args.slow_forward=0.01", "accelerator=cpu"]
 

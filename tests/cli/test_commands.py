@@ -11,7 +11,7 @@ import uuid
 import psutil
 import pytest
 
-from tests.helpers import ROOT, TOY, cli, command, history, until
+from tests.support.helpers import ROOT, TOY, cli, command, history, until
 
 
 def test_help_and_bad_jobs_import_nothing_heavy(tmp_path):
@@ -51,7 +51,7 @@ def marked_processes(mark):
 
 def test_a_private_ray_from_start_to_end(tmp_path):
     """Also with OMP_NUM_THREADS set, a workload that prints, and a trial that diverges."""
-    (tmp_path / "loud.py").write_text("from tests.models.toy import build\nprint('from a replica')\n")
+    (tmp_path / "loud.py").write_text("from tests.support.models.toy import build\nprint('from a replica')\n")
     (tmp_path / "job.yaml").write_text("workload: loud.py:build\nbatch_size: 16\nsweep: {lr: [0.1, 1e30]}\n")
     mark, trace = uuid.uuid4().hex, tmp_path / "home.trace"
     tracer = (
@@ -104,7 +104,7 @@ def test_every_trial_failing_exits_1(cluster):
 )
 def test_a_wrong_address(address, message):
     from raydp.cluster.connection import _check_reachable
-    from raydp.errors import InputError
+    from raydp.core.errors import InputError
 
     with pytest.raises(InputError, match=message):
         _check_reachable(address)

@@ -11,8 +11,8 @@ import pytest
 
 import raydp as package
 from raydp.job.schema import TRIAL_KEYS
-from tests.helpers import ROOT, TOY
-from tests.logs import samples
+from tests.support import log_samples as samples
+from tests.support.helpers import ROOT, TOY
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 SHORT = ["max_steps=8", "test_samples=16", "accelerator=cpu"]

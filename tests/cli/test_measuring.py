@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from raydp.collectives.benchmark import measure
-from raydp.collectives.request import TYPES, Request
+from raydp.collectives.request import TYPES, BenchmarkRequest
 from raydp.logs.reading import read_log
-from tests.helpers import history
-from tests.logs import samples
+from tests.support import log_samples as samples
+from tests.support.helpers import history
 from tests.training.groups import on_replicas
 
 
@@ -42,7 +42,7 @@ def test_sizes_beyond_memory_are_skipped(run_command, warm):
 
 
 def wrong_values(collective, device, type, op):
-    steps = measure(collective, device.target, device.synchronize, Request((), 1, 0, 1, type, op), 800)
+    steps = measure(collective, device.target, device.synchronize, BenchmarkRequest((), 1, 0, 1, type, op), 800)
     while True:
         try:
             next(steps)

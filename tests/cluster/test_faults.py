@@ -5,9 +5,9 @@ import contextlib
 import pytest
 import ray
 
-from tests.helpers import TOY, history
-from tests.nodes import Nodes
-from tests.servers import Running
+from tests.support.helpers import TOY, history
+from tests.support.nodes import Nodes
+from tests.support.servers import Running
 
 KEYS = {"devices": 2, "epochs": 3, "momentum": 0.9, "schedule": "cosine"}
 SHM = {"collective": "shm"}
@@ -74,7 +74,7 @@ def test_a_rank_40_seconds_late_passes(sweep):
 
 @pytest.mark.slow
 def test_a_rank_that_never_comes_is_named(sweep, tmp_path):
-    stuck = "import os, time\nfrom tests.models import toy\ndef build():\n    try:\n"
+    stuck = "import os, time\nfrom tests.support.models import toy\ndef build():\n    try:\n"
     stuck += f"        os.mkdir({str(tmp_path / 'first')!r})\n"
     stuck += "    except OSError:\n        time.sleep(3600)\n    return toy.build()\n"
     (tmp_path / "stuck.py").write_text(stuck)
@@ -93,7 +93,7 @@ def test_a_replica_that_dies_between_trials_and_groups_of_2_3_2(sweep, pool):
 
 
 def test_a_straggler_is_named(warm):
-    from raydp.driver.plan import make_plan
+    from raydp.driver.resolved_job import resolve_job
     from raydp.driver.sweep import run_sweep
     from raydp.job.job import load_job
 
@@ -106,7 +106,7 @@ def test_a_straggler_is_named(warm):
         "args.slow_forward=0.1",
         "args.on_rank=1",
     ]
-    _, lines = run_sweep(make_plan(load_job("lenet", overrides)), None, False)
+    _, lines = run_sweep(resolve_job(load_job("lenet", overrides)), None, False)
     assert any("rank 1 on" in line and "is a straggler" in line for line in lines)
 
 

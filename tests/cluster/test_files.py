@@ -14,8 +14,8 @@ from botocore.validate import validate_parameters
 from ray.autoscaler._private.util import prepare_config, validate_config
 from ray.runtime_env import RuntimeEnv
 
-from raydp.cluster.inventory import growth_from
-from tests.helpers import ROOT
+from raydp.cluster.inventory import limits_from
+from tests.support.helpers import ROOT
 
 
 def load(name):
@@ -31,9 +31,9 @@ def test_ray_up_files(name):
     assert not re.search(r"0\.0\.0\.0|ray-wheels|mlflow|RAY_AUTH_MODE", commands)
     assert all("-c ~/raydp-src/constraints.txt" in each for each in re.findall(r"pip install.*", commands))
     assert config["auth_mode"] == "token" and "security_group" not in config["provider"]
-    growth = growth_from(config)
+    limits = limits_from(config)
     assert (
-        growth.expected == 2 if name == "ssh" else all({"GPU", "TPU"} & node.resources.keys() for node in growth.nodes)
+        limits.expected == 2 if name == "ssh" else all({"GPU", "TPU"} & node.resources.keys() for node in limits.nodes)
     )
 
 

@@ -10,7 +10,7 @@ from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 import raydp
 from raydp.cluster.node_data import MIN_BYTES, share_on_node
-from tests.helpers import ROOT
+from tests.support.helpers import ROOT
 
 
 def shared_files(process="self"):
@@ -53,6 +53,6 @@ def test_odd_tensors_keep_their_values(tmp_path):
 def test_replicas_of_one_node_map_one_copy(sweep, pool):
     import ray
 
-    sweep(workload=f"{ROOT}/tests/models/large.py:build", devices=2, max_steps=2, test_samples=8)
+    sweep(workload=f"{ROOT}/tests/support/models/large.py:build", devices=2, max_steps=2, test_samples=8)
     first, second = ray.get([each.actor.__ray_call__.remote(lambda _: os.getpid()) for each in pool._idle[:2]])
     assert shared_files(first) == shared_files(second) != []

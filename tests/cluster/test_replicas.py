@@ -6,9 +6,9 @@ import torch
 
 import raydp
 from raydp.cluster import launch
-from raydp.driver.doctor import run_doctor
+from raydp.commands.doctor import run_doctor
 from raydp.tracking.store import Store
-from tests.helpers import TOY, history
+from tests.support.helpers import TOY, history
 
 PROBE = """\
 import os, torch, raydp

@@ -15,8 +15,8 @@ import torch.distributed as dist
 
 import raydp
 from raydp.collectives import shared_memory
-from raydp.collectives.meeting import Meeting
 from raydp.collectives.protocol import COMBINE, CollectiveError
+from raydp.collectives.rendezvous import Rendezvous
 from raydp.collectives.shared_memory import CHUNK_BYTES, SPLIT_ABOVE_BYTES, SharedMemory
 from tests.training.groups import Processes, on_replicas
 
@@ -76,7 +76,7 @@ def test_a_rank_that_cannot_see_the_first_ones_memory(tmp_path, table, error, me
     store = dist.FileStore(f"{tmp_path}/raydp-group-shm", 2)
     store.set("path", f"{table} /proc/{os.getpid()}/fd/0")
     with pytest.raises(error, match=message):
-        SharedMemory(Meeting("group", "shm", 1, 2, "127.0.0.1", str(tmp_path), 5))
+        SharedMemory(Rendezvous("group", "shm", 1, 2, "127.0.0.1", str(tmp_path), 5))
 
 
 def test_it_is_used_on_request_alone_and_only_on_one_nodes_cpus(sweep):
@@ -86,13 +86,13 @@ def test_it_is_used_on_request_alone_and_only_on_one_nodes_cpus(sweep):
 
 
 def test_it_is_refused_across_nodes():
-    from raydp.cluster.inventory import Growth, Inventory
+    from raydp.cluster.inventory import AutoscalerLimits, Inventory
     from raydp.cluster.placement import Node
-    from raydp.driver.fitting import Settler
-    from raydp.settings import Settings
+    from raydp.core.settings import Settings
+    from raydp.driver.resolver import Settler
 
     inventory = Inventory.__new__(Inventory)
-    inventory.growth, inventory.nodes = Growth(), [Node(name, name, {"CPU": 2}) for name in "ab"]
+    inventory.limits, inventory.nodes = AutoscalerLimits(), [Node(name, name, {"CPU": 2}) for name in "ab"]
     settle = Settler(inventory).settle
     assert settle(Settings(collective="shm", devices=2)).fault is None
     for keys in ({"devices": 3}, {"devices": 2, "devices_per_node": 1}):

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 import raydp
-from tests.helpers import history
+from tests.support.helpers import history
 
 GRID = {"epochs": 6, "sweep": {"devices": [1, 2], "batch_size": [16, 32], "lr": [0.01, 0.3]}}
 

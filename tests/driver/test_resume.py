@@ -12,8 +12,8 @@ import pytest
 import raydp
 from raydp.driver.checkpoints import Checkpoint, decode, encode
 from raydp.tracking.store import HEARTBEAT_TAG, HOME_TAG
-from tests.helpers import ROOT, TOY, history
-from tests.servers import Running
+from tests.support.helpers import ROOT, TOY, history
+from tests.support.servers import Running
 
 
 @pytest.fixture
@@ -96,7 +96,7 @@ def test_a_sweep_with_a_heartbeat_from_elsewhere_cannot_be_taken(sweep, client):
 
 
 def test_edits_add_cells_and_never_reuse_a_result(sweep, tmp_path):
-    shutil.copy(ROOT / "tests/models/toy.py", tmp_path)
+    shutil.copy(ROOT / "tests/support/models/toy.py", tmp_path)
     keys = {"workload": f"{tmp_path}/toy.py:build"}
     (first,) = sweep(sweep={"lr": [0.1]}, **keys).trials
     kept, added = sweep(resume=True, sweep={"lr": [0.1, 0.2]}, timeout_seconds=99, **keys).trials

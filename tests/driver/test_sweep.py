@@ -5,7 +5,7 @@ import pytest
 import yaml
 
 import raydp
-from tests.helpers import history
+from tests.support.helpers import history
 
 METRICS = {
     *("train_loss", "test_accuracy", "test_loss", "sec_per_epoch", "samples_per_sec", "speedup", "scaling_efficiency"),
@@ -102,12 +102,12 @@ def test_the_validation_set_decides(sweep):
 
 
 def test_trials_that_cannot_run_are_skipped_with_the_reason(sweep):
-    fits, too_few_pieces, too_many = sweep(
+    fits, too_few_micro_batches, too_many = sweep(
         batch_size=70, micro_batch=1, sweep={"devices": [1, 71, 64]}, max_steps=2
     ).trials
-    assert (fits.status, too_few_pieces.status, too_many.status) == ("finished", "skipped", "skipped")
+    assert (fits.status, too_few_micro_batches.status, too_many.status) == ("finished", "skipped", "skipped")
     assert "64 needs 64 CPU cores, but the cluster has 12" in too_many.reason and too_many.metrics == {}
-    assert "70 pieces, fewer than the 71 devices" in too_few_pieces.reason
+    assert "70 pieces, fewer than the 71 devices" in too_few_micro_batches.reason
 
 
 @pytest.mark.parametrize(

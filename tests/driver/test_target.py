@@ -3,7 +3,7 @@ import math
 import pytest
 
 import raydp
-from tests.helpers import ROOT, history
+from tests.support.helpers import ROOT, history
 
 
 def test_time_and_cost_to_the_target(sweep, client):
@@ -31,7 +31,7 @@ def test_a_new_target_is_judged_on_the_stored_trials(sweep, client):
 
 
 def test_a_target_for_a_score_where_lower_is_better(sweep):
-    keys = {"workload": f"{ROOT}/tests/models/bowl.py:build", "epochs": 5, "target_accuracy": 0.01}
+    keys = {"workload": f"{ROOT}/tests/support/models/bowl.py:build", "epochs": 5, "target_accuracy": 0.01}
     slow, quick = sweep(sweep={"lr": [1e-4, 0.04]}, **keys).trials
     assert "time_to_target" in quick.metrics.keys() - slow.metrics.keys()
 

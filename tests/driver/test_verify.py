@@ -1,16 +1,16 @@
 import pytest
 
-from raydp.driver.plan import make_plan
-from raydp.driver.verify import run_verify
+from raydp.commands.verify import run_verify
+from raydp.driver.resolved_job import resolve_job
 from raydp.job.job import load_job
 from raydp.report.verdict import verdict_lines
-from tests.helpers import ROOT, TOY
+from tests.support.helpers import ROOT, TOY
 
-FLAWED = f"workload={ROOT}/tests/models/flawed.py:build"
+FLAWED = f"workload={ROOT}/tests/support/models/flawed.py:build"
 
 
 def verify(job, *overrides):
-    return run_verify(make_plan(load_job(job, overrides)), None, 2)
+    return run_verify(resolve_job(load_job(job, overrides)), None, 2)
 
 
 def test_lenet_passes(warm):

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from raydp.analysis.speed import measure_speed
-from raydp.collectives.protocol import Solo
-from raydp.events import Evaluated, Timed
-from raydp.settings import Settings
+from raydp.collectives.protocol import SingleProcess
+from raydp.core.events import Evaluated, StepTimings
+from raydp.core.settings import Settings
 from raydp.training.devices import Cuda
 from tests.training import contract
 from tests.training.groups import Processes
@@ -48,7 +48,7 @@ def test_the_contract(group, name):
 def test_lenet_learns():
     from raydp.workloads.lenet import lenet
 
-    _, events = contract.run(Solo(), Cuda(2), lenet(DATA), Settings(batch_size=256, lr=0.2, epochs=6))
+    _, events = contract.run(SingleProcess(), Cuda(2), lenet(DATA), Settings(batch_size=256, lr=0.2, epochs=6))
     assert contract.last(events, Evaluated).metrics["test_accuracy"] > 0.70 and events[0].data_feed == "resident"
 
 
@@ -58,24 +58,28 @@ def test_resnet18_learns_and_its_parts_are_timed(options):
     from raydp.workloads.resnet import resnet18
 
     settings = Settings(batch_size=250, lr=0.05, momentum=0.9, schedule="cosine", **options)
-    _, events = contract.run(Solo(), Cuda(2), resnet18(DATA), settings)
+    _, events = contract.run(SingleProcess(), Cuda(2), resnet18(DATA), settings)
     assert contract.last(events, Evaluated).metrics["test_accuracy"] > 0.85 and events[0].channels_last
-    (parts,) = measure_speed([event for event in events if isinstance(event, Timed)], events[0]).step_ms
+    (parts,) = measure_speed([event for event in events if isinstance(event, StepTimings)], events[0]).step_ms
     assert min(parts["forward"], parts["backward"]) > parts["allreduce"] >= 0
 
 
 def test_deterministic_runs_repeat():
     torch.manual_seed(1)
     work, settings = contract.strided(), Settings(batch_size=8, epochs=3, deterministic=True)
-    first, second = (contract.losses_of(contract.run(Solo(), Cuda(1), work, settings)[1]) for _ in range(2))
+    first, second = (contract.losses_of(contract.run(SingleProcess(), Cuda(1), work, settings)[1]) for _ in range(2))
     assert torch.equal(first, second)
 
 
 def test_a_step_does_not_wait_for_the_gpu():
-    from raydp.training.task import Task
+    from raydp.training.loaded_workload import LoadedWorkload
     from raydp.training.trainer import Trainer
 
-    trainer = Trainer(Task(contract.workload(), Cuda(1)), Settings(batch_size=4, momentum=0.9, grad_clip=1.0), Solo())
+    trainer = Trainer(
+        LoadedWorkload(contract.workload(), Cuda(1)),
+        Settings(batch_size=4, momentum=0.9, grad_clip=1.0),
+        SingleProcess(),
+    )
     try:
         for share, data in trainer.shares(range(5)):
             tally, _ = trainer.step(share, data)
@@ -89,7 +93,7 @@ def test_a_sweep_through_ray(tmp_path):
     pytest.importorskip("ray")
     import json
 
-    from tests.helpers import TOY, cli
+    from tests.support.helpers import TOY, cli
 
     words = [f"workload={TOY}", "batch_size=16", "lr=0.1", f"share_devices={torch.cuda.device_count() < 2}", "--json"]
     one, two = json.loads(cli("sweep", "lenet", *words, RAYDP_HOME=tmp_path).stdout)["trials"]

@@ -6,9 +6,9 @@ import subprocess
 import psutil
 import pytest
 
-from tests.helpers import ROOT, history, until
-from tests.hosts.lab import ADDRESSES
-from tests.hosts.laptop import Laptop
+from tests.support.helpers import ROOT, history, until
+from tests.support.lab import ADDRESSES
+from tests.support.laptop import Laptop
 
 pytestmark = pytest.mark.cluster
 

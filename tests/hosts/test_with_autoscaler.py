@@ -11,8 +11,8 @@ import psutil
 import pytest
 from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE_ID
 
-from tests.helpers import TOY, until
-from tests.servers import Running
+from tests.support.helpers import TOY, until
+from tests.support.servers import Running
 
 pytestmark = pytest.mark.cluster
 

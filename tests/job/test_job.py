@@ -2,17 +2,17 @@ import pytest
 import yaml
 
 import raydp
-from raydp.driver.plan import make_plan
-from raydp.errors import InputError
+from raydp.core.errors import InputError
+from raydp.driver.resolved_job import resolve_job
 from raydp.job.job import load_job
-from tests.helpers import ROOT
+from tests.support.helpers import ROOT
 
 
 @pytest.fixture
 def load(tmp_path):
     def load(text, *overrides, encoding="utf-8"):
         (tmp_path / "a.yaml").write_bytes(text.encode(encoding))
-        return make_plan(load_job(tmp_path / "a.yaml", overrides)).job
+        return resolve_job(load_job(tmp_path / "a.yaml", overrides)).job
 
     (tmp_path / "m.py").write_text("def build(**args): ...\n")
     return load
@@ -20,7 +20,7 @@ def load(tmp_path):
 
 @pytest.mark.parametrize("path", sorted((ROOT / "jobs").glob("*.yaml")), ids=lambda path: path.stem)
 def test_shipped_jobs_load_by_name(path):
-    assert make_plan(load_job(path.stem)).job.name == path.stem
+    assert resolve_job(load_job(path.stem)).job.name == path.stem
 
 
 def test_numbers_are_numbers_and_text_is_text(load):

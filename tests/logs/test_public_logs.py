@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from raydp.logs.reading import read_log
-from tests.helpers import cli
+from tests.support.helpers import cli
 
 FOLDER = Path(os.environ.get("RAYDP_PUBLIC_LOGS", ""))
 pytestmark = pytest.mark.skipif("RAYDP_PUBLIC_LOGS" not in os.environ, reason="RAYDP_PUBLIC_LOGS is not set")

@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from raydp.errors import InputError
+from raydp.core.errors import InputError
 from raydp.logs import collector
 from raydp.logs.reading import read_log
-from tests.logs import samples
+from tests.support import log_samples as samples
 
 seeded = settings(derandomize=True, max_examples=150, deadline=None, database=None)
 

@@ -10,15 +10,15 @@ import torch
 
 import raydp
 from raydp.analysis.findings import Findings
-from raydp.collectives.protocol import Solo
+from raydp.collectives.protocol import SingleProcess
+from raydp.core.comparable import CollectiveResult, CollectiveTiming, ComparableRun
+from raydp.core.events import Evaluated, Progress, StepTimings, TrialStarted
+from raydp.core.records import Evaluation, RankInfo, Speed, SweepInfo, Trial, TrialRecord
+from raydp.core.settings import Settings
 from raydp.driver import checkpoints, trial
-from raydp.driver.plan import make_plan
-from raydp.events import Evaluated, Progress, Started, Timed
+from raydp.driver.resolved_job import resolve_job
 from raydp.job.job import as_spec
-from raydp.observations import Observed, Row, Timing
-from raydp.records import Brief, Evaluation, Seat, Speed, Trial, TrialRecord
 from raydp.report.answer import command
-from raydp.settings import Settings
 from raydp.tracking.outbox import Outbox, Update
 from raydp.tracking.store import decode, encode
 from raydp.training.devices import Device
@@ -41,14 +41,14 @@ def assert_written_with_every_field(written, original):
         assert written == original
 
 
-RANK = Seat(host="node-1", address="10.0.0.1", node_id="abc", device="A100", threads=4, cores=64)
+RANK = RankInfo(host="node-1", address="10.0.0.1", node_id="abc", device="A100", threads=4, cores=64)
 EVALUATION = Evaluation(step=10, metrics={"test_score": 0.5}, seconds=0.25)
 SETTINGS = json.loads(stored("trial.json"))["trial"]["settings"]  # their stored names are the job file's keys
 RECORD = TrialRecord(
     trial=Trial(key="0123456789abcdef", name="a name", settings=Settings(**SETTINGS), timing=True),
     status="pruned",
     reason="a reason",
-    started=Started(
+    started=TrialStarted(
         train_samples=100,
         test_samples=20,
         steps_per_epoch=10,
@@ -87,7 +87,7 @@ RECORD = TrialRecord(
     versions={"torch": "2.14.1"},
     sources=("one", "two"),
 )
-SWEEP = Brief(
+SWEEP = SweepInfo(
     name="a job",
     workload="model.py:build",
     code_digest="digest",
@@ -101,7 +101,7 @@ SWEEP = Brief(
     keys=("one", "two"),
     ended=True,
 )
-IMPORTED = Observed(
+IMPORTED = ComparableRun(
     name="a log",
     kind="nccl-tests",
     ranks=4,
@@ -111,13 +111,13 @@ IMPORTED = Observed(
     rate_unit="tokens/s",
     warm=True,
     rows=(
-        Row(
+        CollectiveResult(
             bytes=8,
             count=2,
             type="float",
             redop="sum",
-            out_of_place=Timing(time_us=1.5, algbw=2.5, busbw=3.5, wrong=0),
-            in_place=Timing(time_us=4.5, algbw=5.5, busbw=6.5, wrong=1),
+            out_of_place=CollectiveTiming(time_us=1.5, algbw=2.5, busbw=3.5, wrong=0),
+            in_place=CollectiveTiming(time_us=4.5, algbw=5.5, busbw=6.5, wrong=1),
         ),
     ),
     operation="all_reduce",
@@ -131,7 +131,9 @@ IMPORTED = Observed(
 HISTORY = trial.History(
     steps=12,
     progress=(Progress(first_step=10, losses=(0.5, None), learning_rates=(0.1, 0.2)),),
-    stretches=(Timed(first_step=10, seconds=(0.5, 0.25), samples=(10, 9), steady=(False, True), parts=((1.0,),)),),
+    stretches=(
+        StepTimings(first_step=10, seconds=(0.5, 0.25), samples=(10, 9), steady=(False, True), parts=((1.0,),)),
+    ),
     first_attempt_steps=11,
     evaluations=(EVALUATION,),
     seats=(RANK,),
@@ -167,7 +169,7 @@ def test_the_files_of_runs(name, value):
 def test_a_real_trial_of_lenet():
     files = {
         kind: (RELEASE / "lenet" / name).read_bytes()
-        for kind, name in ((Brief, "sweep.json"), (TrialRecord, "trial.json"))
+        for kind, name in ((SweepInfo, "sweep.json"), (TrialRecord, "trial.json"))
     }
     info, record = (decode(content, kind) for kind, content in files.items())
     for value in (info, record):
@@ -189,17 +191,17 @@ def test_the_outbox(old_home):
     (folder / "000000001.json").write_bytes(stored("outbox.json"))
     outbox = Outbox("a-sweep")
     outbox.put(UPDATE)
-    old, new = outbox.letters(9)
+    old, new = outbox.entries(9)
     outbox.close()
     assert json.dumps(dataclasses.asdict(old.update)) == json.dumps(dataclasses.asdict(UPDATE))
     assert_written_with_every_field(json.loads(new.path.read_bytes()), json.loads(stored("outbox.json")))
 
 
 def test_a_ray_train_checkpoint_trains_on_to_the_weights_that_the_release_reached(project):
-    plan = make_plan(as_spec("one.yaml"))
+    plan = resolve_job(as_spec("one.yaml"))
     workload = load_workload(plan.source, plan.grid[0])
     state = (RELEASE / "ray-train/step-20/state.pt").read_bytes()
-    trainer, events = contract.run(Solo(), Device(1), workload, plan.grid[0], state)
+    trainer, events = contract.run(SingleProcess(), Device(1), workload, plan.grid[0], state)
     assert len(contract.losses_of(events)) == 10
     assert contract.last(events, Evaluated).metrics["test_loss"] == pytest.approx(
         EXPECTED["ray_train"]["test_loss"], abs=1e-5

@@ -5,11 +5,11 @@ import pytest
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 
 import raydp
-from raydp.report.imported import run_as_json
-from raydp.tracking.observed import load_observed
+from raydp.commands.import_logs import run_as_json
+from raydp.tracking.comparable_runs import load_runs_by_id
 from raydp.tracking.store import Store
-from tests.helpers import history
 from tests.release.conftest import EXPECTED
+from tests.support.helpers import history
 
 
 def leaves(document, path=""):
@@ -67,5 +67,5 @@ def test_a_killed_sweep_delivers_its_outbox_and_goes_on_from_its_checkpoint(proj
 def test_imported_and_allreduce_runs(old_home):
     assert len(EXPECTED["imported"]) == 4
     for expected in EXPECTED["imported"]:
-        (run,) = load_observed(Store(), expected["run_id"])
+        (run,) = load_runs_by_id(Store(), expected["run_id"])
         assert_same_values(run_as_json(expected["run_id"], run), expected)

@@ -5,9 +5,9 @@ import dataclasses
 import pytest
 
 import raydp
-from raydp.driver.plan import make_plan
+from raydp.core.settings import Settings
+from raydp.driver.resolved_job import resolve_job
 from raydp.job.job import as_spec
-from raydp.settings import Settings
 from raydp.tracking.store import Store
 from tests.release import surface
 from tests.release.conftest import EXPECTED
@@ -33,7 +33,7 @@ def test_settings_keep_their_names_and_defaults():
 
 @pytest.mark.parametrize("case", EXPECTED["trial_keys"], ids=lambda case: str(case["job"]))
 def test_trial_keys_and_names(project, case):
-    plan = make_plan(as_spec(raydp.Job(**case["job"])))
+    plan = resolve_job(as_spec(raydp.Job(**case["job"])))
     trials = [kind(settings) for settings in plan.grid for kind in (plan.trial, plan.timing)]
     assert [[trial.key, trial.name] for trial in trials] == case["trials"]
 

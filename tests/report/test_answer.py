@@ -6,7 +6,7 @@ import pytest
 from raydp.job.job import load_job
 from raydp.job.rerun import rerun_command
 from raydp.report.answer import answer, command
-from tests.analysis.records import findings, trial
+from tests.support.records import findings, trial
 
 
 def said(found):

@@ -6,7 +6,7 @@ from html.parser import HTMLParser
 from xml.etree import ElementTree
 
 from raydp.report.files import report_files
-from tests.analysis.records import findings, trial
+from tests.support.records import findings, trial
 
 HOSTILE = "=cmd|</svg><script>alert(1)</script> $x^2$ [a](b)"
 
@@ -25,8 +25,8 @@ class Page(HTMLParser):
         self.text += data
 
 
-def files(*records, **brief):
-    made = report_files(findings(*records, **brief), "id", lambda key: "run")
+def files(*records, **info):
+    made = report_files(findings(*records, **info), "id", lambda key: "run")
     return {name: content.decode() for name, content in made.items()}
 
 

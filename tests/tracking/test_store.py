@@ -11,13 +11,13 @@ import time
 import pytest
 
 import raydp
-from raydp.secrets import without_passwords
+from raydp.core.secrets import without_passwords
 from raydp.tracking import recovery
-from raydp.tracking.courier import Courier
-from raydp.tracking.outbox import SWEEP, Outbox, Taken, Update
+from raydp.tracking.outbox import SWEEP, Outbox, OutboxLocked, Update
 from raydp.tracking.store import HOME_TAG, Store
-from tests.helpers import TOY, history, until
-from tests.servers import MlflowServer, Running, free_port
+from raydp.tracking.uploader import Uploader
+from tests.support.helpers import TOY, history, until
+from tests.support.servers import MlflowServer, Running, free_port
 
 WORDS = ["sweep", "lenet", f"workload={TOY}", "batch_size=16", "devices=1"]
 
@@ -31,13 +31,13 @@ def deliver(sweep_id, *updates, drains=True):
     said, outbox = [], until(lambda: free_outbox(sweep_id))
     for update in updates:
         outbox.put_files(*update) if isinstance(update, tuple) else outbox.put(update)
-    with contextlib.closing(Courier(Store(), outbox, said.append)) as courier:
-        assert courier.drain(patience=0.5) == drains
-        return courier.run_ids, said
+    with contextlib.closing(Uploader(Store(), outbox, said.append)) as uploader:
+        assert uploader.drain(patience=0.5) == drains
+        return uploader.run_ids, said
 
 
 def free_outbox(sweep_id):
-    with contextlib.suppress(Taken):
+    with contextlib.suppress(OutboxLocked):
         return Outbox(sweep_id)
 
 

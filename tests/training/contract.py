@@ -15,12 +15,12 @@ from torch import nn
 from torch.utils._pytree import tree_map
 from torch.utils.data import StackDataset, TensorDataset, default_collate
 
-from raydp.collectives.protocol import Solo, gather
-from raydp.errors import InputError
-from raydp.events import Checkpointed, Evaluated, Finished, Progress
-from raydp.settings import Settings
+from raydp.collectives.protocol import SingleProcess, gather
+from raydp.core.errors import InputError
+from raydp.core.events import Checkpointed, Evaluated, Progress, TrialFinished
+from raydp.core.settings import Settings
+from raydp.training.loaded_workload import LoadedWorkload
 from raydp.training.loop import train
-from raydp.training.task import Task
 from raydp.training.trainer import Trainer
 from raydp.workloads.images import crop_and_flip
 from raydp.workloads.workload import Workload
@@ -259,7 +259,7 @@ def assert_identical_on_ranks(collective, model):
 
 def follow_plain(collective, device, work, settings, tolerance):
     """Compares only when all steps are done, so that a rank that fails leaves no peer waiting."""
-    trainer = Trainer(Task(work, device), settings, collective)
+    trainer = Trainer(LoadedWorkload(work, device), settings, collective)
 
     def snapshot(loss, model):
         named = list(model.named_parameters())
@@ -289,7 +289,7 @@ def check_case(collective, device, name):
 
 
 def run(collective, device, work, settings, checkpoint=None):
-    trainer = Trainer(Task(work, device), settings, collective)
+    trainer = Trainer(LoadedWorkload(work, device), settings, collective)
     events = list(train(trainer, checkpoint))
     trainer.close()
     return trainer, events
@@ -324,7 +324,7 @@ def check_overflow_is_skipped_everywhere(collective, device):
     settings = dataclasses.replace(NESTEROV, lr=1e-4, batch_size=9, precision="fp16", max_steps=20)
     trainer, events = run(collective, device, work, settings)
     assert_identical_on_ranks(collective, trainer.model)
-    assert trainer.scaler.get_scale() < 2**16 and not last(events, Finished).diverged
+    assert trainer.scaler.get_scale() < 2**16 and not last(events, TrialFinished).diverged
 
 
 def check_resuming_on_another_count(collective, device):
@@ -343,9 +343,9 @@ def check_resuming_on_another_count(collective, device):
             if isinstance(each, Checkpointed) and each.step == 4
         )
 
-    models = [run(collective, device, work, settings, checkpoint(Solo()))[0].model]
+    models = [run(collective, device, work, settings, checkpoint(SingleProcess()))[0].model]
     if from_group := checkpoint(collective):
-        models.append(run(Solo(), device, work, settings, from_group)[0].model)
+        models.append(run(SingleProcess(), device, work, settings, from_group)[0].model)
     for model in models:
         for found, wanted in zip(model.parameters(), expected.parameters(), strict=True):
             assert_close(found, wanted, TOLERANCE["fp64"], "resumed")
@@ -377,7 +377,7 @@ def check_saved_batch_norm_gives_the_recorded_score(collective, device):
     assert any("running statistics" in note for note in events[0].notes)
     if collective.rank == 0:
         model = normalised().eval()
-        state = torch.load(io.BytesIO(last(events, Finished).weights), weights_only=True)
+        state = torch.load(io.BytesIO(last(events, TrialFinished).weights), weights_only=True)
         model.load_state_dict(state)
         inputs, labels = work.test.tensors
         metrics = last(events, Evaluated).metrics
@@ -390,7 +390,7 @@ def check_lone_sample_without_statistics_is_refused(collective, device):
     torch.manual_seed(1)
     work = workload(lambda: normalised(track_running_stats=False), classes(65))
     try:
-        Trainer(Task(work, device), Settings(batch_size=16), collective)
+        Trainer(LoadedWorkload(work, device), Settings(batch_size=16), collective)
     except InputError as error:
         assert "one sample" in str(error)
     else:
@@ -413,7 +413,7 @@ def check_pieces_make_batch_norm_and_dropout_exact(collective, device, model=Res
     torch.manual_seed(1)
     work = workload(model, TensorDataset(torch.rand(31, 1, 10, 10), torch.randint(3, (31,))), augment=crop_and_flip)
     settings = dataclasses.replace(NESTEROV, batch_size=14, micro_batch=3, precision="fp64", max_steps=steps, lr=0.01)
-    (ours, events), (alone, expected) = (run(group, device, work, settings) for group in (collective, Solo()))
+    (ours, events), (alone, expected) = (run(group, device, work, settings) for group in (collective, SingleProcess()))
     assert_identical_on_ranks(collective, ours.model)
     assert_close(losses_of(events), losses_of(expected), TOLERANCE["fp64"], "losses")
     for (name, found), wanted in zip(ours.model.state_dict().items(), alone.model.state_dict().values(), strict=True):
@@ -438,7 +438,7 @@ class Drawing:
 
 def check_random_draws(collective, device):
     def seen(group, workers):
-        task = Task(workload(lambda: nn.Linear(4, 2), Drawing()), device, workers)
+        task = LoadedWorkload(workload(lambda: nn.Linear(4, 2), Drawing()), device, workers)
         trainer = Trainer(task, Settings(batch_size=10, precision="fp64"), group)
         rows = torch.zeros(2, 20, 4, dtype=torch.float64)
         for share, data in trainer.shares(range(4)):
@@ -450,7 +450,7 @@ def check_random_draws(collective, device):
 
     draws = seen(collective, workers=2)
     assert len(draws.float().unique()) == draws.numel(), "draws repeat between samples, epochs or generators"
-    assert torch.equal(draws, seen(Solo(), workers=0))
+    assert torch.equal(draws, seen(SingleProcess(), workers=0))
 
 
 def check_dropout_varies_and_reruns_repeat(collective, device):
@@ -480,7 +480,7 @@ def check_dropout_varies_and_reruns_repeat(collective, device):
 
 def check_divergence_stops_all_ranks_together(collective, device):
     torch.manual_seed(1)
-    finished = last(run(collective, device, workload(), Settings(batch_size=2, lr=1e30, epochs=9))[1], Finished)
+    finished = last(run(collective, device, workload(), Settings(batch_size=2, lr=1e30, epochs=9))[1], TrialFinished)
     assert (finished.diverged, finished.step, finished.weights) == (True, 10, b"")
 
 

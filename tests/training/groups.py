@@ -6,8 +6,8 @@ import traceback
 import uuid
 
 from raydp.collectives.distributed import Distributed, gloo_group, nccl
-from raydp.collectives.meeting import Meeting
-from raydp.collectives.protocol import Solo, prove
+from raydp.collectives.protocol import SingleProcess, self_test
+from raydp.collectives.rendezvous import Rendezvous
 from raydp.collectives.shared_memory import SharedMemory
 from raydp.training.devices import Device, open_device
 
@@ -31,12 +31,12 @@ def on_replicas(pool, size, collective, function, *arguments, device=None, accel
     """Calls `function(group, device, *arguments)` on each of `size` Ray replicas. Returns their failures."""
     import ray
 
-    from raydp.settings import Settings
+    from raydp.core.settings import Settings
 
-    def work(actor, meeting):
+    def work(actor, rendezvous):
         replica = actor._replica
         try:
-            return _outcome(function, replica.group(meeting), device or replica.device, *arguments)
+            return _outcome(function, replica.group(rendezvous), device or replica.device, *arguments)
         finally:
             replica.leave_group()
 
@@ -51,20 +51,20 @@ def on_replicas(pool, size, collective, function, *arguments, device=None, accel
             member.group = None
             calls.append(
                 member.actor.__ray_call__.remote(
-                    work, Meeting(name, collective, rank, size, member.seat.address, store, 120)
+                    work, Rendezvous(name, collective, rank, size, member.seat.address, store, 120)
                 )
             )
         return list(filter(None, ray.get(calls)))
 
 
-def _serve(connection, meeting, accelerator, gpu):
+def _serve(connection, rendezvous, accelerator, gpu):
     device = open_device(accelerator, 1, gpu)
-    if meeting.size == 1:
-        group = Solo()
+    if rendezvous.size == 1:
+        group = SingleProcess()
     else:
-        group = SharedMemory(meeting) if meeting.collective == "shm" else Distributed(gloo_group(meeting))
-    group = nccl(meeting, group) if meeting.collective == "nccl" else group
-    prove(group, device.target)
+        group = SharedMemory(rendezvous) if rendezvous.collective == "shm" else Distributed(gloo_group(rendezvous))
+    group = nccl(rendezvous, group) if rendezvous.collective == "nccl" else group
+    self_test(group, device.target)
     while call := connection.recv():
         connection.send(_outcome(call[0], group, device, *call[1:]))
     group.close()
@@ -81,8 +81,8 @@ class Processes:
         self._members = []
         for rank, gpu in enumerate(gpus):
             ours, theirs = context.Pipe()
-            meeting = Meeting(name, collective, rank, len(gpus), "127.0.0.1", self._folder.name, timeout)
-            process = context.Process(target=_serve, args=(theirs, meeting, accelerator, gpu))
+            rendezvous = Rendezvous(name, collective, rank, len(gpus), "127.0.0.1", self._folder.name, timeout)
+            process = context.Process(target=_serve, args=(theirs, rendezvous, accelerator, gpu))
             process.start()
             theirs.close()
             self._members.append((process, ours))

@@ -1,14 +1,14 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from raydp.training.batches import Batches, sample_order
+from raydp.training.batches import BatchSampler, sample_order
 
 seeded = settings(derandomize=True, max_examples=300, deadline=None, database=None)
 cuts = given(st.integers(1, 300), st.integers(1, 70), st.none() | st.integers(1, 20), st.integers(1, 9))
 
 
 def ranks(samples, batch, micro, size):
-    return [Batches(samples, batch, micro, rank, size) for rank in range(size)]
+    return [BatchSampler(samples, batch, micro, rank, size) for rank in range(size)]
 
 
 @seeded

@@ -90,7 +90,7 @@ def test_overlap(pool):
 
 
 def lenet_follows_plain_pytorch(collective, device):
-    from raydp.settings import Settings
+    from raydp.core.settings import Settings
     from raydp.workloads.lenet import lenet
 
     # Its first gradients are as small as 1e-7, so the tolerance has to be far below the contract's.

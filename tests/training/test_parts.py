@@ -9,20 +9,20 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import TensorDataset, random_split
 
-from raydp.collectives.protocol import Solo, prove
-from raydp.errors import InputError
-from raydp.events import Evaluated, Progress
-from raydp.settings import Settings
+from raydp.collectives.protocol import SingleProcess, self_test
+from raydp.core.errors import InputError
+from raydp.core.events import Evaluated, Progress
+from raydp.core.settings import Settings
+from raydp.training.data import open_loader
 from raydp.training.devices import Device
 from raydp.training.export import export_model
-from raydp.training.feeds import open_feed
-from raydp.training.measures import accuracy, weighted
+from raydp.training.metrics import accuracy, weighted
 from raydp.training.optimizers import rate_factor
 from tests.training import contract
 
 
 def alone(work, **settings):
-    return contract.run(Solo(), Device(1), work, Settings(batch_size=8, **settings))[1]
+    return contract.run(SingleProcess(), Device(1), work, Settings(batch_size=8, **settings))[1]
 
 
 @pytest.mark.parametrize(("scaling", "expected"), [("none", 0.1), ("linear", 0.4), ("sqrt", 0.2)])
@@ -68,7 +68,7 @@ def test_which_path_data_takes():
         (part, Small(1), "streamed"),
         (Doubling(*data.tensors), Device(1), "lazy"),
     ]:
-        feed = open_feed(dataset, None, device, 0)
+        feed = open_loader(dataset, None, device, 0)
         ((inputs, _),) = feed.batches(torch.tensor([7, 3, 11]), [range(1, 3)], 0)
         assert feed.path == path and torch.equal(inputs, torch.stack([dataset[3][0], dataset[11][0]]))
 
@@ -124,7 +124,7 @@ def test_the_exported_model_is_the_trained_one():
         return net
 
     work, settings = contract.workload(model), Settings(batch_size=8, seed=3)
-    trainer, events = contract.run(Solo(), Device(1), work, settings)
+    trainer, events = contract.run(SingleProcess(), Device(1), work, settings)
     exported = pickle.loads(export_model(trainer.task, settings, events[-1].weights, ()))
     assert torch.equal(exported.shift, trainer.model.shift)
     assert torch.allclose(exported(torch.ones(6)), trainer.model(torch.ones(6)))
@@ -136,10 +136,10 @@ def test_a_loss_of_another_shape_is_refused():
 
 
 def test_a_model_that_would_carry_over_is_refused():
-    from raydp.training.task import Task
+    from raydp.training.loaded_workload import LoadedWorkload
 
     net = contract.mlp()
-    task = Task(contract.workload(lambda: net), Device(1))
+    task = LoadedWorkload(contract.workload(lambda: net), Device(1))
     task.new_model(Settings())
     with pytest.raises(InputError, match="returned before"):
         task.new_model(Settings())
@@ -163,8 +163,8 @@ def test_channels_last_is_used_unless_the_model_breaks_in_it():
 
 
 def test_a_group_that_does_not_add_is_caught():
-    class Deaf(Solo):
+    class Deaf(SingleProcess):
         size = 2
 
     with pytest.raises(RuntimeError, match="does not add up"):
-        prove(Deaf(), torch.device("cpu"))
+        self_test(Deaf(), torch.device("cpu"))

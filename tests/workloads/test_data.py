@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 
-from raydp.errors import InputError
+from raydp.core.errors import InputError
 from raydp.workloads import archives
 from raydp.workloads.images import crop_and_flip, load_images
 from raydp.workloads.lenet import lenet, lenet_model

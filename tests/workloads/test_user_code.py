@@ -7,9 +7,9 @@ import torch
 from torch.utils.data import DataLoader
 
 import raydp
-from raydp.errors import InputError
+from raydp.core.errors import InputError
 from raydp.workloads.source import find_source
-from tests.helpers import ROOT, history
+from tests.support.helpers import ROOT, history
 from tests.training import contract
 
 MODEL = """\

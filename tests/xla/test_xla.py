@@ -5,8 +5,8 @@ import dataclasses
 import pytest
 import torch
 
-from raydp.driver.compare import compare, load_sides
-from tests.helpers import history
+from raydp.commands.compare import compare, load_sides
+from tests.support.helpers import history
 from tests.training import contract
 from tests.training.groups import on_replicas
 

@@ -1,0 +1,41 @@
+"""What `raydp doctor` and `raydp allreduce` measure inside a replica."""
+
+import shutil
+from collections.abc import Iterator
+
+import torch
+from ray._private.utils import estimate_available_memory
+
+from raydp.cluster.messages import NodeFacts, TooLarge
+from raydp.collectives.benchmark import measure
+from raydp.collectives.protocol import Collective, gather
+from raydp.collectives.request import BenchmarkRequest
+from raydp.core.comparable import CollectiveResult
+from raydp.training.devices import Device
+from raydp.workloads.archives import ARCHIVES, is_on_node
+
+COPIES = 6  # input, result, expected values, their comparison, and room for the collective's own buffers
+
+
+def node_facts(interface: str | None) -> NodeFacts:
+    try:
+        shared_memory = shutil.disk_usage("/dev/shm").total
+    except OSError:
+        shared_memory = None
+    data = tuple(name for name, archive in ARCHIVES.items() if is_on_node(archive))
+    return NodeFacts(interface, shared_memory, torch.cuda.device_count(), data)
+
+
+def benchmark(
+    collective: Collective, device: Device, request: BenchmarkRequest, on_host: int, on_device: int
+) -> Iterator[CollectiveResult | TooLarge | None]:
+    """`on_host` and `on_device` are the most ranks that share one."""
+    for size in request.sizes:
+        free = estimate_available_memory() / on_host
+        if device.target.type == "cuda":
+            torch.cuda.empty_cache()
+            free = min(free, torch.cuda.mem_get_info(device.target)[0] / on_device)
+        if gather(collective, [size * COPIES > free]).any():
+            yield TooLarge(size)
+            return
+        yield (yield from measure(collective, device.target, device.synchronize, request, size))

@@ -1,0 +1,80 @@
+"""raydp's loop as a Ray Train worker."""
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import ray.train
+import ray.train.torch
+import torch.distributed as dist
+
+from raydp.cluster.messages import Assignment
+from raydp.collectives.distributed import Distributed
+from raydp.collectives.protocol import Collective, SingleProcess, self_test
+from raydp.core.errors import InputError
+from raydp.core.events import Checkpointed, Evaluated, Progress, TrialFinished
+from raydp.training.devices import open_device
+from raydp.training.loaded_workload import LoadedWorkload
+from raydp.training.loop import train
+from raydp.training.trainer import Trainer
+from raydp.workloads.loading import load_workload
+
+FORMAT = 1
+
+
+class Worker:
+    """The function that each of Ray Train's workers runs."""
+
+    __name__ = "raydp"
+
+    def __init__(self, assignment: Assignment, threads: int) -> None:
+        self._assignment, self._threads = assignment, threads
+
+    def __call__(self) -> None:
+        settings, place = self._assignment.settings, ray.train.torch.get_device()
+        device = open_device("cuda" if place.type == "cuda" else "cpu", self._threads, place.index or 0)
+        collective = _group()
+        self_test(collective, device.target)
+        state = _restored()
+        if state == b"":  # the last attempt had finished
+            return
+        task = LoadedWorkload(load_workload(self._assignment.source, settings), device, settings.loader_workers)
+        trainer = Trainer(task, settings, collective)
+        metrics: dict[str, Any] = {}
+        for event in train(trainer, state):
+            match event:
+                case Progress(losses=[*_, loss]):
+                    metrics["train_loss"] = loss
+                case Evaluated():
+                    metrics |= event.metrics
+                case Checkpointed():
+                    _report(metrics | {"step": event.step}, "state.pt", event.state)
+                case TrialFinished():
+                    _report(metrics | {"step": event.step, "diverged": event.diverged}, "weights.pt", event.weights)
+        trainer.close()
+
+
+def _group() -> Collective:
+    if dist.get_world_size() == 1:
+        return SingleProcess()
+    host = Distributed(dist.new_group(backend="gloo")) if dist.get_backend() == "nccl" else None
+    return Distributed(dist.group.WORLD, host)
+
+
+def _restored() -> bytes | None:
+    checkpoint = ray.train.get_checkpoint()
+    if checkpoint is None:
+        return None
+    with checkpoint.as_directory() as folder:
+        if json.loads(Path(folder, "raydp.json").read_text())["format"] > FORMAT:
+            raise InputError("The checkpoint was written by a newer raydp. Upgrade to resume from it.")
+        state = Path(folder, "state.pt")
+        return state.read_bytes() if state.exists() else b""
+
+
+def _report(metrics: dict[str, Any], name: str, content: bytes) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, name).write_bytes(content)
+        Path(folder, "raydp.json").write_text(json.dumps({"format": FORMAT}))
+        ray.train.report(metrics, checkpoint=ray.train.Checkpoint.from_directory(folder) if content else None)

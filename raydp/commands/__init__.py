@@ -1,0 +1,1 @@
+"""The logic and the wording of each command other than `sweep`."""

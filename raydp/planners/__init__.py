@@ -1,0 +1,1 @@
+"""Planners, which choose the trials of a sweep."""

@@ -1,0 +1,95 @@
+"""Imported logs and allreduce curves in MLflow, and any stored run as `compare` sees it."""
+
+import math
+import tempfile
+import time
+from pathlib import Path
+
+from mlflow.entities import Metric, Param, Run
+
+from raydp.core.comparable import ComparableRun
+from raydp.core.errors import InputError
+from raydp.core.records import TrialRecord
+from raydp.report.plots import plot_curves
+from raydp.tracking.names import safe_name, texts
+from raydp.tracking.store import FORMAT, KIND_TAG, RECORD_FILE, Store, decode, encode
+
+OBSERVED_FILE = "observed.json"
+
+
+def save_run(store: Store, experiment: str, run: ComparableRun) -> str:
+    """Returns the new run's id."""
+    client, now = store.client, int(time.time() * 1000)
+    curves = {"train_loss": run.losses, **run.curves}
+    curves |= {"samples_per_sec/by_step": run.rates} if run.rate_unit == "samples/s" else {}
+    for name in ("time_us", "algbw", "busbw") if run.rows else ():  # at the size in bytes
+        curves[name] = {row.bytes: getattr(row.out_of_place, name) for row in run.rows}
+    curves |= {name: {0: value} for name, value in run.metrics.items()}
+    metrics = [
+        Metric(
+            safe_name(name, keep="/" if name.startswith(("step_ms/", "samples_per_sec/")) else ""),
+            value if math.isfinite(value) else math.nan,
+            now,
+            step,
+        )
+        for name, points in curves.items()
+        for step, value in points.items()
+    ]
+    tags = {KIND_TAG: "observed", "raydp.format": str(FORMAT), "source": run.kind, "notes": " ".join(run.notes)}
+    tags |= {"reason": run.failure or "", "caveats": ",".join(run.caveats)} | dict.fromkeys(run.caveats, "true")
+    tags = texts({name: value for name, value in tags.items() if value})
+    params = [Param(safe_name(name), value) for name, value in texts(run.facts).items()]
+    experiment_id = store.experiment(experiment)
+    run_id = str(store.with_retry(lambda: client.create_run(experiment_id, now, tags, run.name[:240])).info.run_id)
+    status = "KILLED"
+    try:
+        store.with_retry(lambda: client.log_batch(run_id, metrics, params))
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, OBSERVED_FILE).write_bytes(encode(run))
+            if any(row.bytes for row in run.rows):
+                plot_curves([run], Path(folder, "curve.png"))
+            store.with_retry(lambda: client.log_artifacts(run_id, folder))
+        status = "FAILED" if run.failure else "FINISHED"
+    finally:
+        store.with_retry(lambda: client.set_terminated(run_id, status))
+    return run_id
+
+
+def load_runs_by_id(store: Store, run_id: str) -> list[ComparableRun]:
+    """A run, or a sweep's trials that ran to an end."""
+    run = store.find_run(run_id)
+    if run.data.tags.get(KIND_TAG) == "sweep":
+        runs = [
+            _of_trial(store, store.find_run(each.run_id), each.record)
+            for each in store.current_trials(run)[1]
+            if each.record and each.record.status in ("finished", "diverged", "failed") and not each.record.sources
+        ]
+        if not runs:
+            raise InputError(f"Sweep {run_id} has no trial that ran to an end.")
+        return sorted(runs, key=lambda each: each.name)
+    if content := store.artifact(run, RECORD_FILE):
+        return [_of_trial(store, run, decode(content, TrialRecord))]
+    if content := store.artifact(run, OBSERVED_FILE):
+        return [decode(content, ComparableRun)]
+    raise InputError(f"Run {run_id} has not ended, or was not made by raydp.")
+
+
+def _of_trial(store: Store, run: Run, record: TrialRecord) -> ComparableRun:
+    losses = store.with_retry(lambda: store.client.get_metric_history(run.info.run_id, "train_loss"))
+    facts = texts(record.trial.settings.params()) | {"hardware": ", ".join(record.hardware)}
+    facts |= {f"version.{name}": version for name, version in record.versions.items()}
+    facts |= {
+        name: run.data.tags[name] for name in ("code_digest", "mlflow.source.git.commit") if name in run.data.tags
+    }
+    return ComparableRun(
+        record.trial.name,
+        "raydp",
+        record.trial.settings.devices,
+        losses=dict(sorted((point.step, point.value) for point in losses)),
+        rates=dict(enumerate(record.speed.pace)) if record.speed else {},
+        warm=True,
+        metrics=record.metrics(),
+        facts=facts,
+        caveats=record.caveats,
+        failure=(record.reason or "").partition("\n")[0] if record.status == "failed" else None,
+    )

@@ -1,0 +1,173 @@
+"""Gets samples to the device: by index from resident tensors, or through prefetching workers."""
+
+import shutil
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only, tree_structure
+from torch.utils.data import DataLoader, Dataset, StackDataset, Subset, TensorDataset, default_collate
+
+from raydp.core.errors import InputError
+from raydp.training.batches import seed_for, seed_numpy_and_random
+from raydp.training.devices import Device
+
+Batch = tuple[Any, Any]
+MIN_SHARED_MEMORY = 512 * 2**20
+
+
+class BatchLoader(Protocol):
+    samples: int
+    path: str  # resident, streamed or lazy
+    fingerprint: dict[str, float]  # the same on every replica that has the same data
+    note: str | None
+
+    def batches(self, order: torch.Tensor, pieces: Iterable[range], draws: int) -> Iterator[Batch]:
+        """`(input, target)` of the samples `order[piece]`, for each piece. `draws` keys random choices."""
+
+    def close(self) -> None: ...
+
+
+def open_loader(
+    dataset: Any, collate: Callable[[list[Any]], Batch] | None, device: Device, workers: int
+) -> BatchLoader:
+    whole, indices = dataset, None
+    while type(whole) is Subset:
+        inner = torch.as_tensor(whole.indices, dtype=torch.int64)
+        whole, indices = whole.dataset, inner if indices is None else inner[indices]
+    tensors = None if collate else _as_tensors(whole)
+    if tensors is None:
+        return _Lazy(dataset, collate or default_collate, device, workers)
+    return _Indexed(_pair(tensors), indices, device)
+
+
+def _as_tensors(dataset: Any) -> Any:
+    """The whole data set as nested tensors, or None if indexing it may do more than index them."""
+    if isinstance(dataset, torch.Tensor):
+        return dataset
+    if type(dataset) is TensorDataset:
+        return list(dataset.tensors)  # a list, as default_collate makes of a tuple
+    if type(dataset) is StackDataset:
+        members = dataset.datasets
+        named = members if isinstance(members, dict) else dict(enumerate(members))
+        tensors = {name: _as_tensors(member) for name, member in named.items()}
+        if all(member is not None for member in tensors.values()):
+            return tensors if isinstance(members, dict) else list(tensors.values())
+    if type(dataset) is list:
+        try:
+            tensors = default_collate(dataset)
+        except (RuntimeError, TypeError):
+            return None
+        return tensors if all(isinstance(leaf, torch.Tensor) for leaf in tree_leaves(tensors)) else None
+    return None
+
+
+def _pair(batch: Any) -> Batch:
+    if not isinstance(batch, tuple | list) or len(batch) != 2:
+        found = f"{len(batch)} members" if isinstance(batch, tuple | list) else f"a {type(batch).__name__}"
+        raise InputError(f"Workload: a sample must be (input, target), not {found}. Nest inputs as ((a, b), target).")
+    return batch[0], batch[1]
+
+
+class _Indexed:
+    note: str | None = None
+
+    def __init__(self, tensors: Batch, indices: torch.Tensor | None, device: Device) -> None:
+        leaves = tree_leaves(tensors)
+        self.samples = len(leaves[0] if indices is None else indices)
+        resident = device.holds(sum(leaf.nbytes for leaf in leaves))
+        self.path = "resident" if resident and not device.lazy else "streamed"
+        self._place = device.data_target if resident else torch.device("cpu")
+        self._leaves = [leaf.detach().to(self._place) for leaf in leaves]
+        self._nesting = None if all(map(torch.is_tensor, tensors)) else tree_structure(tensors)
+        self._indices, self._device = indices, device
+        rows = torch.linspace(0, self.samples - 1, 64, dtype=torch.float64).long()
+        rows = rows if indices is None else indices[rows]
+        exact, values = zlib.crc32(rows.numpy().tobytes(), self.samples), 0.0
+        for sample in (leaf.detach()[rows].cpu() for leaf in leaves):
+            if sample.is_floating_point() or sample.is_complex():
+                values += float(
+                    sample.abs().double().nan_to_num(0, 0).reshape(64, sample[0].numel()).sum(1).cumsum(0).sum()
+                )
+            else:
+                exact = zlib.crc32(sample.numpy().tobytes(), exact)
+        self.fingerprint: dict[str, float] = {"data": exact, "values": values}
+
+    def batches(self, order: torch.Tensor, pieces: Iterable[range], draws: int) -> Iterator[Batch]:
+        order = (order if self._indices is None else self._indices[order]).to(self._place)
+        for piece in pieces:
+            yield self._take(order[piece.start : piece.stop])
+
+    def _take(self, rows: torch.Tensor) -> Batch:
+        taken = [self._device.upload(leaf[rows]) for leaf in self._leaves]
+        return _pair(self._nesting.unflatten(taken) if self._nesting else taken)
+
+    def close(self) -> None:
+        pass
+
+
+class _Pieces(Dataset[Batch]):
+    """Makes one piece in a worker. A sample's random draws do not depend on which worker or replica that is."""
+
+    def __init__(self, dataset: Any, collate: Callable[[list[Any]], Batch]) -> None:
+        self.dataset, self.collate = dataset, collate
+
+    def __getitem__(self, request: tuple[int, list[int]]) -> Batch:
+        draws, indices = request
+        samples = []
+        for index in indices:
+            seed = seed_for(draws, index)
+            torch.default_generator.manual_seed(seed)
+            seed_numpy_and_random(seed)
+            samples.append(self.dataset[index])
+        return self.collate(samples)
+
+
+class _Requests:
+    """A sampler whose content can be replaced, so that the same workers serve every epoch."""
+
+    current: Iterable[tuple[int, list[int]]] = ()
+
+    def __iter__(self) -> Iterator[tuple[int, list[int]]]:
+        yield from self.current
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+class _Lazy:
+    path = "lazy"
+
+    def __init__(self, dataset: Any, collate: Callable[[list[Any]], Batch], device: Device, workers: int) -> None:
+        self.samples = len(dataset)
+        self.fingerprint: dict[str, float] = {"data": self.samples}  # its samples may be random
+        self.note = None
+        if workers and Path("/dev/shm").is_dir() and shutil.disk_usage("/dev/shm").total < MIN_SHARED_MEMORY:
+            workers = 0
+            self.note = "/dev/shm is too small for loader workers, so nothing is prefetched. Raise --shm-size."
+        self._pieces, self._device, self._workers = _Pieces(dataset, collate), device, workers
+        self._requests = _Requests()
+        self._loader: DataLoader[Any] | None = None
+
+    def batches(self, order: torch.Tensor, pieces: Iterable[range], draws: int) -> Iterator[Batch]:
+        self._requests.current = ((draws, order[piece.start : piece.stop].tolist()) for piece in pieces)
+        if self._loader is None:
+            self._loader = DataLoader(
+                self._pieces,
+                batch_size=None,
+                sampler=self._requests,
+                collate_fn=_unchanged,
+                num_workers=self._workers,
+                persistent_workers=self._workers > 0,
+                multiprocessing_context="fork" if self._workers else None,  # users' data sets need not pickle
+                pin_memory=self._device.data_target.type == "cuda",
+                generator=torch.Generator(),
+            )
+        for batch in self._loader:
+            yield _pair(tree_map_only(torch.Tensor, self._device.upload, batch))
+
+    def close(self) -> None:
+        self._loader = None

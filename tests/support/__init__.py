@@ -1,0 +1,1 @@
+"""What tests and benchmarks share: small workloads, servers, clusters and records."""

@@ -1,0 +1,63 @@
+"""A Ray cluster of several nodes on loopback, run by a process of its own so that the caller's Ray is untouched."""
+
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+
+class Nodes:
+    """A head with no CPUs, and `count` workers with `cpus` each."""
+
+    def __init__(self, count, cpus=1):
+        words = [sys.executable, "-m", "tests.support.nodes", str(cpus)]
+        self._process = subprocess.Popen(
+            words, cwd=Path(__file__).parents[2], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+        )
+        self.pid = self._process.pid
+        self.address = self._ask("address")
+        self.ids = []
+        for _ in range(count):
+            self.add()
+
+    def add(self):
+        self.ids.append(self._ask("add"))
+
+    def kill(self, node_id):
+        self._ask(node_id)
+        self.ids.remove(node_id)
+
+    def close(self):
+        self._process.communicate()
+
+    def _ask(self, line):
+        print(line, file=self._process.stdin, flush=True)
+        return next(answer for answer in self._process.stdout if answer.startswith("= "))[2:].strip()
+
+
+def serve(cpus):
+    from raydp.core.offline import stop_calls_home
+
+    stop_calls_home()
+    from ray.cluster_utils import Cluster
+
+    from raydp.cluster.connection import loopback_only
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the end of stdin is what ends this
+    with loopback_only():
+        small = {"num_gpus": 0, "object_store_memory": 200 * 2**20}
+        head = {"num_cpus": 0, "_system_config": {"enable_worker_prestart": False}, **small}
+        cluster, nodes = Cluster(initialize_head=True, head_node_args=head), {}
+        for line in map(str.strip, sys.stdin):
+            answer = cluster.address
+            if line == "add":
+                node = cluster.add_node(num_cpus=cpus, **small)
+                nodes[answer := node.node_id] = node
+            elif line in nodes:
+                cluster.remove_node(nodes.pop(line), allow_graceful=False)
+            print("=", answer, flush=True)
+        cluster.shutdown()
+
+
+if __name__ == "__main__":
+    serve(int(sys.argv[1]))

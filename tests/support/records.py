@@ -1,0 +1,49 @@
+import dataclasses
+
+from raydp.analysis.findings import Findings
+from raydp.core.events import STEP_PARTS, TrialStarted
+from raydp.core.records import Evaluation, RankInfo, Speed, SweepInfo, Trial, TrialRecord
+from raydp.core.settings import Settings
+
+
+def started(samples=1000, steps_per_epoch=10, **changes):
+    facts = dict.fromkeys(("batch_norm", "uneven", "channels_last"), False) | {"higher_is_better": True}
+    facts |= {"parameters": 10, "gradient_bytes": 40, "data_feed": "resident", "threads": 1}
+    return TrialStarted(samples, 100, steps_per_epoch, 3 * steps_per_epoch, **facts | changes)
+
+
+def record(seconds=10.0, scores=None, status="finished", caveats=(), device="A", repeats=None, **settings):
+    settings = Settings(**settings)
+    repeats = repeats or (seconds * 0.99, seconds, seconds * 1.01)
+    return TrialRecord(
+        Trial(repr((settings, device, caveats)), "name", settings),
+        status,
+        started=started(),
+        seats=(RankInfo("host", "127.0.0.1", "node", device, 1, 8),) * settings.devices,
+        evaluations=(Evaluation(30, scores or {"test_accuracy": 0.5}),),
+        speed=Speed(1000 / seconds, seconds, repeats, repeats, 0.1, (), 0, 0.0),
+        caveats=caveats,
+    )
+
+
+def trial(accuracies, seconds=10.0, parts=None, status="finished", **settings):
+    """With one evaluation after each epoch of ten steps. `parts` are each rank's milliseconds, by part."""
+    plain = record(seconds, status=status, **{"batch_size": 100} | settings)
+    evaluations = (Evaluation(10 * (epoch + 1), {"test_accuracy": value}) for epoch, value in enumerate(accuracies))
+    ranks = tuple(dict.fromkeys(STEP_PARTS, 0.0) | rank for rank in parts or ())
+    own = [sum(rank.values()) - rank["allreduce"] for rank in ranks] or [0]
+    speed = dataclasses.replace(
+        plain.speed, step_ms=ranks, busiest_rank=own.index(max(own)), straggler_ms=max(own) - min(own)
+    )
+    facts = dataclasses.replace(plain.started, test_samples=10_000)
+    return dataclasses.replace(
+        plain, evaluations=tuple(evaluations), speed=speed, started=facts, wall_seconds=seconds * len(accuracies)
+    )
+
+
+def findings(*records, **info):
+    """Its axes are the settings in which `records` differ."""
+    every = [each.trial.settings.params() for each in records]
+    axes = {name: list(dict.fromkeys(each.get(name) for each in every)) for name in every[0]}
+    axes = {name: values for name, values in axes.items() if len(values) > 1}
+    return Findings(SweepInfo(**{"name": "job", "axes": axes, "command": ("job.yaml",), "ended": True} | info), records)
