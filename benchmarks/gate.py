@@ -49,7 +49,7 @@ def main() -> None:
             results = []
             for first in range(0, len(trials), 3 * REPEATS):
                 ids = [trial["run_id"] for trial in trials[first : first + 3 * REPEATS]]
-                sides = load_sides([",".join(ids[::3]), ",".join(ids[offset::3])], None, print)
+                sides = load_sides([",".join(ids[::3]), ",".join(ids[offset::3])], None)
                 # The turn only sets the order, so it is no setting to pair by.
                 plain = [[dataclasses.replace(each, facts={}) for each in side] for side in sides]
                 results.append(compare(plain, 0.01, 0.02, range(2**62)).worst_speed)

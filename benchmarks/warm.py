@@ -34,6 +34,6 @@ def answer(words: list[str]) -> object:
 if __name__ == "__main__":
     os.environ["MLFLOW_TRACKING_URI"] = ""
     with contextlib.ExitStack() as stack:
-        inventory = stack.enter_context(open_pool(os.environ.get("CLUSTER", "local"), print)).inventory
-        stack.enter_context(commands_on(WarmPool(inventory, print)))
+        inventory = stack.enter_context(open_pool(os.environ.get("CLUSTER", "local"))).inventory
+        stack.enter_context(commands_on(WarmPool(inventory)))
         serve(answer)

@@ -37,7 +37,7 @@ def cluster(home):
     """The address of a Ray that claims 12 cores, so that 4 replicas fit whatever the machine."""
     import ray
 
-    from raydp.cluster.connection import loopback_only
+    from raydp.cluster.ray_private import loopback_only
 
     with loopback_only():
         resources = {"TPU": int(os.environ.get("RAYDP_TEST_TPUS", 0))}
@@ -52,7 +52,7 @@ def pool(cluster):
     from raydp.cluster.inventory import AutoscalerLimits, Inventory
     from tests.support.warm_pool import WarmPool
 
-    return WarmPool(Inventory(AutoscalerLimits()), print)
+    return WarmPool(Inventory(AutoscalerLimits()))
 
 
 @pytest.fixture

@@ -10,11 +10,11 @@ from typing import Any
 from raydp.analysis.best import scored
 from raydp.analysis.limits import MIN_EFFICIENCY
 from raydp.analysis.scaling import Pooled, ScalingPoint, margin
-from raydp.analysis.target import epochs_to_target
+from raydp.analysis.target import samples_to_target
+from raydp.core.identity import CANNOT_AFFECT_RESULT, LAYOUT, configuration_key, training_key
 from raydp.core.records import SweepInfo, TrialRecord
-from raydp.core.settings import GOALS, LAYOUT, OPERATIONAL, Settings
+from raydp.core.settings import Settings
 
-_IDLE = (*OPERATIONAL, *GOALS)  # these may change when a sweep is resumed
 EDGE = 0.1  # of a range, from either end
 
 
@@ -25,12 +25,12 @@ class Group:
     records: Sequence[TrialRecord]  # that finished, from the worst to the best
     diverged: int
     seeds: int  # with those that diverged or failed
-    reached: Sequence[tuple[float, TrialRecord]]  # the epochs to the target of each that got there, rising
+    reached: Sequence[tuple[int, TrialRecord]]  # the samples to the target of each that got there, rising
     point: ScalingPoint | None
 
     @property
-    def epochs(self) -> list[float]:
-        return [epochs for epochs, _ in self.reached]
+    def samples(self) -> list[int]:
+        return [samples for samples, _ in self.reached]
 
     @property
     def timing(self) -> Pooled | None:
@@ -52,7 +52,7 @@ class Group:
     @property
     def seconds(self) -> list[float]:
         """To the target, on the pooled timing, so that no trial wins by a lucky clock."""
-        return [epochs * self.timing.sec_per_epoch for epochs in self.epochs] if self.timing else []
+        return [samples * self.timing.seconds_per_sample for samples in self.samples] if self.timing else []
 
     @property
     def device_seconds(self) -> list[float]:
@@ -85,29 +85,38 @@ def choose(info: SweepInfo, trials: Sequence[TrialRecord], points: Mapping[str, 
     kinds = {(group.typical.hardware, group.settings.cpus_per_device) for group in reached}
     cheapest = _soonest(reached, lambda group: group.device_seconds) if len(kinds) == 1 else None
     wanted = {"accuracy": most_accurate, "cost_to_target": cheapest}.get(info.objective or "")
-    return Choice(groups, most_accurate, fastest, cheapest, wanted or fastest or most_accurate)
+    return Choice(
+        groups=groups,
+        most_accurate=most_accurate,
+        fastest=fastest,
+        cheapest=cheapest,
+        recommended=wanted or fastest or most_accurate,
+    )
 
 
 def _groups(info: SweepInfo, trials: Sequence[TrialRecord], points: Mapping[str, ScalingPoint]) -> list[Group]:
-    def configuration(record: TrialRecord) -> str:
-        # The name tells apart trials whose settings differ in a hidden secret or in an axis such as max_restarts.
-        labels = record.trial.settings.labels(info.axes) | {"seed": ""}
-        return record.trial.settings.without(("seed", *_IDLE)) + repr(labels)
-
     members: dict[str, list[TrialRecord]] = defaultdict(list)
     for record in sorted(scored(trials), key=lambda record: record.quality or 0):
-        members[configuration(record)].append(record)
+        members[configuration_key(record.trial.settings, info.axes)].append(record)
     statuses: dict[str, list[str]] = defaultdict(list)
     for record in trials:
-        statuses[configuration(record)].append(record.status)
+        statuses[configuration_key(record.trial.settings, info.axes)].append(record.status)
     groups = []
     for name in (name for name in statuses if name in members):  # in the trials' order
         records, diverged = members[name], statuses[name].count("diverged")
         timings = [points[record.trial.key] for record in records if record.trial.key in points]
-        reached = [(epochs, each) for each in records if (epochs := epochs_to_target(each, info.target))]
+        reached = [(samples, each) for each in records if (samples := samples_to_target(each, info.target))]
         seeds = len(records) + diverged + statuses[name].count("failed")
         point = min(timings, key=lambda point: point.contended, default=None)
-        groups.append(Group(records, diverged, seeds, sorted(reached, key=lambda each: each[0]), point))
+        groups.append(
+            Group(
+                records=records,
+                diverged=diverged,
+                seeds=seeds,
+                reached=sorted(reached, key=lambda each: each[0]),
+                point=point,
+            )
+        )
     return groups
 
 
@@ -115,12 +124,12 @@ def training_of(record: TrialRecord) -> str:
     """Equal for trials that take the same steps, up to rounding and to which sample gets which random draw."""
     settings = record.trial.settings
     exact = settings.micro_batch or not (record.started and record.started.batch_norm)
-    return settings.without((*_IDLE, *(LAYOUT if exact else ())))
+    return training_key(settings, also=() if exact else LAYOUT)
 
 
 def _most_accurate(groups: Sequence[Group]) -> Winner:
     def seconds(group: Group) -> float:
-        return group.timing.sec_per_epoch if group.timing else math.inf
+        return group.timing.seconds_per_sample if group.timing else math.inf
 
     def layout_order(group: Group) -> tuple[float, ...]:
         scaling = group.point.scaling if group.point else None
@@ -142,7 +151,7 @@ def _most_accurate(groups: Sequence[Group]) -> Winner:
         if training_of(other.typical) not in seen and other.diverged == best.diverged:
             seen |= {training_of(record) for record in other.records}
             ties += [other] if gap <= _quality_noise(best, other, rounding) else []
-    return Winner(best, best.typical, ties)
+    return Winner(group=best, record=best.typical, ties=ties)
 
 
 def twins(group: Group, groups: Sequence[Group]) -> list[Group]:
@@ -156,10 +165,10 @@ def _quality_noise(one: Group, other: Group, rounding: float) -> float:
     if len(one.records) > 1 and len(other.records) > 1:
         return _between_seeds(one.qualities, other.qualities)
     started, metric = one.typical.started, str(one.typical.deciding_metric)
-    if not (started and metric.endswith("_accuracy")):
+    samples = started and (started.validation_samples or started.test_samples)
+    if not (samples and metric.endswith("_accuracy")):
         return rounding
     rates = statistics.fmean(one.qualities), statistics.fmean(other.qualities)
-    samples = started.validation_samples or started.test_samples
     return max(rounding, 1.96 * math.sqrt(sum(rate * (1 - rate) for rate in rates) / samples))
 
 
@@ -181,7 +190,7 @@ def _soonest(groups: Sequence[Group], measure: Callable[[Group], list[float]]) -
     """One that reaches the target with more of its seeds comes first, however slowly."""
 
     def reliability(group: Group) -> float:
-        return len(group.epochs) / group.seeds
+        return len(group.samples) / group.seeds
 
     def order(group: Group) -> tuple[float, ...]:
         return -reliability(group), round(math.log(statistics.fmean(measure(group))), 9), -max(group.qualities)
@@ -191,12 +200,12 @@ def _soonest(groups: Sequence[Group], measure: Callable[[Group], list[float]]) -
     best, *others = sorted(groups, key=order)
     gaps = ((other, order(other)[1] - order(best)[1]) for other in others if reliability(other) == reliability(best))
     ties = [other for other, gap in gaps if gap <= _time_noise(best, other)]
-    return Winner(best, best.reached[len(best.reached) // 2][1], ties)
+    return Winner(group=best, record=best.reached[len(best.reached) // 2][1], ties=ties)
 
 
 def _time_noise(one: Group, other: Group) -> float:
-    """In the logarithm of their ratio: from the seeds' epochs, and from the timings unless they share one."""
-    noises = [_between_seeds(*([math.log(epochs) for epochs in group.epochs] for group in (one, other)))]
+    """In the logarithm of their ratio: from the seeds' samples, and from the timings unless they share one."""
+    noises = [_between_seeds(*([math.log(samples) for samples in group.samples] for group in (one, other)))]
     if one.timing and other.timing and one.timing is not other.timing:
         degrees = one.timing.degrees + other.timing.degrees
         noises.append(margin((one.timing.variance or 0) + (other.timing.variance or 0), degrees) if degrees else 0)
@@ -207,7 +216,7 @@ def edges(info: SweepInfo, settings: Settings, tried: Sequence[Settings]) -> dic
     """The axes on which `settings` lies at the `low` or the `high` end, and on which a value beyond it exists."""
     found = {}
     values: list[Any] = [vars(each) | each.params() for each in (settings, *tried)]
-    for axis in (axis for axis in info.axes if axis not in ("seed", *LAYOUT, *_IDLE, "evals_per_epoch")):
+    for axis in (axis for axis in info.axes if axis not in ("seed", *LAYOUT, *CANNOT_AFFECT_RESULT, "evals_per_epoch")):
         own, *others = (each.get(axis) for each in values)
         numbers: list[Any] = info.axes[axis] if axis in info.ranges else others
         if not all(type(number) in (int, float) for number in (own, *numbers)) or len(set(numbers)) < 2:

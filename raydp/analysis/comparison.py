@@ -91,12 +91,22 @@ def compare_speeds(ones: Sequence[ComparableRun], others: Sequence[ComparableRun
     repeats = len(ones), len(others)
     if len(units := {run.rate_unit for run in (*ones, *others)}) > 1:
         return SpeedComparison(
-            "inconclusive", None, None, threshold, repeats, reason=f"the units differ: {' and '.join(sorted(units))}"
+            verdict="inconclusive",
+            ratio=None,
+            interval=None,
+            threshold=threshold,
+            repeats=repeats,
+            reason=f"the units differ: {' and '.join(sorted(units))}",
         )
     first, second = ([each for run in side if (each := steady_state(run.rates, run.warm))] for side in (ones, others))
     if (len(first), len(second)) != repeats:
         return SpeedComparison(
-            "inconclusive", None, None, threshold, repeats, reason="a run never reaches a steady rate"
+            verdict="inconclusive",
+            ratio=None,
+            interval=None,
+            threshold=threshold,
+            repeats=repeats,
+            reason="a run never reaches a steady rate",
         )
     rates = (
         statistics.geometric_mean(each.rate for each in first),
@@ -117,7 +127,17 @@ def compare_speeds(ones: Sequence[ComparableRun], others: Sequence[ComparableRun
     else:
         reason = "the timings are too noisy for this threshold"
     warmups = (None if ones[0].warm else first[0].first_step), (None if others[0].warm else second[0].first_step)
-    return SpeedComparison(verdict, ratio, interval, threshold, repeats, rates, warmups, _moved(ones, others), reason)
+    return SpeedComparison(
+        verdict=verdict,
+        ratio=ratio,
+        interval=interval,
+        threshold=threshold,
+        repeats=repeats,
+        rates=rates,
+        warmup_steps=warmups,
+        moved=_moved(ones, others),
+        reason=reason,
+    )
 
 
 def _sinks(first: list[Steady], second: list[Steady], threshold: float) -> bool:

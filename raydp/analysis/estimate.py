@@ -1,56 +1,59 @@
-"""How long a trial will take, from the timings of earlier ones."""
+"""Estimates how long a trial will take, from the timings of earlier ones."""
 
-import dataclasses
 import math
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 
-from raydp.analysis.scaling import family
-from raydp.analysis.target import epochs_by
-from raydp.core.events import timing_steps
+from raydp.core.identity import speed_key
 from raydp.core.records import TrialRecord
 from raydp.core.settings import Settings
+from raydp.core.spec import timing_steps
 
 
 class Estimator:
+    """Estimates from earlier records, which are given with the latest first."""
+
     def __init__(self, earlier: Sequence[TrialRecord]) -> None:
         self._alike: dict[object, list[TrialRecord]] = defaultdict(list)
         self.hardware: set[str] = set()  # that the estimates so far rest on
         for record in (record for record in earlier if "contended" not in record.caveats):
             if record.speed and record.status in ("finished", "pruned") and record.wall_seconds:
-                self._alike[_kind(record.trial.settings)].append(record)
+                self._alike[_key(record.trial.settings)].append(record)
 
     def seconds(self, settings: Settings, timing: bool = False) -> float | None:
-        """With its start and its evaluations, if it runs to its last step."""
+        """Returns the wall time of a trial that runs to its last step, or None if nothing like it has been timed."""
         records = [
             record
-            for record in self._alike[_kind(settings)]
+            for record in self._alike[_key(settings)]
             if settings.accelerator in ("auto", record.trial.settings.accelerator)
             and settings.collective in ("auto", record.trial.settings.collective)
         ]
-        records = [record for record in records if record.hardware == records[0].hardware]  # the latest
+        records = [record for record in records if record.hardware == records[0].hardware]
         if not (records and (started := records[0].started)):
             return None
-        steps = settings.steps(started.train_samples)
-        epochs = settings.samples_by(timing_steps(steps) if timing else steps, started.train_samples)
-        training = epochs / started.train_samples * statistics.fmean(map(_sec_per_epoch, records))
-        evaluations = min(steps, math.ceil(steps * settings.evals_per_epoch / started.steps_per_epoch))
+        if started.train_samples and started.steps_per_epoch:
+            steps = settings.steps(started.train_samples)
+            evaluations = min(steps, math.ceil(steps * settings.evals_per_epoch / started.steps_per_epoch))
+        else:
+            steps, evaluations = settings.max_steps or started.total_steps, len(records[0].evaluations)
+        samples = settings.samples_by(timing_steps(steps) if timing else steps, started.train_samples)
         pauses = [0] if timing else [each.seconds for record in records for each in record.evaluations]
-        start = statistics.median([_start(record) for record in records if not record.restarts] or [0])
+        start = statistics.median([_start_seconds(record) for record in records if not record.restarts] or [0])
         self.hardware.update(records[0].hardware)
+        training = statistics.fmean(_training_seconds(record, samples) for record in records)
         return start + training + evaluations * statistics.median(pauses or [0])
 
 
-def _kind(settings: Settings) -> object:
-    return family(dataclasses.replace(settings, accelerator="auto", collective="auto")), settings.devices
+def _key(settings: Settings) -> object:
+    return speed_key(settings, ignoring=("accelerator", "collective")), settings.devices  # a dry run may have `auto`
 
 
-def _sec_per_epoch(record: TrialRecord) -> float:
-    return record.speed.sec_per_epoch if record.speed else 0
+def _training_seconds(record: TrialRecord, samples: int) -> float:
+    return samples / record.speed.samples_per_sec if record.speed else 0
 
 
-def _start(record: TrialRecord) -> float:
-    """What a trial spends once, such as building its model and warming up."""
-    training = epochs_by(record, record.steps) * _sec_per_epoch(record)
+def _start_seconds(record: TrialRecord) -> float:
+    """Returns what a trial spent only once, as on building its model and warming up."""
+    training = _training_seconds(record, record.samples_by(record.steps))
     return max(0, (record.wall_seconds or 0) - training - sum(each.seconds for each in record.evaluations))

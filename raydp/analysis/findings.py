@@ -18,7 +18,7 @@ class Findings:
         self.choice = choose(info, self.trials, self.points)
         self.recommended = self.choice.recommended.record if self.choice else None
         # What the trials held. Idle devices, and the time to start the cluster, are not in it.
-        self.device_seconds = sum((each.wall_seconds or 0) * len(each.seats) for each in records)
+        self.device_seconds = sum((each.wall_seconds or 0) * len(each.ranks) for each in records)
         self.cost = dollars(self.device_seconds, info.price) if info.price else None
 
     def scaling(self, record: TrialRecord) -> Scaling | None:

@@ -31,7 +31,7 @@ def find_limit(curve: Curve) -> Limit | None:
     ideal, actual = _cost_of_a_sample(points[0]), _cost_of_a_sample(beyond or paying)
     lost = {cause: actual[cause] - ideal[cause] for cause in ideal if actual.get(cause, 0) > ideal[cause]}
     cause = max(lost, key=lambda cause: lost[cause], default=None)
-    return Limit(paying, beyond, cause, lost[cause] / sum(lost.values()) if cause else 0)
+    return Limit(paying=paying, beyond=beyond, cause=cause, share=lost[cause] / sum(lost.values()) if cause else 0)
 
 
 def _cost_of_a_sample(point: ScalingPoint) -> dict[Cause, float]:

@@ -5,8 +5,8 @@ import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from raydp.analysis.scaling import CANNOT_AFFECT_SPEED
 from raydp.core.comparable import ComparableRun
+from raydp.core.identity import CANNOT_AFFECT_SPEED
 from raydp.core.settings import Settings
 
 _SETTINGS = frozenset(vars(Settings()))
@@ -35,7 +35,7 @@ def grouped(
     for side, runs in enumerate((ones, others)):
         for run in runs:
             label = " ".join(f"{name}={run.facts.get(name)}" for name in names)
-            group = groups.setdefault(label, Group(label, [], []))
+            group = groups.setdefault(label, Group(label=label, ones=[], others=[]))
             (group.others if side else group.ones).append(run)
     paired = [group for group in groups.values() if group.ones and group.others]
     return paired, len(ones) + len(others) - sum(len(group.ones) + len(group.others) for group in paired)

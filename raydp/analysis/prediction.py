@@ -8,10 +8,11 @@ from dataclasses import dataclass
 
 from raydp.analysis.findings import Findings
 from raydp.analysis.network import Network
-from raydp.analysis.scaling import Curve, ScalingPoint, family
+from raydp.analysis.scaling import Curve, ScalingPoint
 from raydp.analysis.step_model import Span, StepModel, batch_on, busiest_share, nodes
-from raydp.analysis.target import dollars, epochs_to_target
+from raydp.analysis.target import dollars, samples_to_target
 from raydp.core.errors import InputError
+from raydp.core.identity import speed_key
 from raydp.core.records import TrialRecord
 
 MIN_ERROR = 0.02  # for each doubling beyond what was measured
@@ -50,11 +51,17 @@ class Forecast:
 def _prediction(devices: int, span: Span, baseline: tuple[int, float], price: float | None) -> Prediction:
     low, rate, high = span
     cost = dollars(1e6 / rate * devices, price) if price else None
-    return Prediction(devices, rate, (low, high), rate / devices / (baseline[1] / baseline[0]), cost)
+    return Prediction(
+        devices=devices,
+        samples_per_sec=rate,
+        interval=(low, high),
+        scaling_efficiency=rate / devices / (baseline[1] / baseline[0]),
+        cost_per_million_samples=cost,
+    )
 
 
 def _held_out(devices: int, measured: float, predicted: float) -> HeldOut:
-    return HeldOut(devices, measured, predicted, predicted / measured - 1)
+    return HeldOut(devices=devices, measured=measured, predicted=predicted, error=predicted / measured - 1)
 
 
 def from_sweep(
@@ -72,6 +79,8 @@ def from_sweep(
     if not curve:
         raise InputError("This sweep has no timing to predict from, or only ones on shared devices.")
     base, settings = curve[0], curve[0].settings
+    if not (base.measured[0].started and base.measured[0].started.gradient_bytes):
+        raise InputError("This sweep did not record the size of its gradients, so its allreduce cannot be predicted.")
     kin = [point for other in findings.curves for point in _sound(other) if _model_of(point) == _model_of(base)]
     model = StepModel(settings, kin, network, per_node)
     if not model.shares:
@@ -96,8 +105,8 @@ def from_sweep(
             held_out.append(_held_out(point.devices, point.samples_per_sec, blind.samples_per_sec(point.devices)[1]))
     assumptions = [*_assumed(base, model, counts, network, per_node, bool(held_out))]
     if any(prediction.time_to_target for prediction in predictions):
-        assumptions.append("The target takes as many epochs as it did in the sweep, with the seeds that reached it.")
-    return Forecast(predictions, base.devices, held_out, assumptions)
+        assumptions.append("The target takes as many samples as it did in the sweep, with the seeds that reached it.")
+    return Forecast(predictions=predictions, baseline_devices=base.devices, held_out=held_out, assumptions=assumptions)
 
 
 def _sound(curve: Curve) -> list[ScalingPoint]:
@@ -107,20 +116,20 @@ def _sound(curve: Curve) -> list[ScalingPoint]:
 
 
 def _model_of(point: ScalingPoint) -> object:
-    anywhere = dataclasses.replace(point.settings, batch_size=None, batch_per_device=None, devices_per_node=None)
-    return family(anywhere), point.measured[0].hardware, point.measured[0].seats[0].threads, point.contended
+    key = speed_key(point.settings, ignoring=("batch_size", "batch_per_device", "devices_per_node"))
+    return key, point.measured[0].hardware, point.measured[0].ranks[0].threads, point.contended
 
 
 def _with_times(
     prediction: Prediction, findings: Findings, record: TrialRecord | None, base: ScalingPoint, price: float | None
 ) -> Prediction:
-    assert base.measured[0].started
-    epoch = base.measured[0].started.train_samples / prediction.samples_per_sec
+    rate, epoch_samples = prediction.samples_per_sec, base.measured[0].epoch_samples
+    epoch = epoch_samples / rate if epoch_samples else None
     groups = findings.choice.groups if findings.choice else ()
     seeds = next((group.records for group in groups if any(each is record for each in group.records)), ())
-    needed = [epochs for each in seeds if (epochs := epochs_to_target(each, findings.info.target))]
-    # Under weak scaling the batch grows, and with it the epochs that are needed.
-    seconds = epoch * statistics.fmean(needed) if needed and not base.settings.batch_per_device else None
+    needed = [samples for each in seeds if (samples := samples_to_target(each, findings.info.target))]
+    # Under weak scaling the batch grows, and with it the samples that are needed.
+    seconds = statistics.fmean(needed) / rate if needed and not base.settings.batch_per_device else None
     cost = dollars(seconds * prediction.devices, price) if seconds and price else None
     return dataclasses.replace(prediction, sec_per_epoch=epoch, time_to_target=seconds, cost_to_target=cost)
 
@@ -134,7 +143,7 @@ def _assumed(
     tested: bool,
 ) -> Iterator[str]:
     settings, record = base.settings, base.measured[0]
-    assert record.started
+    assert record.started and record.started.gradient_bytes
     batch = f"{settings.batch_per_device} a device" if settings.batch_per_device else f"{settings.global_batch} in all"
     yield (
         f"The devices are {record.hardware[0]}, unshared, with data as quick as in the sweep. The batch is "
@@ -197,7 +206,7 @@ def from_throughputs(
         "All figures are of one model, hardware and way of setting the batch.",
         *(["No figure is from more than one node, so the network is unknown and the range is wide."] * unseen),
     ]
-    return Forecast(predictions, fewest, held_out, assumptions)
+    return Forecast(predictions=predictions, baseline_devices=fewest, held_out=held_out, assumptions=assumptions)
 
 
 def _extrapolate(rates: Mapping[int, float], devices: int, per_node: int | None) -> float:

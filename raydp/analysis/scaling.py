@@ -1,37 +1,29 @@
 """Speedup and efficiency, from timings pooled over the trials that repeat them."""
 
-import dataclasses
 import math
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from raydp.core.events import STEP_PARTS
+from raydp.core.identity import speed_key
 from raydp.core.records import Speed, TrialRecord
-from raydp.core.settings import GOALS, OPERATIONAL, Settings
+from raydp.core.settings import Settings
 
 Interval = tuple[float, float]
 
-CANNOT_AFFECT_SPEED = {
-    *OPERATIONAL,
-    *GOALS,
-    *("lr", "lr_scaling", "base_batch_size", "warmup_epochs", "schedule"),
-    *("seed", "epochs", "max_steps", "test_samples", "evals_per_epoch", "stop_at_target"),
-}
-_ONLY_ON_OR_OFF_MATTERS = ("momentum", "weight_decay", "grad_clip")
 MAX_BASELINES = 50  # that a trial names; all are pooled
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Pooled:
-    sec_per_epoch: float
+    seconds_per_sample: float
     variance: float | None  # of that mean, over its square
     degrees: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Scaling:
     speedup: float
     efficiency: float
@@ -43,7 +35,7 @@ class Scaling:
         return {"speedup": self.speedup, "scaling_efficiency": self.efficiency}
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class ScalingPoint:
     """One timing, and the trials that repeat it or are derived from it."""
 
@@ -72,8 +64,7 @@ class ScalingPoint:
 
     @property
     def samples_per_sec(self) -> float:
-        assert self.measured[0].started
-        return self.measured[0].started.train_samples / self.pooled.sec_per_epoch
+        return 1 / self.pooled.seconds_per_sample
 
     @property
     def step_ms(self) -> dict[str, float]:
@@ -86,27 +77,15 @@ class ScalingPoint:
 Curve = Sequence[ScalingPoint]  # timings that differ in the device count alone, which rises
 
 
-def for_speed(settings: Settings) -> Settings:
-    """The same for all trials that repeat one timing."""
-    neutral: dict[str, Any] = {name: getattr(Settings, name) for name in CANNOT_AFFECT_SPEED}
-    neutral |= {name: float(bool(getattr(settings, name))) for name in _ONLY_ON_OR_OFF_MATTERS}
-    return dataclasses.replace(settings, **neutral)
-
-
-def family(settings: Settings) -> str:
-    """Equal for trials whose speed can differ through the device count alone."""
-    return repr(vars(for_speed(settings)) | {"devices": None})
-
-
 def scaling_curves(records: Sequence[TrialRecord]) -> list[Curve]:
     families: dict[object, dict[tuple[int, bool], list[TrialRecord]]] = defaultdict(lambda: defaultdict(list))
     for record in records:
         # A diverged trial computes on infinities and denormals, at another speed.
         if record.speed and record.status in ("finished", "pruned"):
             settings = record.trial.settings
-            threads = None if settings.share_devices else record.seats[0].threads  # those who share divide them
-            mixed = record.seats if len(record.hardware) > 1 else None  # compared with nothing else
-            conditions = family(settings), record.hardware, mixed, threads, record.versions.get("torch")
+            threads = None if settings.share_devices else record.ranks[0].threads  # those who share divide them
+            mixed = record.ranks if len(record.hardware) > 1 else None  # compared with nothing else
+            conditions = speed_key(settings), record.hardware, mixed, threads, record.versions.get("torch")
             families[conditions][settings.devices, "contended" in record.caveats].append(record)
     return [curve for groups in families.values() if (curve := _curve(groups))]
 
@@ -119,10 +98,10 @@ def _curve(groups: dict[tuple[int, bool], list[TrialRecord]]) -> Curve:
         fewest = math.inf  # eight devices compared with themselves would read as perfect scaling
     return [
         ScalingPoint(
-            group,
-            frozenset(record.trial.key for record in groups[place]),
-            _pool(group),
-            _compare(group, measured[int(fewest), False]) if place[0] >= fewest else None,
+            measured=group,
+            keys=frozenset(record.trial.key for record in groups[place]),
+            pooled=_pool(group),
+            scaling=_compare(group, measured[int(fewest), False]) if place[0] >= fewest else None,
         )
         for place, group in measured.items()
     ]
@@ -131,13 +110,16 @@ def _curve(groups: dict[tuple[int, bool], list[TrialRecord]]) -> Curve:
 def _compare(group: list[TrialRecord], baseline: list[TrialRecord]) -> Scaling:
     own, base = _pool(group), _pool(baseline)
     devices, fewest = group[0].trial.settings.devices, baseline[0].trial.settings.devices
-    speedup = base.sec_per_epoch / own.sec_per_epoch
+    speedup = base.seconds_per_sample / own.seconds_per_sample
     efficiency, interval = speedup * fewest / devices, None
     if group is not baseline and own.variance is not None and base.variance is not None:
         degrees = own.degrees + base.degrees if len(group) == len(baseline) else min(own.degrees, base.degrees)
         factor = math.exp(margin(own.variance + base.variance, degrees))
         interval = efficiency / factor, efficiency * factor
-    return Scaling(speedup, efficiency, fewest, tuple(each.trial.key for each in baseline[:MAX_BASELINES]), interval)
+    keys = tuple(each.trial.key for each in baseline[:MAX_BASELINES])
+    return Scaling(
+        speedup=speedup, efficiency=efficiency, baseline_devices=fewest, baseline_keys=keys, interval=interval
+    )
 
 
 def margin(variance: float, degrees: float) -> float:
@@ -151,12 +133,12 @@ def _pool(records: list[TrialRecord]) -> Pooled:
     """The stretches of one trial share its luck, so more of them do not make up for few trials."""
     speeds: list[Speed] = [record.speed for record in records if record.speed]
     speeds = [speed for speed in speeds if speed.epoch_seconds] or speeds  # measured epochs before extrapolated ones
-    means = [speed.sec_per_epoch for speed in speeds]
+    means = [1 / speed.samples_per_sec for speed in speeds]
     mean = statistics.fmean(means)
-    repeats = [repeat for speed in speeds for repeat in speed.repeats]
+    repeats = [repeat for speed in speeds for repeat in speed.seconds_per_sample]
     if len(repeats) < 2:
-        return Pooled(mean, None, 0)
-    if len(means) == 1:  # all there is to go by: runs are taken to differ as much as its stretches do
-        return Pooled(mean, statistics.variance(repeats) / mean**2, len(repeats) - 1)
-    variance = max(statistics.variance(means) / len(means), statistics.variance(repeats) / len(repeats))
-    return Pooled(mean, variance / mean**2, len(means) - 1)
+        return Pooled(seconds_per_sample=mean, variance=None, degrees=0)
+    variance, degrees = statistics.variance(repeats), len(repeats) - 1  # of one trial, this is all there is to go by
+    if len(means) > 1:
+        variance, degrees = max(statistics.variance(means) / len(means), variance / len(repeats)), len(means) - 1
+    return Pooled(seconds_per_sample=mean, variance=variance / mean**2, degrees=degrees)

@@ -1,4 +1,4 @@
-"""From the times of single steps to a trial's speed."""
+"""Works out a trial's speed from the times of its single steps."""
 
 import statistics
 from collections.abc import Sequence
@@ -8,68 +8,58 @@ import numpy as np
 from raydp.core.events import STEP_PARTS, Bucket, StepTimings, TrialStarted
 from raydp.core.records import Speed
 
-MIN_REPEATS = 3
+MIN_REPEATS = 3  # with fewer whole epochs than this, blocks of steps show how the speed varies
 BLOCKS = 5
 
 
 def measure_speed(
-    stretches: Sequence[StepTimings],
+    windows: Sequence[StepTimings],
     started: TrialStarted,
     restarted_at: int | None = None,
     buckets: tuple[Bucket, ...] = (),
 ) -> Speed | None:
-    """None if no full batch was trained in steady state."""
-    if not stretches:
+    """Returns the trial's speed, or None if it trained no full batch after its warm-up."""
+    if not windows:
         return None
-    seconds, samples, steady, steps = (
-        np.concatenate(column)
-        for column in zip(
-            *(
-                (each.seconds, each.samples, each.steady, each.first_step + np.arange(len(each.seconds)))
-                for each in stretches
-            ),
-            strict=True,
-        )
-    )
+    columns = [(w.seconds, w.samples, w.steady, w.first_step + np.arange(len(w.seconds))) for w in windows]
+    seconds, samples, steady, steps = map(np.concatenate, zip(*columns, strict=True))
     full = steady & (samples == samples.max())
     if not full.any():
         return None
+
     # A warm-up step is charged what its samples cost in steady state.
     charged = np.where(steady, seconds, samples * seconds[full].sum() / samples[full].sum())
-    epochs = steps // started.steps_per_epoch
-    complete = (np.bincount(epochs) == started.steps_per_epoch) & (np.bincount(epochs, full) > 0)
-    epoch_seconds = np.bincount(epochs, charged)[complete].tolist()
-    per_sample = charged.sum() / samples.sum()
-    sec_per_epoch = statistics.fmean(epoch_seconds) if epoch_seconds else per_sample * started.train_samples
-    repeats = epoch_seconds
-    if len(repeats) < MIN_REPEATS:
-        blocks = np.array_split(seconds[full], min(BLOCKS, int(full.sum())))
-        repeats = [float(sec_per_epoch * block.mean() / seconds[full].mean()) for block in blocks]
-    step_ms = _step_parts(stretches, int(steady.sum()))
+    epoch_seconds = []
+    if started.steps_per_epoch:
+        epochs = steps // started.steps_per_epoch
+        complete = (np.bincount(epochs) == started.steps_per_epoch) & (np.bincount(epochs, full) > 0)
+        epoch_seconds = np.bincount(epochs, charged)[complete].tolist()
+    unit = started.train_samples or 1  # the samples in an epoch, or else one sample
+    unit_seconds = statistics.fmean(epoch_seconds) if epoch_seconds else float(charged.sum() / samples.sum() * unit)
+
+    def block_means(count: int) -> list[float]:
+        return [float(block.mean()) for block in np.array_split(seconds[full], min(count, full.sum()))]
+
+    by_block = [float(unit_seconds * mean / seconds[full].mean()) for mean in block_means(BLOCKS)]
+    totals = np.sum([window.parts for window in windows], axis=0) * 1000 / steady.sum()
+    step_ms = tuple(dict(zip(STEP_PARTS, rank, strict=True)) for rank in totals.tolist())
     computing = [sum(parts.values()) - parts["allreduce"] for parts in step_ms] or [0.0]
     busiest = int(np.argmax(computing))
-    others = computing[:busiest] + computing[busiest + 1 :] or computing
     return Speed(
-        samples_per_sec=float(started.train_samples / sec_per_epoch),
-        sec_per_epoch=float(sec_per_epoch),
+        samples_per_sec=unit / unit_seconds,
+        sec_per_epoch=unit_seconds if started.train_samples else None,
         epoch_seconds=tuple(epoch_seconds),
-        repeats=tuple(repeats),
+        repeats=tuple(epoch_seconds if len(epoch_seconds) >= MIN_REPEATS else by_block),
         warmup_seconds=float(seconds[~steady & (steps < (restarted_at or np.inf))].sum()),
         step_ms=step_ms,
         busiest_rank=busiest,
-        straggler_ms=computing[busiest] - statistics.median(others),
-        pace=tuple(
-            float(samples.max() / block.mean()) for block in np.array_split(seconds[full], min(100, full.sum()))
-        ),
+        straggler_ms=computing[busiest]
+        - statistics.median(computing[:busiest] + computing[busiest + 1 :] or computing),
+        block_rates=tuple(float(samples.max() / mean) for mean in block_means(100)),
         buckets=buckets,
     )
 
 
-def _step_parts(stretches: Sequence[StepTimings], steps: int) -> tuple[dict[str, float], ...]:
-    totals = np.sum([stretch.parts for stretch in stretches], axis=0)
-    return tuple(dict(zip(STEP_PARTS, rank, strict=True)) for rank in (totals * 1000 / steps).tolist())
-
-
 def is_straggler(speed: Speed) -> bool:
-    """Whether the others wait for one rank for more than a fifth of each step."""
+    """Returns whether the other ranks wait for the busiest one for more than a fifth of each step."""
     return len(speed.step_ms) > 1 and speed.straggler_ms > sum(speed.step_ms[speed.busiest_rank].values()) / 5

@@ -30,7 +30,9 @@ def steady_state(rates: Points, warm: bool = False) -> Steady | None:
         return None
     times = 1 / values
     if len(times) < MIN_POINTS:
-        return Steady(float(1 / times.mean()), list(rates)[start], None, 0.0, ())
+        return Steady(
+            rate=float(1 / times.mean()), first_step=list(rates)[start], variance=None, degrees=0.0, batches=()
+        )
     batches = tuple(float(1 / part.mean()) for part in np.array_split(times, BATCHES))
     return Steady(float(1 / times.mean()), list(rates)[start], *_variance_of_mean(times / times.mean()), batches)
 

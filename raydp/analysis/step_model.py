@@ -26,7 +26,7 @@ def batch_on(settings: Settings, devices: int) -> int:
 
 
 def nodes(point: ScalingPoint) -> int:
-    return len({seat.node_id for seat in point.measured[0].seats})
+    return len({seat.node_id for seat in point.measured[0].ranks})
 
 
 @dataclass(frozen=True)
@@ -143,5 +143,5 @@ class StepModel:
 
 def _buckets(point: ScalingPoint) -> Sequence[Bucket]:
     record = point.measured[0]
-    assert record.speed and record.started
+    assert record.speed and record.started and record.started.gradient_bytes
     return record.speed.buckets or ((record.started.gradient_bytes, 1.0),)

@@ -46,7 +46,9 @@ def allreduce(
             if value not in choices:
                 raise InputError(f"{flag}: there is no {value!r}. {did_you_mean(value, choices)}")
         sizes = _sizes(_bytes("-b", smallest), _bytes("-e", largest), factor, increment, TYPES[datatype][1])
-        request = BenchmarkRequest(sizes, iterations, warmup, checks, datatype, op)  # type: ignore[arg-type]
+        request = BenchmarkRequest(
+            sizes=sizes, iterations=iterations, warmup=warmup, checks=checks, type=datatype, op=op
+        )  # type: ignore[arg-type]
         options = {"devices_per_node": devices_per_node, "accelerator": accelerator, "collective": collective}
         grid = _grid(devices, env or [], options | {"share_devices": share_devices})
         from raydp.commands.allreduce import run_allreduce
@@ -82,8 +84,9 @@ def _sizes(size: int, largest: int, factor: int | None, increment: str | None, e
 
 
 def _grid(devices: str, variables: list[str], options: dict[str, Any]) -> "list[Settings]":
+    from raydp.core.errors import SettingError
     from raydp.core.settings import Settings
-    from raydp.job.schema import SettingError, checked, checked_axis, conflicts
+    from raydp.job.schema import checked, checked_axis, conflicts
 
     if bare := next((each for each in variables if "=" not in each), None):
         raise InputError(f"--env: {bare!r} is not NAME=VALUE.")

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import math
 import os
 import sys
 from collections.abc import Iterable, Iterator
@@ -11,6 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from raydp.core.errors import InputError, StorageError
+from raydp.core.messages import logger, show_messages
+from raydp.driver.resolved_job import ResolvedJob
 
 if TYPE_CHECKING:
     pass
@@ -30,7 +31,7 @@ PatternOption = Annotated[
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document, and nothing else, on stdout.")]
 
 
-def load_plan(job: str, overrides: list[str] | None, address: str | None) -> "ResolvedJob":
+def load_resolved_job(job: str, overrides: list[str] | None, address: str | None) -> "ResolvedJob":
     from raydp.driver.resolved_job import resolve_job
     from raydp.job.job import load_job
 
@@ -43,13 +44,14 @@ def working() -> Iterator[None]:
 
     Ray relays whatever a replica prints, some of it from C++, so the file descriptor itself is moved.
     """
+    show_messages()
     sys.stdout.flush()
     stdout = os.dup(1)
     os.dup2(2, 1)
     try:
         yield
     except (InputError, StorageError) as error:
-        print(error, file=sys.stderr)
+        logger.error(str(error))
         raise typer.Exit(2 if isinstance(error, InputError) else 1) from None
     except KeyboardInterrupt as interruption:
         raise typer.Exit(getattr(interruption, "exit_status", 130)) from None
@@ -59,20 +61,9 @@ def working() -> Iterator[None]:
         os.close(stdout)
 
 
-def tell(text: str) -> None:
-    print(text, file=sys.stderr)
-
-
 def show(as_json: bool, document: Any, lines: Iterable[str]) -> None:
     """The result, on stdout. With `--json` the lines go to stderr."""
     print("\n".join(lines), file=sys.stderr if as_json else sys.stdout, flush=True)
     if as_json:
-        print(json.dumps(_finite(document), indent=2, allow_nan=False), flush=True)
-
-
-def _finite(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(_finite, value))
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+        finite = json.loads(json.dumps(document), parse_constant=lambda _: None)  # NaN and infinity become null
+        print(json.dumps(finite, indent=2), flush=True)

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from raydp.cli.common import AsJson, PatternOption, show, tell, working
+from raydp.cli.common import AsJson, PatternOption, show, working
 from raydp.core.errors import InputError
 
 
@@ -31,7 +31,7 @@ def compare(
             raise InputError(f"--plot: {plot} is not a .png, .svg or .pdf in a folder that exists.")
         from raydp.commands import compare as driver
 
-        result = driver.compare(driver.load_sides(sides, pattern, tell), *limits)
+        result = driver.compare(driver.load_sides(sides, pattern), *limits)
         if plot:
             result.plot(plot)
     show(as_json, result.as_json(), result.lines(markdown))

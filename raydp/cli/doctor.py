@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from raydp.cli.common import Address, AsJson, Overrides, load_plan, show, working
+from raydp.cli.common import Address, AsJson, Overrides, load_resolved_job, show, working
 
 
 def doctor(
@@ -17,11 +17,10 @@ def doctor(
 ) -> None:
     """Check every node, run an allreduce across them, and say what to fix."""
     with working():
-        plan = load_plan(job, overrides, address) if job else None
-        from raydp.commands.doctor import run_doctor
-        from raydp.report.checkup import checkup_lines
+        resolved = load_resolved_job(job, overrides, address) if job else None
+        from raydp.commands.doctor import checkup_lines, run_doctor
 
-        findings = run_doctor(plan, address)
+        findings = run_doctor(resolved, address)
     fit = all(finding.fix is None for finding in findings)
     show(as_json, {"fit": fit, "findings": [each.as_json() for each in findings]}, checkup_lines(findings))
     raise typer.Exit(0 if fit else 1)

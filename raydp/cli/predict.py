@@ -1,12 +1,11 @@
 """`raydp predict`"""
 
-import dataclasses
 import re
 from typing import Annotated
 
 import typer
 
-from raydp.cli.common import AsJson, show, tell, working
+from raydp.cli.common import AsJson, show, working
 from raydp.core.errors import InputError
 
 _RATES = {
@@ -43,8 +42,7 @@ def predict(
         if price is not None and not 0 < price <= 1e6:
             raise InputError(f"--price-per-device-hour: {price:g} is not a price above 0.")
         from raydp.analysis.network import Network
-        from raydp.commands.predict import run_predict
-        from raydp.report.forecast import forecast_lines
+        from raydp.commands.predict import forecast_as_json, forecast_lines, run_predict
 
         link, stated = None, []
         if bandwidth:
@@ -55,9 +53,9 @@ def predict(
             link = Network.stated(rate, hop)
             stated = [f"The link carries {rate / 1e9:g} GB/s, with {hop * 1e6:g} µs a hop."]
         counts = sorted({int(count) for count in devices.split(",")})
-        forecast = run_predict(source, counts, link or network, devices_per_node, price, tell)
+        forecast = run_predict(source, counts, link or network, devices_per_node, price)
         forecast.assumptions.extend(stated)
-    show(as_json, dataclasses.asdict(forecast), forecast_lines(forecast))
+    show(as_json, forecast_as_json(forecast), forecast_lines(forecast))
 
 
 def _quantity(flag: str, text: str, units: dict[str, float], example: str) -> float:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from raydp.cli.common import AsJson, show, tell, working
+from raydp.cli.common import AsJson, show, working
 
 
 def report(
@@ -16,7 +16,7 @@ def report(
 ) -> None:
     """Print a sweep's answer, and write its report as HTML, Markdown and CSV."""
     with working():
-        from raydp.driver.report import run_report
+        from raydp.commands.report import run_report
 
-        result, lines = run_report(sweep, output, tell)
+        result, lines = run_report(sweep, output)
     show(as_json, dataclasses.asdict(result), lines)

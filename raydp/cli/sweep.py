@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from raydp.cli.common import Address, AsJson, JobArgument, Overrides, load_plan, show, tell, working
+from raydp.cli.common import Address, AsJson, JobArgument, Overrides, load_resolved_job, show, working
 
 
 def sweep(
@@ -22,12 +22,12 @@ def sweep(
     words = overrides or []
     sweep_id = next((word for word in words if resume and "=" not in word), None)
     with working():
-        plan = load_plan(job, [word for word in words if word != sweep_id], address)
+        resolved = load_resolved_job(job, [word for word in words if word != sweep_id], address)
     if dry_run:
         with working():
             from raydp.commands import dry_run as driver
 
-            listing = driver.dry_run(plan, tell)
+            listing = driver.dry_run(resolved)
         show(as_json, *listing)
         return
     with working():
@@ -36,10 +36,10 @@ def sweep(
 
         status = 0
         try:
-            result, lines = run_sweep(plan, address, sweep_id or resume)
+            result, lines = run_sweep(resolved, address, sweep_id or resume)
         except Interrupted as interruption:
-            if interruption.result is None:
+            if interruption.outcome is None:
                 raise
-            (result, lines), status = interruption.result, interruption.exit_status
+            (result, lines), status = interruption.outcome, interruption.exit_status
     show(as_json, dataclasses.asdict(result), ["", *lines])
     raise typer.Exit(status or int(any(trial.status == "failed" for trial in result.trials)))

@@ -30,7 +30,7 @@ def ui(port: Annotated[int, typer.Option(min=1, max=65535, help="The port on 127
         from raydp.tracking.store import Store
 
         store = Store()
-        recover(store, print)
+        recover(store)
         if latest := next(store.sweeps(), None):
             page = run_page(latest.info.experiment_id, latest.info.run_id)
             print(f"The latest sweep: {ui_address(store.uri, port)}{page}")

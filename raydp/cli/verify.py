@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from raydp.cli.common import Address, AsJson, JobArgument, Overrides, load_plan, show, working
+from raydp.cli.common import Address, AsJson, JobArgument, Overrides, load_resolved_job, show, working
 
 
 def verify(
@@ -16,11 +16,10 @@ def verify(
 ) -> None:
     """Check that a job's model trains the same on several devices as on one."""
     with working():
-        plan = load_plan(job, overrides, address)
-        from raydp.commands.verify import run_verify
-        from raydp.report.verdict import verdict_lines
+        resolved = load_resolved_job(job, overrides, address)
+        from raydp.commands.verify import run_verify, verdict_lines
 
-        checks = run_verify(plan, address, steps)
+        checks = run_verify(resolved, address, steps)
     equivalent = all(check.equivalent for check in checks)
     document = {"equivalent": equivalent, "checks": [check.as_json() for check in checks]}
     show(as_json, document, verdict_lines(checks))

@@ -9,11 +9,10 @@ import sys
 import threading
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import ray
-from ray._private import node, ray_constants
 
+from raydp.cluster.ray_private import loopback_only
 from raydp.core.errors import InputError
 from raydp.core.offline import stop_calls_home
 from raydp.core.secrets import without_passwords
@@ -49,34 +48,6 @@ def connect(address: str | None) -> Iterator[bool]:
             except (ConnectionError, RuntimeError, ray.exceptions.AuthenticationError) as error:
                 raise InputError(f"address: cannot join the Ray cluster at {address}: {error}") from None
         yield address == "local"
-
-
-@contextlib.contextmanager
-def loopback_only() -> Iterator[None]:
-    """For a Ray head that is started from this process.
-
-    Its API server asks the cloud metadata addresses where it runs, even with usage stats and the dashboard
-    off, and no setting stops that. Nothing here needs that server, so it is not started.
-    """
-    with (
-        mock.patch.object(node.Node, "start_api_server", lambda *_, **__: None),
-        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
-        _variable(ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR, "0"),
-    ):
-        yield
-
-
-@contextlib.contextmanager
-def _variable(name: str, value: str) -> Iterator[None]:
-    before = os.environ.get(name)
-    os.environ[name] = value
-    try:
-        yield
-    finally:
-        if before is None:
-            del os.environ[name]
-        else:
-            os.environ[name] = before
 
 
 def _init(address: str, **options: Any) -> None:

@@ -4,9 +4,9 @@ import shutil
 from collections.abc import Iterator
 
 import torch
-from ray._private.utils import estimate_available_memory
 
 from raydp.cluster.messages import NodeFacts, TooLarge
+from raydp.cluster.ray_private import estimate_available_memory
 from raydp.collectives.benchmark import measure
 from raydp.collectives.protocol import Collective, gather
 from raydp.collectives.request import BenchmarkRequest
@@ -23,7 +23,7 @@ def node_facts(interface: str | None) -> NodeFacts:
     except OSError:
         shared_memory = None
     data = tuple(name for name, archive in ARCHIVES.items() if is_on_node(archive))
-    return NodeFacts(interface, shared_memory, torch.cuda.device_count(), data)
+    return NodeFacts(interface=interface, shared_memory_bytes=shared_memory, gpus=torch.cuda.device_count(), data=data)
 
 
 def benchmark(
@@ -36,6 +36,6 @@ def benchmark(
             torch.cuda.empty_cache()
             free = min(free, torch.cuda.mem_get_info(device.target)[0] / on_device)
         if gather(collective, [size * COPIES > free]).any():
-            yield TooLarge(size)
+            yield TooLarge(bytes=size)
             return
         yield (yield from measure(collective, device.target, device.synchronize, request, size))

@@ -1,5 +1,6 @@
 """The nodes that a cluster has, and those that its autoscaler could add."""
 
+import functools
 import os
 import time
 from collections import Counter
@@ -11,8 +12,9 @@ import psutil
 import ray
 import yaml
 
-from raydp.cluster.placement import Node, ResourceRequest, place, shortfall
+from raydp.cluster.placement import place, shortfall
 from raydp.core.errors import InputError
+from raydp.core.resources import Node, ResourceRequest
 from raydp.core.settings import Accelerator, Settings
 
 _HEAD = "node:__internal_head__"
@@ -20,9 +22,8 @@ JOIN_SECONDS = 90
 
 
 def live_nodes() -> list[Node]:
-    nodes = [
-        Node(each["NodeID"], each["NodeManagerHostname"], each["Resources"]) for each in ray.nodes() if each["Alive"]
-    ]
+    alive = (each for each in ray.nodes() if each["Alive"])
+    nodes = [Node(id=each["NodeID"], host=each["NodeManagerHostname"], resources=each["Resources"]) for each in alive]
     return sorted(nodes, key=lambda node: (_HEAD in node.resources, node.id))  # the head also runs the driver
 
 
@@ -40,7 +41,7 @@ def limits_from(config: dict[str, Any]) -> AutoscalerLimits:
     if config.get("provider", {}).get("type") == "local":  # machines of unknown size, all started at once
         return AutoscalerLimits(expected=1 + sum(each.get("min_workers", 0) for each in types.values()))
     nodes = [
-        Node(f"{name}/{index}", f"{name} (on demand)", each.get("resources", {}))
+        Node(id=f"{name}/{index}", host=f"{name} (on demand)", resources=each.get("resources", {}))
         for name, each in types.items()
         for index in range(min(each.get("max_workers", 0), 4096))
     ]
@@ -88,6 +89,8 @@ class Inventory:
             time.sleep(1)  # `ray up` returns before its workers have joined
         self.live = live_nodes()
         self.nodes = [*self.live, *self._not_started()]
+        # Returns where a request would go on the idle cluster at its largest, or None if it does not fit.
+        self.place = functools.cache(functools.partial(place, nodes=self.nodes))
 
     def _not_started(self) -> list[Node]:
         def size(node: Node) -> tuple[float, ...]:
@@ -120,19 +123,19 @@ class Inventory:
             )
         return "cpu"
 
-    def need(self, settings: Settings) -> ResourceRequest:
+    def request(self, settings: Settings) -> ResourceRequest:
         accelerator = self.accelerator(settings)
         on_tpu = accelerator == "xla" and (self.has("TPU") or settings.collective == "xla")
         return ResourceRequest(
-            accelerator,
-            "GPU" if accelerator == "cuda" else "TPU" if on_tpu else "CPU",
-            settings.devices,
-            settings.cpus_per_device,
-            settings.devices_per_node,
-            settings.share_devices,
-            tuple(sorted(settings.env.items())),
+            accelerator=accelerator,
+            resource="GPU" if accelerator == "cuda" else "TPU" if on_tpu else "CPU",
+            devices=settings.devices,
+            cpus_per_device=settings.cpus_per_device,
+            devices_per_node=settings.devices_per_node,
+            may_share=settings.share_devices,
+            env=tuple(sorted(settings.env.items())),
         )
 
-    def misfit(self, need: ResourceRequest) -> str | None:
+    def shortfall(self, request: ResourceRequest) -> str | None:
         """Why `need` can never be met, if so."""
-        return None if self.limits.unknown or place(need, self.nodes) else shortfall(need, self.nodes)
+        return None if self.limits.unknown or self.place(request) else shortfall(request, self.nodes)

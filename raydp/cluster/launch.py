@@ -10,64 +10,66 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from raydp.cluster.actor import RemoteReplica, versions
 from raydp.cluster.messages import ReplicaConfig
-from raydp.cluster.placement import Node
 from raydp.cluster.replica_group import POLL_SECONDS, START_SECONDS, Cancelled, GroupError, ReplicaGroup, ReplicaHandle
 from raydp.core.errors import InputError
 from raydp.core.offline import NO_CALLS_HOME
+from raydp.core.resources import Node
 
 RESERVE_SECONDS = 15.0
 
 
-def start(node: Node, kind: ReplicaConfig) -> ReplicaHandle:
-    bundle = dict(kind.bundle)
+def start(node: Node, config: ReplicaConfig) -> ReplicaHandle:
+    bundle = dict(config.bundle)
     reservation = placement_group([bundle], bundle_label_selector=[{"ray.io/node-id": node.id}])
     actor = RemoteReplica.options(
         num_cpus=bundle.pop("CPU", 0),
         num_gpus=bundle.pop("GPU", 0),
         resources=bundle,
         scheduling_strategy=PlacementGroupSchedulingStrategy(reservation),
-        runtime_env={"env_vars": environment(kind)},
-    ).remote(kind)
-    return ReplicaHandle(actor, reservation, node, kind)
+        runtime_env={"env_vars": environment(config)},
+    ).remote(config)
+    return ReplicaHandle(actor=actor, reservation=reservation, node=node, config=config)
 
 
-def environment(kind: ReplicaConfig) -> dict[str, str]:
+def environment(config: ReplicaConfig) -> dict[str, str]:
     variables = {
         **NO_CALLS_HOME,
-        **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(kind.threads)),
+        **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(config.threads)),
         "MALLOC_ARENA_MAX": "1",  # only the main arena can be told to keep its memory
         "TORCH_CPP_LOG_LEVEL": "ERROR",  # or every group warns that DNS has no name for its peers
         "PYTHONHASHSEED": "0",  # a vocabulary made from a set comes out the same on every replica
     }
-    if kind.accelerator == "cuda":
+    if config.accelerator == "cuda":
         variables["RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES"] = "1"
-    elif kind.mesh:
+    elif config.mesh:
         variables |= {"PJRT_DEVICE": "TPU", "RAY_EXPERIMENTAL_NOSET_TPU_VISIBLE_CHIPS": "1"}
         variables["ENABLE_RUNTIME_UPTIME_TELEMETRY"] = "0"
-    elif kind.accelerator == "xla":
-        variables |= {"PJRT_DEVICE": "CPU", "NPROC": str(kind.threads), "TPU_SKIP_MDS_QUERY": "1"}
-    return variables | dict(kind.env)
+    elif config.accelerator == "xla":
+        variables |= {"PJRT_DEVICE": "CPU", "NPROC": str(config.threads), "TPU_SKIP_MDS_QUERY": "1"}
+    return variables | dict(config.env)
 
 
-def await_start(team: ReplicaGroup, cancelled: threading.Event) -> None:
+def await_start(group: ReplicaGroup, cancelled: threading.Event) -> None:
     """Waits for new replicas' processes, and refuses any whose software is not the driver's."""
-    asked = {member.actor.versions.remote(): rank for rank, member in enumerate(team.members) if not member.versions}
+    asked = {
+        replica.actor.versions.remote(): rank for rank, replica in enumerate(group.replicas) if not replica.versions
+    }
     began = time.monotonic()
     while asked:
         if cancelled.is_set():
             raise Cancelled
         ready, _ = ray.wait(list(asked), timeout=POLL_SECONDS)
         for answer in ready or list(asked)[:1]:
-            member, name = team.members[asked[answer]], team.name(asked[answer])
-            member.usable = False
+            replica, name = group.replicas[asked[answer]], group.name(asked[answer])
+            replica.usable = False
             if ready:
                 del asked[answer]
-                member.versions = _versions_of(answer, name)
+                replica.versions = _versions_of(answer, name)
             elif time.monotonic() - began > START_SECONDS or (
-                time.monotonic() - began > RESERVE_SECONDS and not member.reservation.wait(1)
+                time.monotonic() - began > RESERVE_SECONDS and not replica.reservation.wait(1)
             ):
                 raise GroupError("lost", f"{name} did not start: its node is gone, or another job took it.")
-            member.usable = True
+            replica.usable = True
 
 
 def _versions_of(answer: "ray.ObjectRef[dict[str, str]]", name: str) -> dict[str, str]:

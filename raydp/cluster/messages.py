@@ -1,32 +1,23 @@
 """What the driver and a replica's actor say to each other, besides training's events."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
 
-from raydp.core.events import StopRule
-from raydp.core.settings import Accelerator, Settings
-from raydp.workloads.source import Source
+from raydp.core.settings import Accelerator
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ReplicaConfig:
     """What is fixed when a replica's process starts. A warm replica serves only trials of its kind."""
 
     accelerator: Accelerator
     threads: int
-    bundle: tuple[tuple[str, float], ...]
-    env: tuple[tuple[str, str], ...]
-    mesh: tuple[int, int, int] | None  # on TPUs: local rank, chips on this host, and hosts
+    bundle: tuple[tuple[str, float], ...] = ()
+    env: tuple[tuple[str, str], ...] = ()
+    mesh: tuple[int, int, int] | None = None  # on TPUs: local rank, chips on this host, and hosts
 
 
-@dataclass(frozen=True)
-class Assignment:
-    source: Source
-    settings: Settings
-    stop_rule: StopRule = field(default_factory=StopRule)
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ReplicaError:
     """An exception on a replica. `peer` ones are an echo of a failure elsewhere."""
 
@@ -34,13 +25,13 @@ class ReplicaError:
     text: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Stack:
     text: str
     waiting: bool  # for its peers, so it is not the one that hangs
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class NodeFacts:
     interface: str | None
     shared_memory_bytes: int | None
@@ -48,6 +39,6 @@ class NodeFacts:
     data: tuple[str, ...]  # built-in data that needs no download
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class TooLarge:
     bytes: int  # the first size of a benchmark that does not fit in memory

@@ -14,9 +14,9 @@ from typing import Any, BinaryIO
 
 import torch
 from filelock import FileLock
-from ray._private.utils import estimate_available_memory
 from torch.utils.data import Dataset
 
+from raydp.cluster.ray_private import estimate_available_memory
 from raydp.training.devices import return_freed_memory
 from raydp.workloads.workload import Workload
 

@@ -9,11 +9,11 @@ import ray.train
 import ray.train.torch
 import torch.distributed as dist
 
-from raydp.cluster.messages import Assignment
 from raydp.collectives.distributed import Distributed
 from raydp.collectives.protocol import Collective, SingleProcess, self_test
 from raydp.core.errors import InputError
 from raydp.core.events import Checkpointed, Evaluated, Progress, TrialFinished
+from raydp.core.spec import TrialSpec
 from raydp.training.devices import open_device
 from raydp.training.loaded_workload import LoadedWorkload
 from raydp.training.loop import train
@@ -23,24 +23,25 @@ from raydp.workloads.loading import load_workload
 FORMAT = 1
 
 
-class Worker:
+class TrainWorker:
     """The function that each of Ray Train's workers runs."""
 
     __name__ = "raydp"
 
-    def __init__(self, assignment: Assignment, threads: int) -> None:
-        self._assignment, self._threads = assignment, threads
+    def __init__(self, spec: TrialSpec, threads: int) -> None:
+        self._spec, self._threads = spec, threads
 
     def __call__(self) -> None:
-        settings, place = self._assignment.settings, ray.train.torch.get_device()
+        settings, place = self._spec.settings, ray.train.torch.get_device()
         device = open_device("cuda" if place.type == "cuda" else "cpu", self._threads, place.index or 0)
         collective = _group()
         self_test(collective, device.target)
-        state = _restored()
+        checkpoint = ray.train.get_checkpoint()
+        state = read_checkpoint(checkpoint) if checkpoint else None
         if state == b"":  # the last attempt had finished
             return
-        task = LoadedWorkload(load_workload(self._assignment.source, settings), device, settings.loader_workers)
-        trainer = Trainer(task, settings, collective)
+        workload = load_workload(self._spec.source, settings, self._spec.data)
+        trainer = Trainer(LoadedWorkload(workload, device, settings.loader_workers), settings, collective)
         metrics: dict[str, Any] = {}
         for event in train(trainer, state):
             match event:
@@ -62,10 +63,8 @@ def _group() -> Collective:
     return Distributed(dist.group.WORLD, host)
 
 
-def _restored() -> bytes | None:
-    checkpoint = ray.train.get_checkpoint()
-    if checkpoint is None:
-        return None
+def read_checkpoint(checkpoint: ray.train.Checkpoint) -> bytes:
+    """Returns the state to train on from. It is empty in the last checkpoint of a training, which has only weights."""
     with checkpoint.as_directory() as folder:
         if json.loads(Path(folder, "raydp.json").read_text())["format"] > FORMAT:
             raise InputError("The checkpoint was written by a newer raydp. Upgrade to resume from it.")

@@ -1,5 +1,6 @@
 """What lives in a replica's process from one trial to the next: its device, its data and its group."""
 
+import contextlib
 import gc
 import os
 import socket
@@ -12,16 +13,18 @@ import ray
 import torch
 
 from raydp.cluster import backend, diagnostics
-from raydp.cluster.messages import Assignment, NodeFacts, ReplicaConfig, ReplicaError
+from raydp.cluster.messages import NodeFacts, ReplicaConfig, ReplicaError
 from raydp.cluster.node_data import share_on_node
 from raydp.collectives.distributed import StoreServer
 from raydp.collectives.protocol import Collective, CollectiveError, SingleProcess
 from raydp.collectives.rendezvous import Rendezvous
 from raydp.collectives.request import BenchmarkRequest
+from raydp.core.equivalence import Equivalence
 from raydp.core.errors import InputError
-from raydp.core.events import Equivalence, Event, Progress
-from raydp.core.records import RankInfo
+from raydp.core.events import Event, Progress, RankInfo
+from raydp.core.identity import data_key
 from raydp.core.settings import Settings
+from raydp.core.spec import TrialSpec
 from raydp.training import description, loop, tpu, verification
 from raydp.training.devices import open_device
 from raydp.training.export import export_model
@@ -31,83 +34,83 @@ from raydp.workloads.loading import explain, load_workload
 
 
 class Replica:
-    """Each public generator is a call that the driver can make."""
+    """One replica of the model, in its own process. The driver calls its methods through a `ReplicaGroup`."""
 
-    def __init__(self, kind: ReplicaConfig) -> None:
+    def __init__(self, config: ReplicaConfig) -> None:
         self._address = ray.util.get_node_ip_address()
         if interface := interface_of(self._address):
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
-        if kind.mesh:
-            tpu.join_mesh(*kind.mesh)
-        self.device = open_device(kind.accelerator, kind.threads, _own_gpu() if kind.accelerator == "cuda" else 0)
+        if config.mesh:
+            tpu.join_mesh(*config.mesh)
+        self.device = open_device(config.accelerator, config.threads, _own_gpu() if config.accelerator == "cuda" else 0)
         self._store = StoreServer(self._address, _session_folder())
         self._group: tuple[str, Collective] | None = None
-        self._task: tuple[object, LoadedWorkload, float] | None = None
+        self._workload: tuple[object, LoadedWorkload] | None = None
+        self._load_seconds = 0.0
         torch.optim.SGD([torch.zeros(1)])  # the first optimizer imports torch's compiler, which takes seconds
         gc.collect()
         gc.freeze()  # or each full collection walks all of torch, in the middle of a timed step
 
-    def introduce(self) -> Iterator[tuple[RankInfo, str | tuple[str, int]]]:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        node_id = ray.get_runtime_context().get_node_id()
-        seat = RankInfo(socket.gethostname(), self._address, node_id, self.device.name, self.device.threads, cores)
-        yield seat, self._store.location
+    def introduce(self) -> tuple[RankInfo, str | tuple[str, int]]:
+        """Returns where this replica runs, and where the ranks of a group that it leads can find each other."""
+        info = RankInfo(
+            host=socket.gethostname(),
+            address=self._address,
+            node_id=ray.get_runtime_context().get_node_id(),
+            device=self.device.name,
+            threads=self.device.threads,
+            cores=len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1,
+        )
+        return info, self._store.location
 
-    def load(self, assignment: Assignment) -> Iterator[float]:
-        """Yields how long loading took, also when that was in an earlier trial."""
-        self.task(assignment)
-        assert self._task
-        yield self._task[2]
+    def load(self, spec: TrialSpec) -> float:
+        """Loads the trial's workload, and returns how many seconds that took, even if it was for an earlier trial."""
+        self._workload_for(spec)
+        return self._load_seconds
 
-    def inspect(self, assignment: Assignment, factored: bool) -> Iterator[str | None]:
-        """Checks the target against the workload. For a factored plan, yields what rules that out."""
-        task, settings = self.task(assignment), assignment.settings
-        description.check_target(task, settings)
-        yield description.dependence_on_devices(task, settings) if factored else None
+    def inspect(self, spec: TrialSpec, factored: bool) -> str | None:
+        """Checks the target against the workload. For a factored plan, it returns what rules that out, if anything."""
+        workload = self._workload_for(spec).for_trial(spec.settings)
+        description.check_target(workload)
+        return description.dependence_on_devices(workload) if factored else None
 
-    def train(self, rendezvous: Rendezvous, assignment: Assignment, checkpoint: bytes | None) -> Iterator[Event]:
-        trainer = Trainer(self.task(assignment), assignment.settings, self.group(rendezvous))
-        try:
-            for event in loop.train(trainer, checkpoint, assignment.stop_rule):
-                if rendezvous.rank == 0:
-                    yield event
-        finally:
-            trainer.close()
+    def train(self, rendezvous: Rendezvous, spec: TrialSpec, checkpoint: bytes | None) -> Iterator[Event]:
+        """Trains the trial with the other ranks. Only rank 0 yields events."""
+        with contextlib.closing(Trainer(self._workload_for(spec), spec.settings, self.group(rendezvous))) as trainer:
+            yield from (event for event in loop.train(trainer, checkpoint, spec.stop_rule) if rendezvous.rank == 0)
 
-    def verify(self, rendezvous: Rendezvous, assignment: Assignment, steps: int) -> Iterator[Progress | Equivalence]:
-        for event in verification.verify(self.task(assignment), assignment.settings, self.group(rendezvous), steps):
-            if rendezvous.rank == 0:
-                yield event
+    def verify(self, rendezvous: Rendezvous, spec: TrialSpec, steps: int) -> Iterator[Progress | Equivalence]:
+        """Compares the group's steps with those of one replica. Only rank 0 yields, and its last is the result."""
+        events = verification.verify(self._workload_for(spec), spec.settings, self.group(rendezvous), steps)
+        return (event for event in events if rendezvous.rank == 0)
 
-    def export(self, assignment: Assignment, weights: bytes) -> Iterator[bytes]:
-        yield export_model(self.task(assignment), assignment.settings, weights, assignment.source.files)
+    def export(self, spec: TrialSpec, weights: bytes) -> bytes:
+        """Returns the trial's model with these weights, as a pickle."""
+        return export_model(self._workload_for(spec).for_trial(spec.settings), weights, spec.source.files)
 
-    def facts(self) -> Iterator[NodeFacts]:
-        yield diagnostics.node_facts(interface_of(self._address))
+    def facts(self) -> NodeFacts:
+        """Returns what `raydp doctor` wants to know of this node."""
+        return diagnostics.node_facts(interface_of(self._address))
 
-    def allreduce(
-        self, rendezvous: Rendezvous, request: BenchmarkRequest, on_host: int, on_device: int
-    ) -> Iterator[object]:
+    def allreduce(self, peers: Rendezvous, request: BenchmarkRequest, on_host: int, on_device: int) -> Iterator[object]:
+        """Runs an allreduce benchmark. Rank 0 yields each size's result, and None now and then as a sign of life."""
         self.device.begin_trial(Settings())  # with the allocator that training has
         said = time.monotonic()
-        for event in diagnostics.benchmark(self.group(rendezvous), self.device, request, on_host, on_device):
-            if rendezvous.rank == 0 and (event or time.monotonic() - said > 1):
+        for event in diagnostics.benchmark(self.group(peers), self.device, request, on_host, on_device):
+            if peers.rank == 0 and (event or time.monotonic() - said > 1):
                 yield event
                 said = time.monotonic()
 
-    def task(self, assignment: Assignment) -> LoadedWorkload:
-        settings = assignment.settings
-        samples = settings.data, settings.train_samples, settings.test_samples
-        key = assignment.source, repr(settings.args), samples, settings.loader_workers
-        if self._task is None or self._task[0] != key:
-            self._task = None  # its data goes before the next one's comes
-            began = time.monotonic()
-            workload = load_workload(assignment.source, settings)
+    def _workload_for(self, spec: TrialSpec) -> LoadedWorkload:
+        key = spec.source, spec.data, data_key(spec.settings, also=["loader_workers"])
+        if self._workload is None or self._workload[0] != key:
+            self._workload, began = None, time.monotonic()  # its data goes before the next one's comes
+            workload = load_workload(spec.source, spec.settings, spec.data)
             share_on_node(workload, Path(_session_folder()))
-            task = LoadedWorkload(workload, self.device, settings.loader_workers)
-            self._task = key, task, time.monotonic() - began
-        gc.collect()  # the last trial's model, before this one's memory is measured
-        return self._task[1]
+            self._workload = key, LoadedWorkload(workload, self.device, spec.settings.loader_workers)
+            self._load_seconds = time.monotonic() - began
+        gc.collect()  # frees the last trial's model, before this one's memory is measured
+        return self._workload[1]
 
     def group(self, rendezvous: Rendezvous) -> Collective:
         if rendezvous.size == 1:
@@ -123,15 +126,15 @@ class Replica:
             group[1].close()
 
 
-def raised(error: BaseException) -> ReplicaError:
+def as_replica_error(error: BaseException) -> ReplicaError:
     if isinstance(error, CollectiveError):
-        return ReplicaError("peer", str(error))
+        return ReplicaError(cause="peer", text=str(error))
     if isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
         phrase in str(error)
         for phrase in ("can't allocate memory", "out of memory", "ALLOC_FAILED", "RESOURCE_EXHAUSTED")
     ):
-        return ReplicaError("memory", str(error).partition("\n")[0][:300])
-    return ReplicaError("input" if isinstance(error, InputError) else "workload", explain(error))
+        return ReplicaError(cause="memory", text=str(error).partition("\n")[0][:300])
+    return ReplicaError(cause="input" if isinstance(error, InputError) else "workload", text=explain(error))
 
 
 def interface_of(address: str) -> str | None:

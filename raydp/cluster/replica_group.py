@@ -1,21 +1,28 @@
 """The replicas of one trial: calls to all of them at once, and whose fault it is when one fails."""
 
+import functools
 import ipaddress
 import threading
 import time
 import uuid
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, cast
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 
 import ray
 from ray.util.placement_group import PlacementGroup
 
-from raydp.cluster.messages import Assignment, ReplicaConfig, ReplicaError, Stack
-from raydp.cluster.placement import Node
+from raydp.cluster.messages import ReplicaConfig, ReplicaError, Stack
 from raydp.collectives.rendezvous import Rendezvous
-from raydp.core.records import RankInfo
+from raydp.core.events import RankInfo
+from raydp.core.resources import Node
+from raydp.core.spec import TrialSpec
+
+if TYPE_CHECKING:
+    from raydp.cluster.replica import Replica
+
+T = TypeVar("T")
 
 POLL_SECONDS = 0.25
 GRACE_SECONDS = 3.0  # for the others to notice a failure and stay warm
@@ -36,90 +43,89 @@ class Cancelled(Exception):
     """The command is ending."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, kw_only=True)
 class ReplicaHandle:
     """The driver's handle on one replica."""
 
     actor: Any
     reservation: PlacementGroup
     node: Node
-    kind: ReplicaConfig
-    seat: RankInfo | None = None
+    config: ReplicaConfig
+    info: RankInfo | None = None
     store: str | tuple[str, int] = ""
     versions: dict[str, str] = field(default_factory=dict)
-    group: tuple[object, str] | None = None  # who was in its last group, and that group's name
+    last_group: tuple[object, str] | None = None  # who was in its last group, and that group's name
     usable: bool = True
 
 
 class ReplicaGroup:
     def __init__(
-        self, members: Sequence[ReplicaHandle], sharing: int, timeout: float, cancelled: threading.Event
+        self, replicas: Sequence[ReplicaHandle], sharing: int, timeout: float, cancelled: threading.Event
     ) -> None:
-        self.members, self.timeout = list(members), timeout
+        self.replicas, self.timeout = list(replicas), timeout
         self.contended = False
         self.sharing, self._cancelled = sharing, cancelled
         self._start_seconds = self._patience = max(timeout, START_SECONDS)
 
     @property
-    def seats(self) -> tuple[RankInfo, ...]:
-        return tuple(member.seat for member in self.members if member.seat)
+    def ranks(self) -> tuple[RankInfo, ...]:
+        return tuple(replica.info for replica in self.replicas if replica.info)
 
     @property
     def simulated(self) -> bool:
         """Whether replicas share a device, as they also do when Ray is told of more cores than a host has."""
         threads: Counter[str] = Counter()
-        for seat in self.seats:
-            threads[seat.address] += seat.threads
-        on_cores = [name for name, _ in self.members[0].kind.bundle] == ["CPU"]
-        return self.sharing > 1 or (on_cores and any(threads[seat.address] > seat.cores for seat in self.seats))
+        for info in self.ranks:
+            threads[info.address] += info.threads
+        on_cores = [name for name, _ in self.replicas[0].config.bundle] == ["CPU"]
+        return self.sharing > 1 or (on_cores and any(threads[info.address] > info.cores for info in self.ranks))
 
     def introduce(self) -> None:
-        if not all(member.seat for member in self.members):
-            for member, (seat, store) in zip(self.members, self.call("introduce"), strict=True):
-                member.seat, member.store = seat, store
+        if not all(replica.info for replica in self.replicas):
+            for handle, answer in zip(self.replicas, self.call(lambda replica: replica.introduce()), strict=True):
+                handle.info, handle.store = answer
 
-    def load(self, assignment: Assignment) -> None:
+    def load(self, spec: TrialSpec) -> None:
         """Loading may take long, but no replica may take `timeout` longer than the first to finish."""
-        for _, seconds in self._events("load", [(assignment,)] * len(self.members), self._start_seconds):
+        for _, seconds in self._events(lambda replica: [replica.load(spec)], self._start_seconds):
             self._patience = min(self._patience, seconds + self.timeout)
 
-    def call(self, method: str, *arguments: Any) -> list[Any]:
-        """Each replica's one answer, with no group formed."""
-        answers = dict(self._events(method, [arguments] * len(self.members), self._start_seconds))
-        return [answers[rank] for rank in range(len(self.members))]
+    def call(self, work: "Callable[[Replica], T]") -> list[T]:
+        """Runs `work` in each replica's process, and returns the results by rank. `work` is pickled to get there."""
+        answers = dict(self._events(lambda replica: [work(replica)], self._start_seconds))
+        return [answers[rank] for rank in range(len(self.replicas))]
 
-    def together(self, collective: str, method: str, *arguments: Any) -> Iterator[Any]:
-        """Forms a group, or keeps the last if it is the same, and yields what rank 0 reports."""
-        for seat in self.seats if len({seat.host for seat in self.seats}) > 1 else ():
-            if ipaddress.ip_address(seat.address).is_loopback:
+    def stream(self, collective: str, work: "Callable[[Replica, Rendezvous], Iterable[T]]") -> Iterator[T]:
+        """Runs `work` in each replica's process, with what it needs to join the others, and yields what it yields.
+
+        The process group of the last call is kept if it is of the same replicas.
+        """
+        for info in self.ranks if len({info.host for info in self.ranks}) > 1 else ():
+            if ipaddress.ip_address(info.address).is_loopback:
                 remedy = "Pass --node-ip-address to `ray start` there."
-                raise GroupError("input", f"Ray knows {seat.host} as {seat.address}, which no peer can reach. {remedy}")
-        identity = [id(member) for member in self.members], collective, self.timeout
+                raise GroupError("input", f"Ray knows {info.host} as {info.address}, which no peer can reach. {remedy}")
+        identity = [id(replica) for replica in self.replicas], collective, self.timeout
         name = uuid.uuid4().hex
-        if len(self.members) > 1:
-            last = self.members[0].group
-            if last and last[0] == identity and all(member.group == last for member in self.members):
+        if len(self.replicas) > 1:
+            last = self.replicas[0].last_group
+            if last and last[0] == identity and all(replica.last_group == last for replica in self.replicas):
                 name = last[1]
-            for member in self.members:
-                member.group = identity, name
+            for replica in self.replicas:
+                replica.last_group = identity, name
         # The driver's timer fires first, as only it can tell which rank hangs. The collective's is a backstop.
-        backstop = self.timeout + 30
-        meetings = [
-            Rendezvous(name, collective, rank, len(self.members), seat.address, self.members[0].store, backstop)
-            for rank, seat in enumerate(self.seats)
-        ]
-        # Or Ray would store a checkpoint once for each rank.
-        shared = [ray.put(each) if isinstance(each, bytes) else each for each in arguments]
-        for _, event in self._events(method, [(each, *shared) for each in meetings], self.timeout):
+        shared = functools.partial(Rendezvous, name=name, collective=collective, timeout_seconds=self.timeout + 30)
+        size, store = len(self.replicas), self.replicas[0].store
+        peers = [shared(rank=n, size=size, own_address=info.address, store=store) for n, info in enumerate(self.ranks)]
+        for _, event in self._events(work, self.timeout, peers):
             yield event
 
     def name(self, rank: int) -> str:
-        return f"rank {rank} on {self.members[rank].node.host}"
+        return f"rank {rank} on {self.replicas[rank].node.host}"
 
-    def _events(self, method: str, arguments: Sequence[tuple[Any, ...]], patience: float) -> Iterator[tuple[int, Any]]:
-        self._patience = patience
-        calls = zip(self.members, arguments, strict=True)
-        running = {member.actor.stream.remote(method, *each): rank for rank, (member, each) in enumerate(calls)}
+    def _events(self, work: Any, patience: float, peers: Sequence[Rendezvous] = ()) -> Iterator[tuple[int, Any]]:
+        """Yields each rank with what it yields. If one fails, or all are silent for `patience` seconds, it raises."""
+        self._patience, stored = patience, ray.put(work)  # or Ray would store a checkpoint once for each rank
+        running = {each.actor.stream.remote(stored, *peers[n : n + 1]): n for n, each in enumerate(self.replicas)}
         failures: dict[int, ReplicaError | ray.exceptions.RayError] = {}
         heard_at = time.monotonic()
         try:
@@ -139,7 +145,7 @@ class ReplicaGroup:
                         del running[stream]
                     except ray.exceptions.RayError as error:
                         del running[stream]
-                        failures[rank], self.members[rank].usable = error, False
+                        failures[rank], self.replicas[rank].usable = error, False
                     else:
                         if isinstance(event, ReplicaError):
                             failures[rank] = event
@@ -152,17 +158,17 @@ class ReplicaGroup:
                 raise self._root_cause(failures)
         finally:
             for rank in running.values():
-                self.members[rank].usable = False
+                self.replicas[rank].usable = False
             if running or failures:
-                for member in self.members:
-                    member.group = None
+                for replica in self.replicas:
+                    replica.last_group = None
 
     def _root_cause(self, failures: dict[int, ReplicaError | ray.exceptions.RayError]) -> GroupError:
         for rank, failure in sorted(failures.items()):
             if isinstance(failure, ReplicaError) and failure.cause != "peer":
-                for member in self.members:  # an error inside a GPU kernel spoils the process for good
-                    member.usable &= member.kind.accelerator == "cpu" or failure.cause == "memory"
-                everywhere = failure.cause == "input" and list(failures.values()) == [failure] * len(self.members)
+                for replica in self.replicas:  # an error inside a GPU kernel spoils the process for good
+                    replica.usable &= replica.config.accelerator == "cpu" or failure.cause == "memory"
+                everywhere = failure.cause == "input" and list(failures.values()) == [failure] * len(self.replicas)
                 return GroupError(failure.cause, failure.text if everywhere else f"{self.name(rank)}: {failure.text}")
         for rank, failure in sorted(failures.items()):
             if isinstance(failure, ray.exceptions.OutOfMemoryError):
@@ -175,14 +181,14 @@ class ReplicaGroup:
         return GroupError("lost", f"{self.name(rank)} lost its peers: {getattr(failure, 'text', failure)}")
 
     def _hang(self, ranks: list[int], seconds: float) -> GroupError:
-        asked = {rank: self.members[rank].actor.stack.remote() for rank in ranks}
+        asked = {rank: self.replicas[rank].actor.stack.remote() for rank in ranks}
         ray.wait(list(asked.values()), num_returns=len(asked), timeout=GRACE_SECONDS)
         stacks = {}
         for rank, answer in asked.items():
             try:
                 stacks[rank] = ray.get(answer, timeout=0)
             except ray.exceptions.RayError:
-                stacks[rank] = Stack("  (no stack: the process does not answer)", waiting=False)
+                stacks[rank] = Stack(text="  (no stack: the process does not answer)", waiting=False)
         late = [rank for rank in ranks if not stacks[rank].waiting]
         names = ", ".join(map(self.name, late[:4])) if late else "every rank waited for the others, and"
         return GroupError(

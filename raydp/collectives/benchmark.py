@@ -60,7 +60,11 @@ def measure(
         slowest, all_wrong = (ranks := gather(collective, [seconds, wrong]))[:, 0].max().item(), int(ranks[:, 1].sum())
         algbw = count * dtype.itemsize / slowest / 1e9
         busbw = algbw * 2 * (collective.size - 1) / collective.size
-        timings.append(CollectiveTiming(slowest * 1e6, algbw, busbw, all_wrong if request.checks else None))
+        timings.append(
+            CollectiveTiming(
+                time_us=slowest * 1e6, algbw=algbw, busbw=busbw, wrong=all_wrong if request.checks else None
+            )
+        )
     return CollectiveResult(count * dtype.itemsize, count, request.type, request.op, *timings)
 
 

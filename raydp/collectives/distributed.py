@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from raydp.collectives.protocol import Collective, CollectiveError, Op, Wait
 from raydp.collectives.rendezvous import Rendezvous
+from raydp.collectives.waiting import waiting_for_peers
 
 _OPS = {"sum": dist.ReduceOp.SUM, "prod": dist.ReduceOp.PRODUCT, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
 
@@ -32,6 +33,7 @@ class StoreServer:
         )
 
 
+@waiting_for_peers()
 def open_store(rendezvous: Rendezvous, purpose: str) -> dist.Store:
     if isinstance(rendezvous.store, str):
         store = dist.FileStore(f"{rendezvous.store}/raydp-{rendezvous.name}-{purpose}", rendezvous.size)
@@ -42,6 +44,7 @@ def open_store(rendezvous: Rendezvous, purpose: str) -> dist.Store:
     )
 
 
+@waiting_for_peers()
 def call_on_peers(call: Callable[[], Any], kind: type[Exception] = RuntimeError) -> Any:
     try:
         return call()

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Rendezvous:
     """One rank's invitation. A `name` serves one group, so no group sees another's keys in the store."""
 

@@ -24,6 +24,7 @@ import torch
 from raydp.collectives.distributed import call_on_peers, open_store
 from raydp.collectives.protocol import COMBINE, Collective, CollectiveError, Op, Wait
 from raydp.collectives.rendezvous import Rendezvous
+from raydp.collectives.waiting import waiting_for_peers
 from raydp.core.errors import InputError
 
 CHUNK_BYTES = 512 * 1024  # two of them stay in a core's cache
@@ -104,6 +105,7 @@ class SharedMemory:
         slots = self._typed[chunk.dtype][self._turn]
         return slots if chunk.nbytes == CHUNK_BYTES else [slot[: chunk.numel()] for slot in slots]
 
+    @waiting_for_peers()
     def _meet(self) -> None:
         for semaphore in self._to:
             self._libc.sem_post(semaphore)

@@ -1,111 +1,131 @@
 """`raydp allreduce`: nccl-tests' measurement, on the replicas and collectives that training uses."""
 
+import statistics
+from collections import Counter
 from collections.abc import Callable, Sequence
 
 from raydp.cluster.messages import TooLarge
-from raydp.cluster.pool import DevicesUnavailable, open_pool
+from raydp.cluster.pool import DevicesUnavailable, ReplicaPool, open_pool
 from raydp.cluster.replica_group import GroupError, ReplicaGroup
 from raydp.collectives.request import BenchmarkRequest
-from raydp.core.comparable import CollectiveResult, ComparableRun
+from raydp.commands.import_logs import StoredRun
+from raydp.core.comparable import CollectiveResult, CollectiveTiming, ComparableRun
 from raydp.core.errors import InputError
+from raydp.core.events import RankInfo
+from raydp.core.messages import logger
+from raydp.core.resources import ResourceRequest
 from raydp.core.secrets import redacted
 from raydp.core.settings import Settings
 from raydp.driver.interruption import interruptible
-from raydp.driver.resolver import Settler
+from raydp.driver.resolver import fit_to_cluster
 from raydp.logs.reading import with_metrics
-from raydp.report import allreduce_table
-from raydp.report.progress import Display
+from raydp.report.plots import curve_files
 from raydp.tracking.comparable_runs import save_run
 from raydp.tracking.store import Store
 
+Show = Callable[[str], None]
+_WIDTHS = (12, 13, 9, 7, 7, *(10, 9, 9, 7) * 2)
+
 
 def run_allreduce(
-    grid: Sequence[Settings], request: BenchmarkRequest, address: str | None, show: Callable[[str], None]
-) -> list[tuple[str, ComparableRun]]:
-    """A run id and a curve for each of `grid` that fits. `show` gets the table's lines as they come."""
-    results = []
-    with interruptible(), Display(live=False) as display:
+    grid: Sequence[Settings], request: BenchmarkRequest, address: str | None, show: Show
+) -> list[StoredRun]:
+    """Measures and stores a curve for each of `grid` that fits the cluster. `show` gets each line of the table."""
+    with interruptible():
         store = Store()
         store.experiment("allreduce")
-        with open_pool(address, display.tell) as pool:
-            settled = list(map(Settler(pool.inventory).settle, grid))
-            problems = [
-                "--{}: {}".format(*each.fault).replace("set share_devices: true", "pass --share-devices")
-                for each in settled
-                if each.fault
-            ]
-            if len(problems) == len(settled):
+        with open_pool(address) as pool:
+            fitted = [fit_to_cluster(settings, pool.inventory) for settings in grid]
+            problems = [f"--{error.setting}: {error.problem}" for *_, error in fitted if error]
+            problems = [text.replace("set share_devices: true", "pass --share-devices") for text in problems]
+            if len(problems) == len(fitted):
                 raise InputError("\n".join(problems))
             for problem in problems:
-                display.tell(f"Skipped: {problem}")
-            for each in (each for each in settled if not each.fault):
-                rows: list[CollectiveResult] = []
-                facts: dict[str, str] = {}
-                caveats: tuple[str, ...] = ()
-                failure = None
-                try:
-                    with pool.team(each.need, each.settings.timeout_seconds) as team:
-                        facts = _facts(each.settings, team)
-                        _measure(team, each.settings.collective, request, rows, show)
-                        marks = {"simulated": team.simulated, "contended": pool.shares_nodes_with_others(team)}
-                        caveats = tuple(caveat for caveat, applies in marks.items() if applies)
-                except (GroupError, DevicesUnavailable) as error:
-                    failure = str(error)
-                facts |= {"type": request.type, "redop": request.op}
-                run = _observed(each.settings, rows, facts, caveats, failure)
-                results.append((save_run(store, "allreduce", run), run))
-    return results
+                logger.warning(f"Skipped: {problem}")
+            runs = (_measure(pool, each, resources, request, show) for each, resources, error in fitted if not error)
+            return [(save_run(store, "allreduce", run, curve_files(run)), run) for run in runs]
 
 
 def _measure(
-    team: ReplicaGroup,
-    collective: str,
-    request: BenchmarkRequest,
-    rows: list[CollectiveResult],
-    show: Callable[[str], None],
-) -> None:
-    show(allreduce_table.header(request, team.seats, collective))
-    most_on_a_host = max(sum(other.address == seat.address for other in team.seats) for seat in team.seats)
-    for event in team.together(collective, "allreduce", request, most_on_a_host, team.sharing):
-        if isinstance(event, TooLarge):
-            show(f"# {event.bytes} bytes and above are skipped: they do not fit in memory.")
-        elif isinstance(event, CollectiveResult):
-            rows.append(event)
-            show(allreduce_table.line(event))
-    show(allreduce_table.footer(rows))
+    pool: ReplicaPool, settings: Settings, resources: ResourceRequest, request: BenchmarkRequest, show: Show
+) -> ComparableRun:
+    """Runs the benchmark on one group. If the group fails, the run keeps the rows that it had by then."""
+    rows, facts, marks, failure = list[CollectiveResult](), dict[str, str](), dict[str, bool](), None
+    try:
+        with pool.group(resources, settings.timeout_seconds) as group:
+            facts = _facts(settings, group)
+            show(_header(request, group.ranks, settings.collective))
+            sharing = max(Counter(rank.address for rank in group.ranks).values()), group.sharing
+            for event in group.stream(settings.collective, lambda one, peers: one.allreduce(peers, request, *sharing)):
+                if isinstance(event, TooLarge):
+                    show(f"# {event.bytes} bytes and above are skipped: they do not fit in memory.")
+                elif isinstance(event, CollectiveResult):
+                    rows.append(event)
+                    show(_line(event))
+            show(_footer(rows))
+            marks = {"simulated": group.simulated, "contended": pool.is_contended(group)}
+    except (GroupError, DevicesUnavailable) as error:
+        failure = str(error)
+    if wrong := next((row for row in rows if row.out_of_place.wrong or (row.in_place and row.in_place.wrong)), None):
+        failure = f"wrong values at {wrong.bytes:,} bytes"
+    run = ComparableRun(
+        name=f"{settings.collective} devices={settings.devices}",
+        kind="raydp",
+        ranks=settings.devices,
+        rows=tuple(rows),
+        operation="all_reduce",
+        facts=facts | {"type": request.type, "redop": request.op},
+        caveats=tuple(caveat for caveat, applies in marks.items() if applies),
+        failure=failure or (None if rows else "no size fits in memory"),
+    )
+    return with_metrics(run)
 
 
-def _facts(settings: Settings, team: ReplicaGroup) -> dict[str, str]:
+def _facts(settings: Settings, group: ReplicaGroup) -> dict[str, str]:
     return {
-        "hardware": ", ".join(sorted({seat.device for seat in team.seats})),
-        "nodes": str(len({seat.node_id for seat in team.seats})),
+        "hardware": ", ".join(sorted({rank.device for rank in group.ranks})),
+        "nodes": str(len({rank.node_id for rank in group.ranks})),
         "collective": settings.collective,
         **{f"env.{name}": value for name, value in redacted(settings.env).items()},
-        **{f"version.{name}": version for name, version in team.members[0].versions.items()},
+        **{f"version.{name}": version for name, version in group.replicas[0].versions.items()},
     }
 
 
-def _observed(
-    settings: Settings,
-    rows: list[CollectiveResult],
-    facts: dict[str, str],
-    caveats: tuple[str, ...],
-    failure: str | None,
-) -> ComparableRun:
-    if wrong := next((row for row in rows if row.out_of_place.wrong or (row.in_place and row.in_place.wrong)), None):
-        failure = f"wrong values at {wrong.bytes:,} bytes"
-    elif not rows:
-        failure = failure or "no size fits in memory"
-    name = f"{settings.collective} devices={settings.devices}"
-    return with_metrics(
-        ComparableRun(
-            name,
-            "raydp",
-            settings.devices,
-            rows=tuple(rows),
-            operation="all_reduce",
-            facts=facts,
-            caveats=caveats,
-            failure=failure,
-        )
-    )
+def _cells(*cells: object) -> str:
+    return "".join(f" {cell!s:>{width}}" for cell, width in zip(cells, _WIDTHS, strict=True))
+
+
+def _header(request: BenchmarkRequest, seats: Sequence[RankInfo], collective: str) -> str:
+    lines = [
+        f"# raydp all_reduce_perf over {collective}: minBytes {request.sizes[0]} maxBytes {request.sizes[-1]} "
+        f"warmup iters: {request.warmup} iters: {request.iterations} validation: {request.checks}",
+        "#",
+        "# Using devices",
+    ]
+    for rank, seat in enumerate(seats):
+        index = sum(other.node_id == seat.node_id for other in seats[:rank])
+        lines.append(f"#  Rank {rank:>2} on {seat.host} device {index:>2} {seat.device}")
+    names = _cells("size", "count", "type", "redop", "root", *("time", "algbw", "busbw", "#wrong") * 2)
+    units = _cells("(B)", "(elements)", "", "", "", *("(us)", "(GB/s)", "(GB/s)", "") * 2)
+    return "\n".join([*lines, "#", f"#{'out-of-place':>79}{'in-place':>37}", f"#{names[1:]}", f"#{units[1:].rstrip()}"])
+
+
+def _line(row: CollectiveResult) -> str:
+    def timing(each: CollectiveTiming) -> list[object]:
+        # Four decimals, as two would show an Ethernet link as 0.01.
+        return [
+            f"{each.time_us:.1f}",
+            f"{each.algbw:.4f}",
+            f"{each.busbw:.4f}",
+            "N/A" if each.wrong is None else each.wrong,
+        ]
+
+    assert row.in_place
+    return _cells(row.bytes, row.count, row.type, row.redop, -1, *timing(row.out_of_place), *timing(row.in_place))
+
+
+def _footer(rows: Sequence[CollectiveResult]) -> str:
+    timings = [timing for row in rows for timing in (row.out_of_place, row.in_place) if timing]
+    wrong = sum(timing.wrong or 0 for timing in timings)
+    average = statistics.fmean([timing.busbw for timing in timings] or [0])
+    return f"# Out of bounds values : {wrong} {'FAILED' if wrong else 'OK'}\n# Avg bus bandwidth    : {average:.4f}\n#"

@@ -1,38 +1,43 @@
 """`raydp sweep --dry-run`: the trials, what each needs, and what they would cost where earlier sweeps tell."""
 
 import itertools
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from raydp.analysis.estimate import Estimator
-from raydp.analysis.scaling import for_speed
 from raydp.analysis.target import dollars
 from raydp.core.errors import InputError
+from raydp.core.identity import group_by_training, speed_key
+from raydp.core.messages import counted, logger
 from raydp.core.records import TrialRecord
-from raydp.core.settings import LAYOUT, Settings
+from raydp.core.secrets import redacted
+from raydp.core.settings import Settings
+from raydp.core.spec import Source
 from raydp.driver.resolved_job import ResolvedJob, too_few_micro_batches
+from raydp.job.job import JobSpec
 from raydp.report.answer import held
-from raydp.report.table import counted, duration, table
+from raydp.report.table import duration, table
 from raydp.tracking.location import require_results
 
 EARLIER_SWEEPS = 5
 
 
-def dry_run(plan: ResolvedJob, tell: Callable[[str], None]) -> tuple[dict[str, Any], list[str]]:
+def dry_run(resolved: ResolvedJob) -> tuple[dict[str, Any], list[str]]:
     """As JSON, and in words."""
-    job, price = plan.job, plan.grid[0].price_per_device_hour
-    grid = [plan.trial(settings).settings for settings in plan.grid]
-    estimator = Estimator(_earlier(plan, tell))
+    job, price = resolved.spec, resolved.spec.price
+    grid = [Settings(**redacted(vars(settings))) for settings in job.grid]
+    estimator = Estimator(_earlier(job, resolved.source))
     runnable = [settings for settings in grid if not too_few_micro_batches(settings)]
     work = [(each.devices, estimator.seconds(each)) for each in runnable]
     if job.search:
-        lines, listed, total = _search(plan), [], _search_total(plan, work)
+        lines, listed, total = _search(job), [], _search_total(job, work)
     else:
         heading = f"{job.name}: {counted(len(grid), 'trial')} of {job.workload}"
-        heading += ". Each training runs once, on its fastest layout." if job.factored else ", in this order"
-        lines = [heading, *table([_row(each, plan, estimator) for each in grid], left=["length", "needs", "notes"])]
-        listed, total = grid, _total(_factored(runnable, estimator) if job.factored else work)
+        heading += (
+            ". Each training runs once, on its fastest layout." if job.planner == "factored" else ", in this order"
+        )
+        lines = [heading, *table([_row(each, job, estimator) for each in grid], left=["length", "needs", "notes"])]
+        listed, total = grid, _total(_factored(runnable, estimator) if job.planner == "factored" else work)
     estimate = None
     if total:
         estimate = {"seconds": total[0], "device_seconds": total[1], "cost": price and dollars(total[1], price)}
@@ -45,7 +50,7 @@ def dry_run(plan: ResolvedJob, tell: Callable[[str], None]) -> tuple[dict[str, A
     return {"trials": trials, "estimate": estimate}, lines
 
 
-def _earlier(plan: ResolvedJob, tell: Callable[[str], None]) -> list[TrialRecord]:
+def _earlier(job: JobSpec, source: Source) -> list[TrialRecord]:
     """Of the same code, the latest sweep's first."""
     try:
         require_results()
@@ -55,12 +60,12 @@ def _earlier(plan: ResolvedJob, tell: Callable[[str], None]) -> list[TrialRecord
 
     try:
         store = Store()
-        sweeps = store.with_retry(lambda: list(itertools.islice(store.sweeps(job_name=plan.job.name), EARLIER_SWEEPS)))
+        sweeps = store.with_retry(lambda: list(itertools.islice(store.sweeps(job_name=job.name), EARLIER_SWEEPS)))
         trials = [trial for sweep in sweeps for trial in store.trials(sweep).values()]
     except InputError as error:
-        tell(str(error))
+        logger.warning(str(error))
         return []
-    ours = {"workload": plan.job.workload, "code_digest": plan.source.digest}
+    ours = {"workload": job.workload, "code_digest": source.digest}
     return [trial.record for trial in trials if trial.record and ours.items() <= trial.tags.items()]
 
 
@@ -75,44 +80,42 @@ def _total(work: Work) -> tuple[float, float] | None:
 
 
 def _factored(grid: Sequence[Settings], estimator: Estimator) -> Work:
-    groups: dict[str, list[Settings]] = defaultdict(list)
-    for settings in grid:
-        groups[settings.without(LAYOUT)].append(settings)
-    timings = {repr(for_speed(each)): each for group in groups.values() if len(group) > 1 for each in group}
-    trainings = [min(group, key=lambda each: estimator.seconds(each) or 0) for group in groups.values()]
+    groups = group_by_training((settings, settings) for settings in grid)
+    timings = {(speed_key(each), each.devices): each for group in groups if len(group) > 1 for each in group}
+    trainings = [min(group, key=lambda each: estimator.seconds(each) or 0) for group in groups]
     return [
         *((each.devices, estimator.seconds(each, timing=True)) for each in timings.values()),
         *((each.devices, estimator.seconds(each)) for each in trainings),
     ]
 
 
-def _search_total(plan: ResolvedJob, corners: Work) -> tuple[float, float] | None:
-    search, total = plan.job.search, _total(corners)
+def _search_total(job: JobSpec, corners: Work) -> tuple[float, float] | None:
+    search, total = job.search, _total(corners)
     if not (search and total):
         return None
-    by_time = (search.minutes or float("inf")) * 60 * plan.job.max_concurrent / total[0]
+    by_time = (search.minutes or float("inf")) * 60 * job.max_concurrent / total[0]
     times = min((search.trials or float("inf")) / len(corners), by_time)
     return total[0] * times, total[1] * times
 
 
-def _search(plan: ResolvedJob) -> list[str]:
-    job, search = plan.job, plan.job.search
+def _search(job: JobSpec) -> list[str]:
+    search = job.search
     assert search
     budget = [counted(search.trials, "trial")] if search.trials else []
     budget += [f"{search.minutes:g} min"] if search.minutes else []
     lines = [
         f"{job.name}: a {search.sampler} search of {job.workload} for {search.objective}, of {' or '.join(budget)}"
     ]
-    for axis, values in plan.info().axes.items():
+    for axis, values in redacted(job.axes).items():
         scale = " on a log scale" if job.ranges.get(axis) else ""
         lines.append(f"  {axis}: {(' to ' if axis in job.ranges else ', ').join(map(str, values))}{scale}")
-    return [*lines, f"A trial needs up to {_needs(max(plan.grid, key=lambda settings: settings.devices))}."]
+    return [*lines, f"A trial needs up to {_needs(max(job.grid, key=lambda settings: settings.devices))}."]
 
 
-def _row(settings: Settings, plan: ResolvedJob, estimator: Estimator) -> dict[str, str]:
+def _row(settings: Settings, job: JobSpec, estimator: Estimator) -> dict[str, str]:
     seconds, reason = estimator.seconds(settings), too_few_micro_batches(settings)
-    return settings.labels(plan.job.axes) | {
-        "per device": str(-(-settings.global_batch // settings.devices)),
+    return settings.labels(job.axes) | {
+        "per device": str(settings.local_batch),
         "effective lr": f"{settings.effective_lr:g}" if settings.lr_scaling != "none" else "",
         "length": counted(settings.epochs, "epoch")
         + f", at most {settings.max_steps} steps" * bool(settings.max_steps),

@@ -1,13 +1,39 @@
-"""A run that was imported or measured, in words and as JSON."""
+"""`raydp import`: stores other tools' logs as MLflow runs. `raydp allreduce` stores and shows its runs the same way."""
 
-import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from raydp.core.comparable import ComparableRun
+from raydp.core.formats import to_json
+from raydp.core.messages import counted, logger
+from raydp.logs.reading import read_log
+from raydp.report.plots import curve_files
+
+StoredRun = tuple[str, ComparableRun]  # with its id in MLflow
+
+
+def run_import(files: Sequence[Path], pattern: str | None, ranks: int | None, name: str) -> tuple[str, list[StoredRun]]:
+    """Stores the runs in `files` in the experiment `name`, and returns the store's URI and those runs."""
+    runs = [run for file in files for run in read_runs(file, pattern, ranks)]  # first, so a bad file stores nothing
+    from raydp.tracking.comparable_runs import save_run
+    from raydp.tracking.store import Store
+
+    store = Store()
+    return store.uri, [(save_run(store, name, run, curve_files(run)), run) for run in runs]
+
+
+def read_runs(file: Path, pattern: str | None, ranks: int | None = None) -> list[ComparableRun]:
+    """Returns the runs in a log, and tells the user which lines were skipped."""
+    runs, skipped = read_log(file, pattern, ranks)
+    for note in skipped:
+        logger.info(f"{file}: {note}")
+    return runs
 
 
 def run_in_words(run_id: str, run: ComparableRun) -> list[str]:
-    facts: list[object] = [run.kind, run.operation, run.ranks and f"{run.ranks} rank{'s' * (run.ranks > 1)}"]
+    """Returns the lines that describe a stored run."""
+    facts: list[object] = [run.kind, run.operation, run.ranks and counted(run.ranks, "rank")]
     facts += [run.rows and f"{len(run.rows)} rows", run.losses and f"{len(run.losses):,} losses", *run.caveats]
     return [
         f"{run.name}: {', '.join(map(str, filter(None, facts)))}. Run {run_id}",
@@ -18,13 +44,7 @@ def run_in_words(run_id: str, run: ComparableRun) -> list[str]:
 
 
 def run_as_json(run_id: str, run: ComparableRun) -> dict[str, Any]:
-    rows = [
-        {
-            "bytes": row.bytes,
-            **dataclasses.asdict(row.out_of_place),
-            "in_place": row.in_place and dataclasses.asdict(row.in_place),
-        }
-        for row in run.rows
-    ]
-    names = ("name", "kind", "ranks", "operation", "metrics", "caveats", "notes", "failure")
-    return {"run_id": run_id, **{name: getattr(run, name) for name in names}, "rows": rows}
+    """Returns a stored run as `--json` prints it."""
+    stored, keys = to_json(run), ("name", "kind", "ranks", "operation", "metrics", "caveats", "notes", "failure")
+    rows = [{"bytes": row["bytes"], **row["out_of_place"], "in_place": row["in_place"]} for row in stored["rows"]]
+    return {"run_id": run_id, **{key: stored[key] for key in keys}, "rows": rows}

@@ -3,14 +3,18 @@
 import dataclasses
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from raydp.analysis.network import Network
 from raydp.analysis.prediction import Forecast, from_sweep, from_throughputs
 from raydp.commands.compare import load_runs
 from raydp.core.errors import InputError
+from raydp.core.formats import pick
+from raydp.core.messages import counted
 from raydp.logs.throughputs import read_throughputs
+from raydp.report.table import money, significant, table
 
 
 def run_predict(
@@ -19,7 +23,6 @@ def run_predict(
     network: str | Network | None,
     per_node: int | None,
     price: float | None,
-    tell: Callable[[str], None],
 ) -> Forecast:
     """`network` may name a run or a log that holds an allreduce curve."""
     if source.lower().endswith((".csv", ".tsv")) or (os.path.exists(source) and not os.path.isdir(source)):
@@ -28,12 +31,12 @@ def run_predict(
                 "A CSV has no compute or gradient size to join with a network. Give a sweep, or no network."
             )
         return from_throughputs(read_throughputs(Path(source)), counts, per_node, price)
-    from raydp.driver.report import stored_findings
+    from raydp.commands.report import stored_findings
     from raydp.tracking.store import PARENT_TAG, Store
 
     notes: list[str] = []
     if isinstance(network, str):
-        network, notes = _measured(network, tell)
+        network, notes = _measured(network)
     store = Store(must_exist=True)
     parent = store.find_run(source).data.tags.get(PARENT_TAG) if re.fullmatch(r"[0-9a-f]{32}", source) else None
     findings, run_ids = stored_findings(store, store.named_sweep(parent or source))
@@ -47,8 +50,8 @@ def run_predict(
     return dataclasses.replace(forecast, assumptions=[*subject, *forecast.assumptions, *notes])
 
 
-def _measured(reference: str, tell: Callable[[str], None]) -> tuple[Network, list[str]]:
-    run, *others = load_runs(reference, None, tell)
+def _measured(reference: str) -> tuple[Network, list[str]]:
+    run, *others = load_runs(reference, None)
     if others:
         raise InputError(f"--network: {reference} holds {len(others) + 1} runs. Choose one, as in {reference}#1.")
     notes = [f"The network is {run.name}" + (f", on {run.facts['nodes']} node(s)." if "nodes" in run.facts else ".")]
@@ -57,3 +60,50 @@ def _measured(reference: str, tell: Callable[[str], None]) -> tuple[Network, lis
         "latency_us" not in run.metrics
     )
     return Network.measured(run), notes
+
+
+def forecast_as_json(forecast: Forecast) -> dict[str, Any]:
+    """Returns the forecast as `--json` prints it."""
+    keys = "devices samples_per_sec interval scaling_efficiency cost_per_million_samples sec_per_epoch time_to_target"
+    return {
+        "predictions": [pick(each, f"{keys} cost_to_target") for each in forecast.predictions],
+        "baseline_devices": forecast.baseline_devices,
+        "held_out": [pick(each, "devices measured predicted error") for each in forecast.held_out],
+        "assumptions": forecast.assumptions,
+    }
+
+
+def forecast_lines(forecast: Forecast) -> list[str]:
+    rows = [
+        {
+            "devices": str(each.devices),
+            "predicted samples/s": f"~{significant(each.samples_per_sec)}",
+            "range": "–".join(map(significant, each.interval)),
+            "efficiency": f"~{each.scaling_efficiency:.2f}",
+            "cost a sample": f"~{1 / each.scaling_efficiency:.2f}×",
+            "a million samples": f"~{money(each.cost_per_million_samples)}" if each.cost_per_million_samples else "",
+            "sec/epoch": f"~{significant(each.sec_per_epoch)}" if each.sec_per_epoch else "",
+            "sec to target": f"~{significant(each.time_to_target)}" if each.time_to_target else "",
+            "cost to target": f"~{money(each.cost_to_target)}" if each.cost_to_target else "",
+        }
+        for each in forecast.predictions
+    ]
+    checks = [
+        {
+            "devices": str(each.devices),
+            "measured samples/s": significant(each.measured),
+            "predicted": f"~{significant(each.predicted)}",
+            "error": f"{each.error:+.1%}",
+        }
+        for each in forecast.held_out
+    ]
+    tested = ["Each measured point, predicted without it:", *table(checks)] if checks else []
+    return [
+        f"Predicted, not measured. Efficiency and cost are against {counted(forecast.baseline_devices, 'device')}.",
+        *table(rows),
+        "",
+        *(tested or ["No measured point could be left out, so the model's error is unknown."]),
+        "",
+        "Assumptions:",
+        *(f"- {assumption}" for assumption in forecast.assumptions),
+    ]

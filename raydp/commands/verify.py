@@ -1,56 +1,135 @@
 """`raydp verify`: does this model train the same on N devices as on one?"""
 
 import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
-from raydp.cluster.pool import DevicesUnavailable, open_pool
+from raydp.cluster.pool import DevicesUnavailable, ReplicaPool, open_pool
 from raydp.cluster.replica_group import GroupError
+from raydp.core.equivalence import Cause, Equivalence
 from raydp.core.errors import InputError
-from raydp.core.events import Equivalence
+from raydp.core.formats import pick
+from raydp.core.identity import data_key
+from raydp.core.messages import logger
+from raydp.core.records import Trial
 from raydp.core.settings import Settings
+from raydp.core.spec import TrialSpec
 from raydp.driver.interruption import interruptible
 from raydp.driver.resolved_job import ResolvedJob
-from raydp.driver.resolver import Fitter
-from raydp.report.progress import Display
-from raydp.report.verdict import Check
+from raydp.driver.resolver import resolve_trial
+
+_CAUSES: dict[Cause, str] = {
+    "batch_norm": "BatchNorm normalises each replica's share of the batch by itself.",
+    "randomness": "Randomness (dropout or augmentation) is drawn for each replica's share.",
+    "mixed_samples": "The model's output for one sample depends on the other samples of its batch.",
+    "loss": "The loss is not a mean over samples. For a sum, a token mean or class weights, return (sum, weight).",
+    "unseeded": "Randomness comes from a generator that raydp does not seed. Draw from torch, numpy.random or random.",
+    "state": "The model keeps state in a buffer that each replica updates from its own share.",
+}
+_CURED_BY_PIECES = {"batch_norm", "randomness", "mixed_samples"}
 
 
-def cases(plan: ResolvedJob) -> list[Settings]:
+@dataclass(frozen=True)
+class Check:
+    trial: Trial
+    compared: Equivalence | None
+    error: str | None
+
+    @property
+    def equivalent(self) -> bool:
+        return self.compared is not None and self.compared.steps > 0 and self.compared.mismatch is None
+
+    def as_json(self) -> dict[str, Any]:
+        compared = self.compared
+        return {
+            "params": self.trial.settings.params(),
+            "equivalent": self.equivalent,
+            "error": self.error,
+            "fault": pick(compared.mismatch, "step kind tensor size") if compared and compared.mismatch else None,
+            "causes": list(compared.causes) if compared else [],
+        }
+
+    def lines(self) -> list[str]:
+        compared = self.compared
+        if compared is None:
+            return [f"{self.trial.name}: could not be checked: {self.error}"]
+        if compared.steps == 0:
+            return [f"{self.trial.name}: could not be checked: the first step is not finite even on one replica."]
+        basis = f"{compared.precision}, tolerance {compared.tolerance:g}"
+        if (fault := compared.mismatch) is None:
+            return [
+                f"{self.trial.name}: the same as on one device, to rounding ({compared.steps} steps, {basis}).",
+                *(f"  largest {each.kind} difference: {each.size:.1e} ({each.tensor})" for each in compared.largest),
+            ]
+        what = "the loss" if fault.kind == "loss" else f"the {fault.kind} of {fault.tensor}"
+        lines = [
+            f"{self.trial.name}: NOT the same as on one device.",
+            f"  They part at step {fault.step}, where {what} differs by {fault.size:.1e} of its size ({basis}).",
+            *(f"  Cause: {_CAUSES[cause]}" for cause in compared.causes),
+        ]
+        if not compared.causes:
+            lines.append("  No usual cause shows. Look for code that reads the batch's size, the rank or a counter.")
+        return lines
+
+
+def cases(job: ResolvedJob) -> list[Settings]:
     """One for each way in which the job cuts a batch of some model, at the lowest learning rate."""
-    found: dict[str, Settings] = {}
-    several = [settings for settings in plan.grid if settings.devices > 1]
-    for settings in sorted(several or plan.grid, key=lambda settings: settings.effective_lr):
+    found: dict[object, Settings] = {}
+    several = [settings for settings in job.spec.grid if settings.devices > 1]
+    for settings in sorted(several or job.spec.grid, key=lambda settings: settings.effective_lr):
         settings = dataclasses.replace(settings, devices=max(2, settings.devices))
-        cut = settings.devices, settings.global_batch, settings.micro_batch
-        found.setdefault(repr([cut, settings.args, settings.data, settings.accelerator, settings.collective]), settings)
+        key = data_key(settings, also=("devices", "micro_batch", "accelerator", "collective"))
+        found.setdefault((key, settings.global_batch), settings)
     return list(found.values())
 
 
-def run_verify(plan: ResolvedJob, address: str | None, steps: int) -> list[Check]:
+def run_verify(job: ResolvedJob, address: str | None, steps: int) -> list[Check]:
+    """Compares `steps` steps of each of the job's cases with those of one replica."""
     checks = []
-    with interruptible(), Display() as display, open_pool(address, display.tell) as pool:
-        fitter = Fitter(plan, pool.inventory)
-        for settings in cases(plan):
-            fitted = fitter.fit(settings)
-            if fitted.obstacle:  # nothing is timed, so replicas may as well share
-                fitted = fitter.fit(dataclasses.replace(settings, share_devices=True, devices_per_node=None))
-            name = fitted.trial.name
-            if fitted.obstacle:
-                display.tell(f"{name}: skipped: {fitted.obstacle}")
-                continue
-            display.tell(f"{name}: comparing with one replica.")
-            loaded = False
-            try:
-                with pool.team(fitted.need, settings.timeout_seconds) as team:
-                    team.load(fitted.assignment)
-                    loaded = True
-                    *_, compared = team.together(fitted.trial.settings.collective, "verify", fitted.assignment, steps)
-            except (GroupError, DevicesUnavailable) as error:
-                if isinstance(error, GroupError) and (error.cause == "input" or (not loaded and error.cause != "lost")):
-                    raise InputError(str(error)) from None
-                checks.append(Check(fitted.trial, None, str(error)))
+    with interruptible(), open_pool(address) as pool:
+        for settings in cases(job):
+            spec = resolve_trial(job, pool.inventory, settings)
+            if spec.skip_reason:  # nothing is timed, so replicas may as well share devices
+                sharing = dataclasses.replace(settings, share_devices=True, devices_per_node=None)
+                spec = resolve_trial(job, pool.inventory, sharing)
+            if spec.skip_reason:
+                logger.info(f"{spec.trial.name}: skipped: {spec.skip_reason}")
             else:
-                assert isinstance(compared, Equivalence)
-                checks.append(Check(fitted.trial, compared, None))
+                logger.info(f"{spec.trial.name}: comparing with one replica.")
+                checks.append(_check(spec, pool, steps))
     if not checks:
         raise InputError("No trial of this job can run here, so nothing was verified.")
     return checks
+
+
+def _check(spec: TrialSpec, pool: ReplicaPool, steps: int) -> Check:
+    loaded = False
+    try:
+        with pool.group(spec.resources, spec.settings.timeout_seconds) as group:
+            group.load(spec)
+            loaded = True
+            *_, result = group.stream(
+                spec.settings.collective, lambda replica, peers: replica.verify(peers, spec, steps)
+            )
+    except (GroupError, DevicesUnavailable) as error:
+        if isinstance(error, GroupError) and (error.cause == "input" or (not loaded and error.cause != "lost")):
+            raise InputError(str(error)) from None
+        return Check(trial=spec.trial, compared=None, error=str(error))
+    assert isinstance(result, Equivalence)
+    return Check(trial=spec.trial, compared=result, error=None)
+
+
+def verdict_lines(checks: Sequence[Check]) -> list[str]:
+    lines = [line for check in checks for line in check.lines()]
+    if any(check.compared and _CURED_BY_PIECES & set(check.compared.causes) for check in checks):
+        piece = min(_largest_piece(check.trial.settings) for check in checks)
+        lines.append(f"Remedy: set micro_batch={piece}, which cuts batches the same way on any number of devices.")
+    return lines
+
+
+def _largest_piece(settings: Settings) -> int:
+    """The one that gives each device a piece, and if possible just one."""
+    batch, devices = settings.global_batch, settings.devices
+    piece = -(-batch // devices)
+    return piece if -(-batch // piece) >= devices else max(1, batch // devices)

@@ -12,6 +12,13 @@ class StorageError(OSError):
     """Results cannot be written. What was written before is intact."""
 
 
+class SettingError(Exception):
+    """A setting breaks a rule. The job turns this into an `InputError` that also says where the setting was written."""
+
+    def __init__(self, setting: str, problem: str) -> None:
+        self.setting, self.problem = setting, problem
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the choice nearest to `word`, or else all of them."""
     options = sorted(choices)

@@ -1,130 +1,136 @@
-"""What a replica is told of when to stop, and what it reports while it trains."""
+"""The events that an executor yields while it runs a trial. They are all that the driver learns of the trial."""
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
 
 STEP_PARTS = ("data", "forward", "loss", "backward", "allreduce", "optimizer")
-Bucket = tuple[int, float]  # its bytes, and the part of the last backward pass that is over when it can be sent
+
+# A bucket of gradients: its size in bytes, and the fraction of the backward pass after which it can be sent.
+Bucket = tuple[int, float]
 
 
-@dataclass(frozen=True)
-class StopRule:
-    """What may end a trial early. Every rank applies it to the same figures, so they all stop at one step."""
+@dataclass(frozen=True, kw_only=True)
+class RankInfo:
+    """Where one rank ran, and on what."""
 
-    timing: bool = False  # a few steps for their speed alone: no evaluation, checkpoint or weights
-    thresholds: tuple[tuple[float, float], ...] = ()  # from an epoch on, the quality below which it is pruned
-    seconds: float = math.inf  # of training, after which it is pruned unless it has reached its target
-
-
-def timing_steps(trial_steps: int) -> int:
-    """How long a timing is: ten steps of warm-up, and a tenth of the trial that it stands for, within bounds."""
-    return min(trial_steps, 10 + min(max(trial_steps // 10, 30), 200))
-
-
-def deciding_metric(scores: Mapping[str, float]) -> str | None:
-    """Validation before test, and the workload's score or accuracy before its loss."""
-    names = (f"{split}_{kind}" for split in ("validation", "test") for kind in ("score", "accuracy", "loss"))
-    return next((name for name in names if name in scores), None)
-
-
-@dataclass(frozen=True)
-class TrialStarted:
-    """What the trial turned out to be, once its data and model were there."""
-
-    train_samples: int
-    test_samples: int
-    steps_per_epoch: int
-    total_steps: int
-    parameters: int
-    gradient_bytes: int
-    batch_norm: bool
-    uneven: bool
-    higher_is_better: bool
-    data_feed: str
-    channels_last: bool
+    host: str
+    address: str
+    node_id: str
+    device: str
     threads: int
-    notes: tuple[str, ...] = ()
+    cores: int  # that the replica's process may run on
+
+
+@dataclass(frozen=True, kw_only=True)
+class RanksPlaced:
+    """An attempt has got its devices."""
+
+    ranks: tuple[RankInfo, ...]
+    versions: dict[str, str] = field(default_factory=dict)  # of Python and the packages
+    simulated: bool = False  # replicas share a device
+
+
+@dataclass(frozen=True)
+class Contended:
+    """Other work holds resources on one of the trial's nodes, so its timings may be too slow."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrialStarted:
+    """The trial has its model and its data. A fact that the executor cannot know is None."""
+
+    total_steps: int
+    metrics: tuple[str, ...] = ()  # that may judge the trial; the first one that an evaluation has decides
+    higher_is_better: bool = True  # for those metrics, except that a name ending in `_loss` is better when lower
+    train_samples: int | None = None  # None, as is the next, for data that has no epochs
+    steps_per_epoch: int | None = None
+    test_samples: int | None = None
     validation_samples: int | None = None
+    parameters: int | None = None
+    gradient_bytes: int | None = None
+    batch_norm: bool = False
+    uneven: bool = False  # some replicas get more of a batch than others
+    data_feed: str | None = None
+    channels_last: bool | None = None
+    threads: int | None = None
+    notes: tuple[str, ...] = ()
+
+    def deciding_metric(self, scores: Mapping[str, float]) -> str | None:
+        """Returns the name of the metric in `scores` by which the trial is judged."""
+        return next((name for name in self.metrics if name in scores), None)
 
     def quality(self, scores: Mapping[str, float]) -> float | None:
-        """The deciding metric, signed so that more is better."""
-        name = deciding_metric(scores)
+        """Returns the value of the deciding metric, negated where lower is better, so that more is always better."""
+        name = self.deciding_metric(scores)
         if name is None or not math.isfinite(scores[name]):
             return None
         return scores[name] if self.higher_is_better and not name.endswith("_loss") else -scores[name]
 
     def reaches(self, scores: Mapping[str, float], target: float | None) -> bool:
+        """Returns whether the deciding metric is as good as `target`. A target never applies to a loss."""
         quality = self.quality(scores)
-        if target is None or quality is None or str(deciding_metric(scores)).endswith("_loss"):
+        if target is None or quality is None or str(self.deciding_metric(scores)).endswith("_loss"):
             return False
         return quality >= (target if self.higher_is_better else -target)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Progress:
-    """The training losses from `first_step` on. With none, it says only that the trial is alive."""
+    """The training losses of the steps from `first_step` on. With no losses, it only shows that the trial is alive."""
 
     first_step: int
     losses: tuple[float | None, ...] = ()  # None where every target of the batch was ignored
     learning_rates: tuple[float, ...] = ()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class StepTimings:
-    """A stretch of steps that ran with no evaluation or checkpoint between them."""
+    """The times of a timing window, which is a run of steps with no evaluation or checkpoint between them."""
 
     first_step: int
     seconds: tuple[float, ...]  # of each step, on the slowest rank
-    samples: tuple[int, ...]
-    steady: tuple[bool, ...]  # False for warm-up and compilation
-    parts: tuple[tuple[float, ...], ...]  # for each rank, the steady steps' seconds in each of STEP_PARTS
+    samples: tuple[int, ...]  # of each step, over all ranks
+    steady: tuple[bool, ...]  # False for steps of warm-up or compilation
+    parts: tuple[tuple[float, ...], ...] = ()  # for each rank, the steady steps' seconds in each of STEP_PARTS
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Evaluated:
-    step: int  # the number of updates made
+    """The model has been scored on held-out data, after `step` updates."""
+
+    step: int
     metrics: dict[str, float]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Checkpointed:
+    """The executor can go on from `step` if it is given `state` again."""
+
     step: int
-    state: bytes  # empty except on rank 0
+    state: bytes
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class TrialFinished:
+    """The training has ended, at its last step or because it diverged or was pruned."""
+
     step: int
-    diverged: bool
-    weights: bytes  # empty except on rank 0
-    peak_memory_bytes: int | None
-    compilations: int | None
-    pruned: bool
-    buckets: tuple[Bucket, ...]
+    diverged: bool = False
+    pruned: bool = False
+    weights: bytes = b""  # a saved state dict
+    peak_memory_bytes: int | None = None
+    compilations: int | None = None
+    buckets: tuple[Bucket, ...] = ()
 
 
-Event = TrialStarted | Progress | StepTimings | Evaluated | Checkpointed | TrialFinished
+@dataclass(frozen=True, kw_only=True)
+class TrialFailed:
+    """The attempt has failed. It is `retryable` if the cause lay with the cluster, and not with the job."""
 
-Cause = Literal["batch_norm", "randomness", "unseeded", "mixed_samples", "loss", "state"]
-
-
-@dataclass(frozen=True)
-class Difference:
-    step: int
-    kind: str  # loss, gradient, parameter or buffer
-    tensor: str
-    size: float  # the norm of the difference, over the tensor's norm
+    reason: str
+    retryable: bool = False
 
 
-@dataclass(frozen=True)
-class Equivalence:
-    """How a group's steps compare with those of one replica."""
-
-    precision: str
-    tolerance: float
-    steps: int
-    largest: tuple[Difference, ...]  # one of each kind
-    fault: Difference | None  # the first above the tolerance
-    causes: tuple[Cause, ...]
+_Training = TrialStarted | Progress | StepTimings | Evaluated | Checkpointed | TrialFinished
+Event = RanksPlaced | Contended | _Training | TrialFailed

@@ -1,65 +1,68 @@
-"""What is known about a trial and a sweep. These are stored with the runs, so a new field needs a default."""
+"""What is known about a trial and a sweep once they have run. `formats.py` says how these are stored."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from raydp.core.events import Bucket, TrialStarted, deciding_metric
+from raydp.core.events import Bucket, RankInfo, TrialStarted
 from raydp.core.settings import Settings
 
 Status = Literal["finished", "diverged", "pruned", "failed", "skipped", "interrupted"]
 Caveat = Literal["extrapolated", "derived", "simulated", "contended", "uneven", "restarted"]
 Objective = Literal["accuracy", "time_to_target", "cost_to_target"]
-RESULTS: tuple[Status, ...] = ("finished", "diverged", "pruned")  # running these again would tell nothing new
+
+RESULTS: tuple[Status, ...] = ("finished", "diverged", "pruned")  # a resumed sweep does not run these again
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Trial:
-    key: str  # the same for the same settings and code, and for nothing else
+    """The identity of a trial, which is safe to print and to store."""
+
+    key: str  # equal for the same settings and code, and for nothing else
     name: str
     settings: Settings  # with secrets hidden
-    timing: bool = False  # a few steps, run for other trials' sake
+    timing: bool = False  # it is a timing run: a few steps that only measure the speed of other trials
 
 
-@dataclass(frozen=True)
-class RankInfo:
-    """Where one rank ran."""
-
-    host: str
-    address: str
-    node_id: str
-    device: str
-    threads: int
-    cores: int  # that the replica's process may run on
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Evaluation:
+    """The metrics on held-out data after `step` updates, and how many seconds it took to compute them."""
+
     step: int
     metrics: dict[str, float]
     seconds: float = 0.0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Speed:
+    """How fast a trial trained. Throughput is the base measure, and the other fields are there where they apply."""
+
     samples_per_sec: float
-    sec_per_epoch: float
-    epoch_seconds: tuple[float, ...]  # of each epoch that was completed
-    repeats: tuple[float, ...]  # seconds per epoch, from separate stretches of the trial
-    warmup_seconds: float
-    step_ms: tuple[dict[str, float], ...]  # the parts of a mean step, on each rank
-    busiest_rank: int
-    straggler_ms: float  # how much longer that rank computes than the median of the others
-    pace: tuple[float, ...] = ()  # samples per second, in up to a hundred consecutive blocks of steady steps
+    sec_per_epoch: float | None = None
+    epoch_seconds: tuple[float, ...] = ()  # of each epoch that was completed
+    repeats: tuple[float, ...] = ()  # separate measurements of the seconds per epoch, or with no epochs per sample
+    warmup_seconds: float = 0.0
+    step_ms: tuple[dict[str, float], ...] = ()  # the parts of a mean step, on each rank
+    busiest_rank: int = 0
+    straggler_ms: float = 0.0  # how much longer that rank computes than the median of the others
+    block_rates: tuple[float, ...] = ()  # samples per second, in up to a hundred consecutive blocks of steady steps
     buckets: tuple[Bucket, ...] = ()
 
+    @property
+    def seconds_per_sample(self) -> list[float]:
+        """Each of `repeats`, as the seconds that one sample takes."""
+        samples = self.sec_per_epoch * self.samples_per_sec if self.sec_per_epoch else 1
+        return [repeat / samples for repeat in self.repeats]
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, kw_only=True)
 class TrialRecord:
+    """All that is kept of a trial. Every table, answer and report is computed from these."""
+
     trial: Trial
     status: Status
     reason: str | None = None
     started: TrialStarted | None = None
-    seats: tuple[RankInfo, ...] = ()
+    ranks: tuple[RankInfo, ...] = ()
     steps: int = 0
     evaluations: tuple[Evaluation, ...] = ()
     speed: Speed | None = None
@@ -69,51 +72,56 @@ class TrialRecord:
     restarts: int = 0
     caveats: tuple[Caveat, ...] = ()
     versions: dict[str, str] = field(default_factory=dict)
-    sources: tuple[str, ...] = ()  # of a derived trial, the keys of those that gave its accuracy and its speed
+    sources: tuple[str, ...] = ()  # of a derived trial: the keys of those that gave its scores and its speed
 
     @property
     def scores(self) -> dict[str, float]:
-        """The last evaluation. A diverged trial has none: its earlier ones describe weights that are gone."""
+        """The metrics of the last evaluation. A diverged trial has none, as the weights that they scored are gone."""
         return self.evaluations[-1].metrics if self.evaluations and self.status != "diverged" else {}
 
     @property
     def deciding_metric(self) -> str | None:
-        return deciding_metric(self.scores)
+        """The name of the score by which the trial is judged."""
+        return self.started.deciding_metric(self.scores) if self.started else None
 
     @property
     def quality(self) -> float | None:
+        """The value of that score, negated where lower is better."""
         return self.started.quality(self.scores) if self.started else None
 
     @property
     def hardware(self) -> tuple[str, ...]:
-        return tuple(sorted({seat.device for seat in self.seats}))
+        """The device models that the trial ran on."""
+        return tuple(sorted({rank.device for rank in self.ranks}))
+
+    @property
+    def epoch_samples(self) -> int | None:
+        """The number of samples in an epoch, or None if the data has no epochs."""
+        return self.started.train_samples if self.started else None
+
+    def samples_by(self, step: int) -> int:
+        """Returns the number of samples that the trial had trained on by `step`."""
+        return self.trial.settings.samples_by(step, self.epoch_samples)
 
     def metrics(self) -> dict[str, float]:
-        """The trial's own figures, under their names in MLflow."""
-        figures: dict[str, float | None] = {
-            **self.scores,
-            "wall_seconds": self.wall_seconds,
-            "peak_memory_bytes": self.peak_memory_bytes,
-            "compilations": self.compilations,
-        }
+        """Returns the metrics that depend on this trial alone, under their names in MLflow."""
+        metrics: dict[str, float | None] = {**self.scores, "wall_seconds": self.wall_seconds}
+        metrics |= {"peak_memory_bytes": self.peak_memory_bytes, "compilations": self.compilations}
         if self.started:
-            figures |= {"effective_lr": self.trial.settings.effective_lr, "restarts": self.restarts}
+            metrics |= {"effective_lr": self.trial.settings.effective_lr, "restarts": self.restarts}
         if speed := self.speed:
-            figures |= {
-                "sec_per_epoch": speed.sec_per_epoch,
-                "samples_per_sec": speed.samples_per_sec,
-                "warmup_seconds": speed.warmup_seconds,
-            }
+            metrics |= {"sec_per_epoch": speed.sec_per_epoch, "samples_per_sec": speed.samples_per_sec}
+            metrics["warmup_seconds"] = speed.warmup_seconds
             if speed.step_ms:
-                figures |= {f"step_ms/{part}": value for part, value in speed.step_ms[speed.busiest_rank].items()}
+                metrics |= {f"step_ms/{part}": value for part, value in speed.step_ms[speed.busiest_rank].items()}
             if len(speed.step_ms) > 1:
-                figures["straggler_ms"] = speed.straggler_ms
-        return {name: value for name, value in figures.items() if value is not None}
+                metrics["straggler_ms"] = speed.straggler_ms
+        return {name: value for name, value in metrics.items() if value is not None}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class SweepInfo:
-    """What a sweep set out to do. With its trials' records, that is all that a report needs."""
+    """What a sweep set out to do. A report needs only this and the trials' records."""
 
     name: str
     workload: str = ""
@@ -121,9 +129,9 @@ class SweepInfo:
     axes: dict[str, list[Any]] = field(default_factory=dict)
     ranges: dict[str, bool] = field(default_factory=dict)  # axes given by their ends, and whether on a log scale
     target: float | None = None
-    price: float | None = None
+    price: float | None = None  # in dollars per device-hour
     objective: Objective | None = None  # of a search
-    command: tuple[str, ...] = ()  # its job and overrides, less the axes; none for a job made in Python
-    job_keys: dict[str, Any] = field(default_factory=dict)  # of a job made in Python, less the axes
-    keys: tuple[str, ...] | None = None  # of its trials, where they are known; an edited job leaves others behind
+    command: tuple[str, ...] = ()  # the job file and the overrides, without the axes; empty for a job made in Python
+    job_keys: dict[str, Any] = field(default_factory=dict)  # of a job made in Python, without the axes
+    keys: tuple[str, ...] | None = None  # of its trials, once known; an edited job leaves other trials behind
     ended: bool = False

@@ -1,69 +1,98 @@
-"""One trial's settings, as a replica reads them. Their rules are in `job/schema.py`."""
+"""The settings of one trial. Their rules are in `job/schema.py`, and `docs/job-file.md` describes each one."""
 
+import enum
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 Accelerator = Literal["cpu", "cuda", "xla"]
 Precision = Literal["fp32", "tf32", "fp64", "bf16", "fp16"]
+
 BUILT_IN_DATA = ("fashion-mnist", "mnist", "cifar10", "synthetic")
+DEFAULT_DATA = {"lenet": "fashion-mnist", "resnet18": "fashion-mnist", "resnet50": "synthetic"}
+
+
+class Affects(enum.Flag):
+    """What a setting can change. `identity.py` derives every comparison of settings from this."""
+
+    TRAINING = enum.auto()  # the losses and the scores
+    SPEED = enum.auto()  # the time of a step
+    SPEED_IF_SET = enum.auto()  # the time of a step, by being on or off but not by its size
+    DATA = enum.auto()  # what the workload's function loads
+    JUDGING = enum.auto()  # how the sweep's results are judged
+    OPERATION = enum.auto()  # how the trial is looked after
+
+
+_TRAINING, _SPEED = Affects.TRAINING, Affects.SPEED
+_BOTH = _TRAINING | _SPEED
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    args: dict[str, Any] = field(default_factory=dict)
-    data: str | None = None
-    train_samples: int | None = None
-    test_samples: int | None = None
-    loader_workers: int | None = None
+    """The settings of one trial, under their keys in the job file.
 
-    accelerator: Accelerator | Literal["auto"] = "auto"
-    devices: int = 1
-    cpus_per_device: int | None = None
-    devices_per_node: int | None = None
-    share_devices: bool = False
-    collective: Literal["auto", "gloo", "nccl", "xla", "shm"] = "auto"
-    env: dict[str, str] = field(default_factory=dict)
+    Stored trial keys leave out the settings that have their default. So adding a setting is safe, but renaming one
+    or changing its default would make a resumed sweep train everything again.
+    """
 
-    batch_size: int | None = None
-    batch_per_device: int | None = None
-    micro_batch: int | None = None
+    args: Annotated[dict[str, Any], _BOTH | Affects.DATA] = field(default_factory=dict)
+    data: Annotated[str | None, _BOTH | Affects.DATA] = None
+    train_samples: Annotated[int | None, _BOTH | Affects.DATA] = None
+    test_samples: Annotated[int | None, _TRAINING | Affects.DATA] = None
+    loader_workers: Annotated[int | None, _BOTH] = None
 
-    lr: float = 0.01
-    lr_scaling: Literal["none", "linear", "sqrt"] = "none"
-    base_batch_size: int | None = None
-    warmup_epochs: float = 0.0
-    schedule: Literal["constant", "step", "cosine"] = "constant"
+    accelerator: Annotated[Accelerator | Literal["auto"], _BOTH] = "auto"
+    devices: Annotated[int, _SPEED] = 1
+    cpus_per_device: Annotated[int | None, _SPEED] = None
+    devices_per_node: Annotated[int | None, _SPEED] = None
+    share_devices: Annotated[bool, _SPEED] = False
+    collective: Annotated[Literal["auto", "gloo", "nccl", "xla", "shm"], _SPEED] = "auto"
+    env: Annotated[dict[str, str], _BOTH] = field(default_factory=dict)
 
-    optimizer: Literal["sgd", "adam", "adamw"] = "sgd"
-    momentum: float = 0.0
-    nesterov: bool = False
-    weight_decay: float = 0.0
-    grad_clip: float | None = None
+    batch_size: Annotated[int | None, _BOTH] = None
+    batch_per_device: Annotated[int | None, _BOTH] = None
+    micro_batch: Annotated[int | None, _BOTH] = None
 
-    precision: Precision = "fp32"
-    deterministic: bool = False
-    compile: bool = False
+    lr: Annotated[float, _TRAINING] = 0.01
+    lr_scaling: Annotated[Literal["none", "linear", "sqrt"], _TRAINING] = "none"
+    base_batch_size: Annotated[int | None, _TRAINING] = None
+    warmup_epochs: Annotated[float, _TRAINING] = 0.0
+    schedule: Annotated[Literal["constant", "step", "cosine"], _TRAINING] = "constant"
 
-    epochs: int = 1
-    max_steps: int | None = None
-    seed: int = 0
+    optimizer: Annotated[Literal["sgd", "adam", "adamw"], _BOTH] = "sgd"
+    momentum: Annotated[float, _TRAINING | Affects.SPEED_IF_SET] = 0.0
+    nesterov: Annotated[bool, _BOTH] = False
+    weight_decay: Annotated[float, _TRAINING | Affects.SPEED_IF_SET] = 0.0
+    grad_clip: Annotated[float | None, _TRAINING | Affects.SPEED_IF_SET] = None
 
-    evals_per_epoch: int = 1
-    target_accuracy: float | None = None
-    stop_at_target: bool = False
-    price_per_device_hour: float | None = None
+    precision: Annotated[Precision, _BOTH] = "fp32"
+    deterministic: Annotated[bool, _BOTH] = False
+    compile: Annotated[bool, _BOTH] = False
 
-    checkpoint_seconds: float = 300.0
-    timeout_seconds: float = 600.0
-    max_restarts: int = 3
+    epochs: Annotated[int, _TRAINING] = 1
+    max_steps: Annotated[int | None, _TRAINING] = None
+    seed: Annotated[int, _TRAINING] = 0
+    evals_per_epoch: Annotated[int, _TRAINING] = 1
+    target_accuracy: Annotated[float | None, Affects.JUDGING] = None
+    stop_at_target: Annotated[bool, _TRAINING] = False
+    price_per_device_hour: Annotated[float | None, Affects.JUDGING] = None
+
+    checkpoint_seconds: Annotated[float, Affects.OPERATION] = 300.0
+    timeout_seconds: Annotated[float, Affects.OPERATION] = 600.0
+    max_restarts: Annotated[int, Affects.OPERATION] = 3
 
     @property
     def global_batch(self) -> int:
+        """The number of samples in one optimizer step, over all devices."""
         if self.batch_per_device:
             return self.batch_per_device * self.devices
         return self.batch_size or 128
+
+    @property
+    def local_batch(self) -> int:
+        """The largest per-device batch when the global batch is divided evenly."""
+        return -(-self.global_batch // self.devices)
 
     @property
     def effective_lr(self) -> float:
@@ -72,37 +101,28 @@ class Settings:
         return float(self.lr * (self.global_batch / (self.base_batch_size or self.global_batch)) ** exponent)
 
     def steps(self, train_samples: int) -> int:
+        """Returns the number of optimizer steps that the trial takes on a training set of that size."""
         whole = self.epochs * -(-train_samples // self.global_batch)
         return min(whole, self.max_steps or whole)
 
-    def samples_by(self, step: int, train_samples: int) -> int:
-        """How many samples have been trained on after so many steps."""
+    def samples_by(self, step: int, train_samples: int | None) -> int:
+        """Returns the number of samples trained on by `step`. An epoch's last batch may be short."""
+        if train_samples is None:
+            return step * self.global_batch
         epochs, within = divmod(step, -(-train_samples // self.global_batch))
         return epochs * train_samples + within * self.global_batch
 
-    def without(self, names: Iterable[str]) -> str:
-        """Text that is equal for trials that differ in `names` alone. The batch counts as the global one."""
-        return repr(vars(self) | {"batch_size": self.global_batch, "batch_per_device": None} | dict.fromkeys(names))
-
     def params(self) -> dict[str, Any]:
-        """The settings under their command-line names, with `batch_size` always the global batch."""
+        """Returns the settings under their command-line names, with `batch_size` always the global batch."""
         flat = {name: value for name, value in vars(self).items() if value is not None}
         for group in ("args", "env"):
             flat |= {f"{group}.{name}": value for name, value in flat.pop(group).items()}
         return flat | {"batch_size": self.global_batch}
 
     def labels(self, axes: Iterable[str]) -> dict[str, str]:
-        """What tells this trial from the others of its sweep, as short text."""
+        """Returns the devices, batch, learning rate and other `axes` as short text, for names and tables."""
         values = vars(self) | self.params()
         chosen: dict[str, Any] = {"devices": self.devices, "batch": self.global_batch, "lr": self.lr}
         chosen |= {axis: values.get(axis) for axis in axes if axis not in ("batch_size", *chosen)}
         texts = {name: value if isinstance(value, str) else json.dumps(value) for name, value in chosen.items()}
         return {name: text if len(text) <= 60 else f"{text[:20]}…{text[-39:]}" for name, text in texts.items()}
-
-
-# These decide how a trial is looked after, never what it computes or how fast.
-OPERATIONAL = frozenset({"checkpoint_seconds", "timeout_seconds", "max_restarts"})
-# These say how a sweep's results are judged.
-GOALS = frozenset({"target_accuracy", "price_per_device_hour"})
-# These change a trial's speed, and never its training.
-LAYOUT = frozenset({"devices", "devices_per_node", "cpus_per_device", "share_devices", "collective"})

@@ -1,1 +1,1 @@
-"""What each command does: planning trials, running them on the pool, and recording them."""
+"""Runs a sweep, with restarts, checkpoints and resuming. Start at `sweep.py`, and then read `loop.py`."""

@@ -1,86 +1,99 @@
-"""How a sweep ends, well or badly."""
+"""Ends a sweep: logs the best model, writes the report and closes the runs, or says how to resume."""
 
 import contextlib
 import dataclasses
 import math
 import shlex
-from collections.abc import Mapping
 
 from raydp.analysis.best import best_trial
 from raydp.analysis.findings import Findings
-from raydp.cluster.pool import ReplicaPool
 from raydp.core.errors import StorageError
+from raydp.core.events import Event, TrialFinished
+from raydp.core.formats import encode
+from raydp.core.messages import logger
+from raydp.core.plan import Listener
+from raydp.core.records import Trial, TrialRecord
+from raydp.core.spec import TrialSpec
+from raydp.driver.conclusions import conclusions
 from raydp.driver.interruption import Interrupted
-from raydp.driver.report import where_to_look, write_report
+from raydp.driver.loop import SweepLoop
 from raydp.driver.resolved_job import ResolvedJob
-from raydp.driver.result import SweepResult, sweep_result
-from raydp.planners.grid import Agenda
-from raydp.report.files import report_files
-from raydp.report.progress import Display
-from raydp.report.summary import summary
-from raydp.tracking.conclusions import conclusions
-from raydp.tracking.store import INFO_FILE, WEIGHTS_FILE, Store, encode
+from raydp.driver.result import Outcome, sweep_outcome
+from raydp.report.files import report_files, write_report
+from raydp.tracking.store import INFO_FILE, WEIGHTS_FILE
 from raydp.tracking.sweep_log import SweepLog
 
 CLOSING_SECONDS = 2.0  # `ray job stop` allows three
 
 
-class Ending:
-    def __init__(self, plan: ResolvedJob, agenda: Agenda, store: Store, log: SweepLog, display: Display) -> None:
-        self._plan, self._agenda, self._store, self._log, self._display = plan, agenda, store, log, display
+class BestModel(Listener):
+    """Keeps the weights of the best trial so far, and logs them as a model when the sweep is over."""
 
-    def log_best_model(self, pool: ReplicaPool, at_hand: Mapping[str, bytes]) -> None:
-        best = best_trial(self._agenda.records())
-        if best is None:
+    def __init__(self) -> None:
+        self._weights: dict[str, bytes] = {}
+        self._best: list[TrialRecord] = []  # empty until a trial has a score
+
+    def on_events(self, trial: Trial, *events: Event) -> None:
+        """Keeps the weights of a trial that has just finished."""
+        self._weights.update((trial.key, event.weights) for event in events if isinstance(event, TrialFinished))
+
+    def on_end(self, record: TrialRecord) -> None:
+        """Drops the weights of whichever is worse, this trial or the best before it."""
+        rivals = [*self._best, record]
+        self._best = [each for each in rivals if each is best_trial(rivals)]
+        for loser in (each for each in rivals if each not in self._best):
+            self._weights.pop(loser.trial.key, None)
+
+    def log(self, loop: SweepLoop, log: SweepLog) -> None:
+        """Has a replica rebuild the sweep's best model, and logs that to its trial's run."""
+        if (best := best_trial(loop.plan.records(loop.state))) is None:
             return
-        key = best.trial.key
-        fitted = self._agenda.trials[key]
+        (spec,) = (each for each in loop.plan.trials if isinstance(each, TrialSpec) and each.key == best.trial.key)
         try:
-            weights = at_hand.get(key) or self._store.weights_without_model(key, self._log.sweep_id)
-            if weights:
-                need = dataclasses.replace(fitted.need, devices=1, devices_per_node=None)
-                with pool.team(need, best.trial.settings.timeout_seconds) as team:
-                    (pickled,) = team.call("export", fitted.assignment, weights)
-                pool.close()
-                self._log.add_model(key, pickled, best.versions["torch"])
+            if weights := self._weights.get(spec.key) or log.store.weights_without_model(spec.key, log.sweep_id):
+                one_device = dataclasses.replace(spec.resources, devices=1, devices_per_node=None)
+                with loop.pool.group(one_device, spec.settings.timeout_seconds) as group:
+                    (pickled,) = group.call(lambda replica: replica.export(spec, weights))
+                loop.pool.close()
+                log.add_model(spec.key, pickled, best.versions["torch"])
         except StorageError:
             raise
         except Exception as error:  # a model may hold anything, and the sweep's results do not depend on it
-            self._display.tell(f"The best model could not be logged. Its run still has {WEIGHTS_FILE}. {error}")
+            logger.warning(f"The best model could not be logged. Its run still has {WEIGHTS_FILE}. {error}")
 
-    def finish(self) -> tuple[SweepResult, list[str]]:
-        log, findings = self._log, self._findings(ended=True)
-        log.put(conclusions(findings, log.as_opened))
-        answering = log.deliver()  # for the runs' ids
-        files: dict[str, bytes] = {}
-        try:
-            files = report_files(findings, log.sweep_id, log.run_id)
-        except Exception as error:  # the results do not depend on it
-            self._display.tell(f"The report could not be made: {error!r}")
-        page = str(write_report(log.sweep_id, files)) if files else None
-        log.add_files({**files, **self._agenda.files(), INFO_FILE: encode(findings.info)})
-        log.end("FAILED" if any(record.status == "failed" for record in findings.trials) else "FINISHED")
-        log.close(math.inf if answering else CLOSING_SECONDS)
-        return self._outcome(findings, page)
 
-    def abandon(self, error: BaseException) -> None:
-        with contextlib.suppress(StorageError):
-            self._log.end("KILLED" if isinstance(error, KeyboardInterrupt) else "FAILED")
-        job = self._plan.job
-        if job.reference:
-            words = shlex.join(["raydp", "sweep", job.reference, *job.shown_overrides(), "--resume"])
-            self._display.tell(f"Stopped. To go on: {words} {self._log.sweep_id}")
-        else:
-            self._display.tell(f"Stopped. To go on: raydp.sweep(job, resume={self._log.sweep_id!r})")
-        self._log.close(CLOSING_SECONDS)
-        if isinstance(error, Interrupted):
-            error.result = self._outcome(self._findings(ended=False), None)
+def finish(job: ResolvedJob, loop: SweepLoop, log: SweepLog) -> Outcome:
+    """Stores the answer and the report of a sweep whose trials have all ended, and closes its run."""
+    findings = _findings(job, loop, ended=True)
+    log.put(conclusions(findings, log.as_opened))
+    delivered = log.deliver()  # the report needs the runs' ids
+    files: dict[str, bytes] = {}
+    try:
+        files = report_files(findings, log.sweep_id, log.run_id)
+    except Exception as error:  # the results do not depend on it
+        logger.warning(f"The report could not be made: {error!r}")
+    page = write_report(log.sweep_id, files) if files else None
+    for listener in loop.listeners:
+        files |= listener.files()
+    log.add_files(files | {INFO_FILE: encode(findings.info)})
+    log.end("FAILED" if any(record.status == "failed" for record in findings.trials) else "FINISHED")
+    log.close(math.inf if delivered else CLOSING_SECONDS)
+    return sweep_outcome(findings, log.as_opened, log.store.uri, page, log.run_id)
 
-    def _findings(self, ended: bool) -> Findings:
-        info = dataclasses.replace(self._plan.info(), keys=tuple(self._agenda.keys()), ended=ended)
-        return Findings(info, self._agenda.records())
 
-    def _outcome(self, findings: Findings, page: str | None) -> tuple[SweepResult, list[str]]:
-        log, uri = self._log, self._store.uri
-        result = sweep_result(findings, log.sweep_id, uri, page, log.run_id)
-        return result, [*summary(findings), "", *where_to_look(uri, log.as_opened, page)]
+def abandon(job: ResolvedJob, loop: SweepLoop, log: SweepLog, error: BaseException) -> None:
+    """Closes the run of a sweep that `error` has stopped, and says how to resume it."""
+    with contextlib.suppress(StorageError):
+        log.end("KILLED" if isinstance(error, KeyboardInterrupt) else "FAILED")
+    resume = f"raydp.sweep(job, resume={log.sweep_id!r})"
+    if reference := job.spec.reference:
+        resume = shlex.join(["raydp", "sweep", reference, *job.spec.shown_overrides(), "--resume", log.sweep_id])
+    logger.warning(f"Stopped. To go on: {resume}")
+    log.close(CLOSING_SECONDS)
+    if isinstance(error, Interrupted):
+        error.outcome = sweep_outcome(_findings(job, loop, ended=False), log.as_opened, log.store.uri, None, log.run_id)
+
+
+def _findings(job: ResolvedJob, loop: SweepLoop, ended: bool) -> Findings:
+    keys = tuple(each.trial.key for each in loop.plan.trials)
+    return Findings(dataclasses.replace(job.info(), keys=keys, ended=ended), loop.plan.records(loop.state))

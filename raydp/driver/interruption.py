@@ -1,4 +1,4 @@
-"""Makes Ctrl-C and SIGTERM one exception."""
+"""Turns Ctrl-C and SIGTERM into one exception."""
 
 import math
 import signal
@@ -12,13 +12,16 @@ CLEAN_UP_SECONDS = 5.0  # in which a second signal is ignored
 
 
 class Interrupted(KeyboardInterrupt):
+    """The command got SIGINT or SIGTERM."""
+
     def __init__(self, number: int) -> None:
         self.exit_status = 128 + number
-        self.result: Any = None  # what had been done by then
+        self.outcome: Any = None  # of the trials that had run by then
 
 
 @contextmanager
 def interruptible() -> Iterator[None]:
+    """Makes either signal raise `Interrupted` inside the block. Outside the main thread it does nothing."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return

@@ -1,119 +1,108 @@
-"""Runs a sweep's trials, `max_concurrent` at a time, and records each as it ends."""
+"""The sweep loop: ask the planner, start the trials that it wants, and record each one as it ends."""
 
 import contextlib
-import heapq
 import queue
 import threading
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
-from raydp.analysis.best import best_trial
 from raydp.cluster.pool import ReplicaPool
-from raydp.cluster.replica_group import Cancelled
 from raydp.core.errors import StorageError
-from raydp.core.events import Evaluated
-from raydp.core.records import RESULTS, TrialRecord
+from raydp.core.messages import logger
+from raydp.core.plan import Listener, Plan, SweepState
+from raydp.core.records import TrialRecord
+from raydp.core.spec import TrialSpec
 from raydp.driver.checkpoints import Checkpoints
-from raydp.driver.resolver import Fitted
-from raydp.driver.trial import TrialRun
-from raydp.planners.grid import Agenda
-from raydp.report.progress import Display
-from raydp.tracking.sweep_log import SweepLog
+from raydp.driver.trial import TrialRun, as_events
+from raydp.executors import TrialExecutor
+from raydp.planners.planner import Planner
 
 
-class Runner:
-    """Each running trial has a thread. The main thread only waits, so a signal always finds it free."""
+@dataclass(kw_only=True)
+class SweepLoop:
+    """Runs a sweep's trials, each in a thread. The main thread only waits, so a signal always finds it free."""
 
-    def __init__(
-        self,
-        agenda: Agenda,
-        pool: ReplicaPool,
-        log: SweepLog,
-        checkpoints: Checkpoints,
-        display: Display,
-        tags: dict[str, str],
-    ) -> None:
-        self._agenda, self._tags = agenda, tags
-        self._pool, self._log, self._checkpoints, self._display = pool, log, checkpoints, display
-        self._checkpointed = list(agenda.known)  # trials that have a result, and may still have checkpoints
-        self.best_weights: dict[str, bytes] = {}  # of the best trial so far alone
-        self._running: dict[str, TrialRun] = {}
-        self._ended: queue.SimpleQueue[tuple[TrialRun, TrialRecord | BaseException]] = queue.SimpleQueue()
+    planner: Planner
+    plan: Plan  # the planner's latest answer
+    state: SweepState
+    executor: TrialExecutor
+    pool: ReplicaPool
+    checkpoints: Checkpoints
+    listeners: Sequence[Listener]
+    tags: Mapping[str, str]  # for every trial's run
+    _runs: dict[str, TrialRun] = field(default_factory=dict)
+    _ended: queue.SimpleQueue[str | BaseException] = field(default_factory=queue.SimpleQueue)  # a key, or an error
+    _notes: set[str] = field(default_factory=set)
+    _began: float = 0.0
 
-    def run(self, at_once: int) -> None:
+    def run(self) -> None:
+        """Returns when the planner wants no more trials and none is running."""
+        slots = self.planner.job.max_concurrent
+        self._began = time.monotonic() - self.state.seconds
         try:
-            while self._start_more(at_once):
-                self._collect()
-                coming = self._agenda.coming()
-                if coming and at_once == 1:
-                    self._pool.keep_only(coming)
-                elif coming or self._running:
-                    self._pool.keep_at_most(sum(heapq.nlargest(at_once, (need.devices for need in coming))))
+            while True:
+                waiting = self._ask()
+                self.pool.keep_warm(self.plan.pending_resources(self.state), slots, busy=bool(self._runs))
+                while waiting:
+                    self._start(waiting[0])
+                    waiting = self._ask() if len(self._runs) < slots else []
+                if not self._runs:
+                    return
+                self._finish(self._wait_for_one().record())
         except BaseException:
-            self._pool.cancelled.set()
-            for run in self._running.values():
+            interrupted = [run.record() for run in self._runs.values()]
+            self.pool.cancelled.set()
+            for record in interrupted:
                 with contextlib.suppress(StorageError):
-                    self._record(run.outcome or run.record("interrupted"), run.weights)
+                    self._finish(record)
             raise
 
-    def _start_more(self, at_once: int) -> bool:
-        """Whether any trial is running."""
-        for record in self._agenda.derivable():
-            self._log.trial_began(record.trial, self._tags)
-            self._log.trial_progressed(
-                record.trial, *(Evaluated(each.step, each.metrics) for each in record.evaluations)
-            )
-            self._record(record)
-        while len(self._running) < at_once and (fitted := self._agenda.next()):
-            self._log.trial_began(fitted.trial, self._tags | fitted.tags)
-            if fitted.obstacle:
-                self._record(TrialRecord(fitted.trial, "skipped", fitted.obstacle))
-            else:
-                self._start(fitted)
-        self._display.expect(need.devices for need in self._agenda.coming())
-        return bool(self._running)
+    def _ask(self) -> list[TrialSpec | TrialRecord]:
+        """Asks the planner again, and returns the trials that have not begun."""
+        self.state.seconds = time.monotonic() - self._began
+        self.plan = self.planner.ask(self.state)
+        self.state.tags |= {spec.key: spec.tags for spec in self.plan.trials if isinstance(spec, TrialSpec)}
+        for note in (note for note in self.plan.notes if note not in self._notes):
+            self._notes.add(note)
+            logger.info(note)
+        for listener in self.listeners:
+            listener.on_plan(self.plan, self.state)
+        return self.plan.waiting(self.state)
 
-    def discard_checkpoints(self) -> None:
-        """Those kept away from this node wait until the result is too."""
-        for key in list(self._checkpointed):
-            if self._log.is_delivered(key) or not self._checkpoints.outlive_the_node:
-                self._checkpoints.remove(f"{self._log.sweep_id}/{key}")
-                self._checkpointed.remove(key)
+    def _start(self, wanted: TrialSpec | TrialRecord) -> None:
+        """Starts a trial's thread, or records it at once if it is derived or skipped."""
+        tags = {**self.tags, **wanted.tags} if isinstance(wanted, TrialSpec) else self.tags
+        for listener in self.listeners:
+            listener.on_start(wanted.trial, tags)
+        if isinstance(wanted, TrialRecord):
+            for listener in self.listeners:
+                listener.on_events(wanted.trial, *as_events(wanted.evaluations))
+            self._finish(wanted)
+        elif wanted.skip_reason:
+            self._finish(TrialRecord(trial=wanted.trial, status="skipped", reason=wanted.skip_reason))
+        else:
+            self._runs[wanted.key] = TrialRun(wanted, self.executor, self.checkpoints, self.listeners)
+            self.state.running.add(wanted.key)
+            threading.Thread(target=self._work, args=[wanted.key], name="raydp-trial", daemon=True).start()
 
-    def _start(self, fitted: Fitted) -> None:
-        run = self._running[fitted.trial.key] = TrialRun(
-            fitted, self._pool, self._log, self._checkpoints, self._display
-        )
+    def _work(self, key: str) -> None:
+        try:
+            self._runs[key].run()
+            self._ended.put(key)
+        except BaseException as error:
+            self._ended.put(error)
 
-        def work() -> None:
-            try:
-                run.outcome = run.run()
-                self._ended.put((run, run.outcome))
-            except Cancelled:
-                pass
-            except BaseException as error:
-                self._ended.put((run, error))
-
-        threading.Thread(target=work, name="raydp-trial", daemon=True).start()
-
-    def _collect(self) -> None:
-        run, outcome = self._next_ended()
-        if isinstance(outcome, BaseException):
-            raise outcome
-        key = run.trial.key
-        self._record(outcome, run.weights)
-        del self._running[key]
-        if outcome.status in RESULTS:
-            self._checkpointed.append(key)
-        self.discard_checkpoints()
-        if best_trial([*(self._agenda.known[other] for other in self.best_weights), outcome]) is outcome:
-            self.best_weights = {key: run.weights}
-
-    def _next_ended(self) -> tuple[TrialRun, TrialRecord | BaseException]:
+    def _wait_for_one(self) -> TrialRun:
         while True:
-            # A signal may reach another thread, and is then handled only when this one wakes.
-            with contextlib.suppress(queue.Empty):
-                return self._ended.get(timeout=0.1)
+            with contextlib.suppress(queue.Empty):  # a signal that reaches another thread is handled when this wakes
+                if isinstance(ended := self._ended.get(timeout=0.1), BaseException):
+                    raise ended
+                return self._runs[ended]
 
-    def _record(self, record: TrialRecord, weights: bytes = b"") -> None:
-        self._log.trial_ended(record, weights)
-        self._display.trial_ended(record)
-        self._agenda.ended(record)
+    def _finish(self, record: TrialRecord) -> None:
+        for listener in self.listeners:
+            listener.on_end(record)
+        self.state.records[record.trial.key] = record
+        self.state.running.discard(record.trial.key)
+        self._runs.pop(record.trial.key, None)

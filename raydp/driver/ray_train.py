@@ -12,56 +12,56 @@ from raydp.cluster.connection import connect
 from raydp.cluster.inventory import AutoscalerLimits, Inventory, find_autoscaler_limits
 from raydp.cluster.launch import environment
 from raydp.cluster.messages import ReplicaConfig
-from raydp.cluster.placement import Node, place
-from raydp.cluster.ray_train_worker import Worker
+from raydp.cluster.ray_train_worker import TrainWorker
 from raydp.core.errors import InputError
 from raydp.core.home import home
+from raydp.core.resources import ANY_NODE
 from raydp.driver.resolved_job import resolve_job
-from raydp.driver.resolver import Fitter
+from raydp.driver.resolver import resolve_trial
 from raydp.job.job import Job, as_spec
 
 
 def torch_trainer(job: Job | str | PathLike[str]) -> TorchTrainer:
-    """A Ray Train `TorchTrainer` that trains a one-trial job with the very loop that `sweep` uses.
+    """Returns a Ray Train `TorchTrainer` that trains a one-trial job with the loop that `sweep` uses.
 
     If Ray is not connected yet, this connects as `sweep` would, and stays connected for `fit()`.
     """
     spec = as_spec(job)
     if len(spec.grid) != 1:
         raise spec.error("sweep", f"makes {len(spec.grid)} trials, and a TorchTrainer is one. Fix each axis.")
-    plan = resolve_job(spec)
+    resolved = resolve_job(spec)
     connection = contextlib.ExitStack()
     atexit.register(connection.close)
     inventory = Inventory(AutoscalerLimits() if connection.enter_context(connect(None)) else find_autoscaler_limits())
-    fitted = Fitter(plan, inventory).fit(plan.grid[0])
-    if fitted.obstacle:
-        raise InputError(fitted.obstacle)
-    settings, need = fitted.assignment.settings, fitted.need
-    if need.accelerator == "xla":
+    trial = resolve_trial(resolved, inventory, spec.grid[0])
+    if trial.skip_reason:
+        raise InputError(trial.skip_reason)
+    settings, request = trial.settings, trial.resources
+    if request.accelerator == "xla":
         raise spec.error("accelerator", "xla cannot be handed over, as Ray Train does not drive TPUs with torch_xla.")
     if settings.collective == "shm":
         raise spec.error("collective", "shm cannot be handed over, as Ray Train makes its own group. Use auto.")
-    if need.devices_per_node not in (None, 1, need.devices):
+    if request.devices_per_node not in (None, 1, request.devices):
         raise spec.error("devices_per_node", "Ray Train can put one worker on each node or all on one, and no other.")
-    layout = place(need, inventory.nodes)
-    node = layout.nodes[0] if layout else Node("", "", {})
+    placement = inventory.place(request)
+    node = placement.nodes[0] if placement else ANY_NODE
     here = ray.get_runtime_context().get_node_id()
-    if not spec.storage and any(each.id != here and each.resources.get(need.resource) for each in inventory.nodes):
+    if not spec.storage and any(each.id != here and each.resources.get(request.resource) for each in inventory.nodes):
         raise spec.error("storage", "Ray Train's workers write checkpoints themselves. Give a URI or a shared folder.")
-    threads = max(1, need.cpus(node))
+    threads = max(1, request.cpus(node))
     # Ray Train chooses the visible GPUs itself, so these are a CPU replica's variables.
-    variables = environment(ReplicaConfig("cpu", threads, (), need.env, None))
+    variables = environment(ReplicaConfig(accelerator="cpu", threads=threads, env=request.env))
     storage = spec.storage or str(home() / "ray_train")
     return TorchTrainer(
-        Worker(fitted.assignment, threads),
+        TrainWorker(trial, threads),
         torch_config=TorchConfig(
             backend="nccl" if settings.collective == "nccl" else "gloo", timeout_s=round(settings.timeout_seconds)
         ),
         scaling_config=ScalingConfig(
-            num_workers=need.devices,
-            use_gpu=need.resource == "GPU",
-            resources_per_worker=need.bundle(node, layout.sharing if layout else 1),
-            placement_strategy={None: "PACK", 1: "STRICT_SPREAD"}.get(need.devices_per_node, "STRICT_PACK"),
+            num_workers=request.devices,
+            use_gpu=request.resource == "GPU",
+            resources_per_worker=request.bundle(node, placement.sharing if placement else 1),
+            placement_strategy={None: "PACK", 1: "STRICT_SPREAD"}.get(request.devices_per_node, "STRICT_PACK"),
         ),
         run_config=RunConfig(  # type: ignore[call-arg]  # Ray annotates its first version of Train
             storage_path=storage if "://" in storage else str(spec.path(storage)),

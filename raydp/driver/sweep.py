@@ -1,60 +1,72 @@
-"""The main job: check, connect, run the trials, and put the results together."""
+"""The whole of a sweep: check the job, connect, run the trials, and put the results together."""
 
 import contextlib
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable
 from os import PathLike
 
-from raydp.cluster.pool import open_pool
+from raydp.cluster.pool import ReplicaPool, open_pool
 from raydp.core.errors import StorageError
-from raydp.core.records import RESULTS
-from raydp.driver.checkpoints import Checkpoints
-from raydp.driver.finalize import CLOSING_SECONDS, Ending
+from raydp.core.messages import show_messages
+from raydp.core.plan import Listener, SweepState
+from raydp.core.records import RESULTS, TrialRecord
+from raydp.driver.checkpoints import CheckpointCleaner, Checkpoints
+from raydp.driver.finalize import CLOSING_SECONDS, BestModel, abandon, finish
 from raydp.driver.interruption import interruptible
-from raydp.driver.loop import Runner
-from raydp.driver.preflight import fit_grid, try_loading
+from raydp.driver.loop import SweepLoop
+from raydp.driver.preflight import resolve_grid, try_loading
 from raydp.driver.provenance import provenance_tags, sweep_files, sweep_tags
 from raydp.driver.resolved_job import ResolvedJob, resolve_job
-from raydp.driver.resolver import Fitted, Fitter
-from raydp.driver.result import SweepResult
+from raydp.driver.resolver import resolve_trial
+from raydp.driver.result import Outcome, SweepResult
+from raydp.executors import TrialExecutor
+from raydp.executors.loop import HEADLINE_METRICS, LoopExecutor
 from raydp.job.job import Job, as_spec
-from raydp.planners.factored import Factored
-from raydp.planners.grid import Agenda
-from raydp.report.progress import Display
+from raydp.planners import PLANNERS
+from raydp.planners.planner import Planner
+from raydp.report.progress import ProgressDisplay
 from raydp.tracking.recovery import recover
-from raydp.tracking.store import Store, StoredTrial
+from raydp.tracking.store import Store
 from raydp.tracking.sweep_log import SweepLog
 
 
 def sweep(job: Job | str | PathLike[str], *, address: str | None = None, resume: bool | str = False) -> SweepResult:
     """Runs a `Job`, a job file or a built-in job, and returns what `raydp sweep --json` prints.
 
-    `address` is a Ray cluster's. `resume` continues the job's latest sweep, or the one with that id.
-    Bad input raises `InputError`; a trial that fails is a result with that status.
+    `address` is that of a Ray cluster. `resume` continues the job's latest sweep, or the one with that id.
+    Bad input raises `InputError`. A trial that fails raises nothing, and is returned with the status `failed`.
     """
-    plan = resolve_job(as_spec(job), address)
-    return run_sweep(plan, address, resume)[0]
+    return run_sweep(resolve_job(as_spec(job), address), address, resume)[0]
 
 
-def run_sweep(plan: ResolvedJob, address: str | None, resume: bool | str) -> tuple[SweepResult, list[str]]:
-    """The result, and the same in words."""
-    with interruptible(), Display() as display, contextlib.ExitStack() as stack:
-        checkpoints = Checkpoints(plan.job, display.tell, resuming=bool(resume))
-        store = Store()
-        recover(store, display.tell)
-        log, stored = None, {}
+def run_sweep(
+    job: ResolvedJob,
+    address: str | None = None,
+    resume: bool | str = False,
+    executor: Callable[[ReplicaPool], TrialExecutor] = LoopExecutor,
+) -> Outcome:
+    """Runs a sweep, and returns its result and the lines that sum it up."""
+    show_messages()
+    with interruptible(), ProgressDisplay() as display, contextlib.ExitStack() as stack:
+        checkpoints, store = Checkpoints(job.spec, resuming=bool(resume)), Store()
+        recover(store)
+        log, state = None, SweepState()
         try:
-            if resume:  # claimed first, so that what it has done cannot change after it is read
-                earlier = store.find_sweep(plan.job.name, resume if isinstance(resume, str) else None)
-                log = SweepLog.reopen(store, earlier.info.run_id, display.tell)
-                stored = store.trials(earlier)
-            pool = stack.enter_context(open_pool(address, display.tell))
-            fitter = Fitter(plan, pool.inventory)
-            grid = fit_grid(plan, fitter, display.tell)
-            agenda = _agenda(plan, grid, stored, fitter, display)
-            if agenda.coming() or agenda.derivable():
-                try_loading(plan, grid, agenda.known, pool, display.tell)
-            log = log or SweepLog.begin(store, plan.job.name, display.tell)
-            log.describe(sweep_tags(plan), sweep_files(plan, pool.inventory), list(plan.job.axes))
+            if resume:  # it is claimed first, so that what it has done cannot change after it is read
+                log = SweepLog.reopen(store, job.spec.name, resume if isinstance(resume, str) else None)
+                state = _stored_state(log)
+            pool = stack.enter_context(open_pool(address))
+            planner = _planner(job, pool)
+            earlier = planner.ask(state).records(state)
+            state.seconds = sum(record.wall_seconds or 0 for record in earlier) / job.spec.max_concurrent
+            plan = planner.ask(state)
+            if (
+                any(isinstance(each, TrialRecord) or not each.skip_reason for each in plan.waiting(state))
+                or plan.expected
+            ):
+                try_loading(job, planner.grid, state.records, pool)
+            log = log or SweepLog.begin(store, job.spec.name)
+            log.describe(sweep_tags(job), sweep_files(job, pool.inventory), list(job.spec.axes), HEADLINE_METRICS)
         except BaseException:
             if log:
                 with contextlib.suppress(StorageError):
@@ -62,29 +74,47 @@ def run_sweep(plan: ResolvedJob, address: str | None, resume: bool | str) -> tup
                 log.close(CLOSING_SECONDS)
             raise
 
-        runner = Runner(agenda, pool, log, checkpoints, display, provenance_tags(plan))
-        ending = Ending(plan, agenda, store, log, display)
+        checkpoints.sweep_id = log.sweep_id
+        best_model, cleaner = BestModel(), CheckpointCleaner(checkpoints, log)
+        loop = SweepLoop(
+            planner=planner,
+            plan=plan,
+            state=state,
+            executor=executor(pool),
+            pool=pool,
+            checkpoints=checkpoints,
+            listeners=[log, display, best_model, cleaner, *_study_writer(job, log)],
+            tags=provenance_tags(job),
+        )
         try:
-            agenda.begin(log.sweep_id)
-            done = sum(not record.trial.timing for record in agenda.records())
-            display.sweep_started(log.sweep_id, done, agenda.total, bool(resume), finished=not agenda.coming())
-            runner.run(plan.job.max_concurrent)
-            ending.log_best_model(pool, runner.best_weights)
+            display.announce(log.sweep_id, plan, state, resumed=bool(resume))
+            loop.run()
+            best_model.log(loop, log)
             pool.close()  # devices cost money, and MLflow may be slow
-            result = ending.finish()
+            outcome = finish(job, loop, log)
         except BaseException as error:
-            ending.abandon(error)
+            abandon(job, loop, log, error)
             raise
-        runner.discard_checkpoints()
-        return result
+        cleaner.on_plan(loop.plan, state)  # now that MLflow has the last results
+        return outcome
 
 
-def _agenda(
-    plan: ResolvedJob, grid: Sequence[Fitted], stored: dict[str, StoredTrial], fitter: Fitter, display: Display
-) -> Agenda:
-    kept = {key: each.record for key, each in stored.items() if each.record and each.record.status in RESULTS}
-    if plan.job.search:
-        from raydp.planners.search import Searching
+def _stored_state(log: SweepLog) -> SweepState:
+    """Returns what earlier drivers did in the sweep. Trials that failed or were interrupted will run again."""
+    stored = log.store.trials(log.as_opened)
+    records = {key: each.record for key, each in stored.items() if each.record and each.record.status in RESULTS}
+    return SweepState(records=records, tags={key: each.tags for key, each in stored.items()})
 
-        return Searching(plan, grid, kept, {key: each.tags for key, each in stored.items()}, fitter, display.tell)
-    return Factored(grid, kept, fitter) if plan.job.factored else Agenda(grid, kept)
+
+def _planner(job: ResolvedJob, pool: ReplicaPool) -> Planner:
+    grid, resolve = resolve_grid(job, pool.inventory), functools.partial(resolve_trial, job, pool.inventory)
+    resolve_timing = functools.partial(resolve, timing=True)
+    return PLANNERS[job.spec.planner](job=job.spec, grid=grid, resolve=resolve, resolve_timing=resolve_timing)
+
+
+def _study_writer(job: ResolvedJob, log: SweepLog) -> list[Listener]:
+    if not job.spec.search:
+        return []
+    from raydp.planners.study import StudyWriter  # only a search imports Optuna
+
+    return [StudyWriter(job.spec, log.sweep_id)]

@@ -9,12 +9,12 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from raydp.core.errors import InputError
+from raydp.core.errors import InputError, SettingError
 from raydp.core.secrets import redacted
-from raydp.core.settings import Settings
+from raydp.core.settings import DEFAULT_DATA, Settings
 from raydp.job.document import Document, Key, read_document, write_document
 from raydp.job.overrides import overridden
-from raydp.job.schema import MAX_TRIALS, TRIAL_KEYS, SettingError, checked, checked_axis, conflicts
+from raydp.job.schema import MAX_TRIALS, TRIAL_KEYS, checked, checked_axis, conflicts
 from raydp.job.search import DEFAULT_TRIALS, Search, checked_member, checked_range, is_range
 
 
@@ -67,8 +67,10 @@ class JobSpec:
         self.name: str = self._keys.get("name") or Path(reference or self.workload.partition(":")[0]).stem
         self.max_concurrent: int = self._keys.get("max_concurrent", 1)
         self.storage: str | None = self._keys.get("storage")
-        self.factored: bool = self._keys.get("plan") == "factored"
+        self.target: float | None = self._keys.get("target_accuracy")
+        self.price: float | None = self._keys.get("price_per_device_hour")
         self.search = self._search()
+        self.planner: str = "search" if self.search else self._keys.get("plan", "full")
         if (count := math.prod(map(len, self.axes.values()))) > MAX_TRIALS and not self.search:
             raise self.error("sweep", f"makes {count:,} trials, and the most is {MAX_TRIALS:,}. Shorten an axis.")
         # Of a search, these are the corners of its space, which are checked before any point inside is drawn.
@@ -87,9 +89,9 @@ class JobSpec:
         if not (members.get("trials") or members.get("minutes")):
             members["trials"] = DEFAULT_TRIALS
         search = Search(**members)
-        if self.factored:
-            raise self.error("plan", "factored fills in a grid, and a search has none. Keep one of them.")
-        if search.objective != "accuracy" and self._keys.get("target_accuracy") is None:
+        if (plan := self._keys.get("plan", "full")) != "full":
+            raise self.error("plan", f"{plan} fills in a grid, and a search has none. Keep one of them.")
+        if search.objective != "accuracy" and self.target is None:
             raise self.error("search.objective", f"{search.objective} needs target_accuracy.")
         if all(len(values) == 1 for axis, values in self.axes.items() if axis != "seed" or axis in self.ranges):
             return None
@@ -108,6 +110,7 @@ class JobSpec:
                 values[key] = values.get(key, {}) | point[key]
             else:
                 values[key] = point[key]
+        values["data"] = values.get("data") or DEFAULT_DATA.get(self.workload)
         settings = Settings(**values)
         for fault in conflicts(settings):
             raise self.error(fault.setting, fault.problem)

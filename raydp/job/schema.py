@@ -9,18 +9,12 @@ from typing import Annotated, Any, Literal, get_type_hints
 
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, TypeAdapter, ValidationError
 
-from raydp.core.errors import did_you_mean
+from raydp.core.errors import SettingError, did_you_mean
+from raydp.core.identity import settings_that_affect
 from raydp.core.secrets import redacted
-from raydp.core.settings import GOALS, Settings
+from raydp.core.settings import Affects, Settings
 
 MAX_TRIALS = 10_000
-
-
-class SettingError(Exception):
-    """A broken rule, with the setting that it concerns. The job adds where that was written."""
-
-    def __init__(self, setting: str, problem: str) -> None:
-        self.setting, self.problem = setting, problem
 
 
 def _not_boolean(value: Any) -> Any:
@@ -84,7 +78,7 @@ _JOB_RULES: dict[str, Any] = {
     "sweep": dict[str, Any],
     "max_concurrent": _whole(ge=1, le=1024),
     "storage": _TEXT | None,
-    "plan": Literal["full", "factored"],
+    "plan": Literal["full", "factored"],  # each is a key of `planners.PLANNERS`
     "search": dict[str, Any] | None,
 }
 _SEARCH_RULES: dict[str, Any] = {
@@ -141,7 +135,7 @@ def checked(setting: str, value: Any) -> Any:
 
 
 def checked_axis(setting: str, values: Any) -> list[Any]:
-    if setting in _JOB_RULES or setting in _SEARCH_RULES or setting in GOALS:
+    if setting in _JOB_RULES or setting in _SEARCH_RULES or setting in settings_that_affect(Affects.JUDGING):
         raise SettingError(setting, "holds for the whole sweep, so it cannot be an axis.")
     if isinstance(values, dict):
         member = next(iter(values), "NAME")

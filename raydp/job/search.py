@@ -3,8 +3,8 @@
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
-from raydp.core.errors import did_you_mean
-from raydp.job.schema import SettingError, checked
+from raydp.core.errors import SettingError, did_you_mean
+from raydp.job.schema import checked
 
 DEFAULT_TRIALS = 20
 

@@ -119,7 +119,16 @@ class Collector:
             # Whether a rank's rate is its own or the group's, only its author knows.
             unit = "samples/s" if len(run.sources) == 1 else "samples/s as one rank prints it"
             if losses or rates:
-                yield ComparableRun(track, kind, None, losses, run.epoch_starts, rates, unit, notes=run.notes())
+                yield ComparableRun(
+                    name=track,
+                    kind=kind,
+                    ranks=None,
+                    losses=losses,
+                    epoch_starts=run.epoch_starts,
+                    rates=rates,
+                    rate_unit=unit,
+                    notes=run.notes(),
+                )
 
 
 def check_run_count(count: int) -> None:

@@ -95,19 +95,27 @@ class NcclTests:
         try:
             timings = [_timing(section) for section in sections[1:3]]
             row = CollectiveResult(
-                int(front["size"]),
-                int(front["count"]),
-                front["type"],
-                front.get("redop"),
-                timings[0],
-                next(iter(timings[1:]), None),
+                bytes=int(front["size"]),
+                count=int(front["count"]),
+                type=front["type"],
+                redop=front.get("redop"),
+                out_of_place=timings[0],
+                in_place=next(iter(timings[1:]), None),
             )
         except (ValueError, KeyError, IndexError):
             raise Damaged("a row of nccl-tests with a value that is not a number") from None
         last = table.rows[-1] if table.rows else row
         if (row.type, row.redop) != (last.type, last.redop) or row.bytes < last.bytes:  # -d all, -o all, or -N
             check_run_count(len(self._tables))
-            self._tables.append(table := _Table(table.title, table.program, table.columns, table.hosts, table.devices))
+            self._tables.append(
+                table := _Table(
+                    title=table.title,
+                    program=table.program,
+                    columns=table.columns,
+                    hosts=table.hosts,
+                    devices=table.devices,
+                )
+            )
         table.rooted |= front.get("root", "-1") != "-1"
         table.rows.append(row)
         self._rows += 1
@@ -123,9 +131,9 @@ class NcclTests:
             facts |= {"nodes": str(len(set(table.hosts.values())))} if ranks else {}
             facts |= {"type": table.rows[0].type, "redop": table.rows[0].redop} if table.rows else {}
             yield ComparableRun(
-                table.title,
-                "nccl-tests",
-                ranks,
+                name=table.title,
+                kind="nccl-tests",
+                ranks=ranks,
                 rows=tuple(table.rows),
                 operation=_operation(table, ranks) or table.program,
                 facts={name: value for name, value in facts.items() if value},
@@ -141,7 +149,10 @@ def _timing(cells: dict[str, str]) -> CollectiveTiming:
     wrong = cells.get("#wrong", "N/A")
     time = cells.get("time") or cells["cputime"]
     return CollectiveTiming(
-        float(time), float(cells["algbw"]), float(cells["busbw"]), None if wrong == "N/A" else int(float(wrong))
+        time_us=float(time),
+        algbw=float(cells["algbw"]),
+        busbw=float(cells["busbw"]),
+        wrong=None if wrong == "N/A" else int(float(wrong)),
     )
 
 

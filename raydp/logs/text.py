@@ -88,7 +88,7 @@ def _cleaned(stream: IO[str], skipped: Skipped) -> Iterator[Line]:
             elif text.strip():
                 prefix = _LAUNCHER.match(before := text)
                 assert prefix
-                yield Line(number, (prefix[1] or "").strip(), text[prefix.end() :])
+                yield Line(number=number, source=(prefix[1] or "").strip(), text=text[prefix.end() :])
     except (EOFError, zlib.error, gzip.BadGzipFile):
         skipped.add(number + 1, "the gzip data ends or is damaged there, so all after it is lost")
 

@@ -128,12 +128,12 @@ def _observed(steps: Steps, epochs: _Epochs) -> ComparableRun:
                 caveats = ("derived",)
     note = f"{devices} device{'s' * (devices > 1)} print in this log. If other hosts took part, give --ranks."
     return ComparableRun(
-        "",
-        "torch_xla",
-        devices,
-        steps.points("loss"),
-        steps.epoch_starts,
-        rates,
+        name="",
+        kind="torch_xla",
+        ranks=devices,
+        losses=steps.points("loss"),
+        epoch_starts=steps.epoch_starts,
+        rates=rates,
         curves={"test_accuracy": epochs.accuracy, "epoch_seconds": seconds},
         metrics=metrics,
         caveats=caveats,

@@ -80,5 +80,14 @@ def _observed(records: list[dict[str, float]]) -> ComparableRun:
         notes.append("Nothing shows that a report covers one whole epoch, so there is no sec_per_epoch.")
     losses, rates = curves.pop("loss"), curves.get(_RATE, {})
     return ComparableRun(
-        "", "wav2letter", None, losses, {}, rates, "audio seconds/s", curves=curves, metrics=metrics, notes=tuple(notes)
+        name="",
+        kind="wav2letter",
+        ranks=None,
+        losses=losses,
+        epoch_starts={},
+        rates=rates,
+        rate_unit="audio seconds/s",
+        curves=curves,
+        metrics=metrics,
+        notes=tuple(notes),
     )

@@ -1,87 +1,67 @@
-"""`plan: factored`: a short timing for each layout, then each training once, on the layout that was fastest."""
+"""`plan: factored`, which measures speed and accuracy separately."""
 
 import dataclasses
-from collections import defaultdict
-from collections.abc import Sequence
+import functools
 
-from raydp.cluster.placement import ResourceRequest
+from raydp.core.identity import derived, group_by_training
+from raydp.core.plan import Plan, SweepState
 from raydp.core.records import RESULTS, Trial, TrialRecord
-from raydp.core.settings import LAYOUT
-from raydp.driver.resolver import Fitted, Fitter
-from raydp.planners.grid import Agenda
+from raydp.core.spec import TrialSpec
+from raydp.planners.planner import Planner
 
 
-def same_trainings(cells: Sequence[Fitted]) -> list[list[Fitted]]:
-    """The cells that can run, grouped where they differ in their layout alone."""
-    groups: dict[str, list[Fitted]] = defaultdict(list)
-    for cell in (cell for cell in cells if not cell.obstacle):
-        groups[cell.settings.without(LAYOUT)].append(cell)
-    return list(groups.values())
+class FactoredPlanner(Planner):
+    """Times each layout briefly, and then runs each training once, on the layout that was the fastest.
+
+    The records of its other layouts are derived from that training and from their own timing runs.
+    """
+
+    def ask(self, state: SweepState) -> Plan:
+        """Returns the timing runs, and once those have ended, the trainings and what can be derived from them."""
+        timings: dict[str, TrialSpec] = {}
+        for key, timing in self._timing_runs.items():
+            if key not in state.records or timing.key in state.records:  # a trained trial needs none
+                timings.setdefault(timing.key, timing)
+        if not timings.keys() <= state.records.keys():
+            settled = [spec for spec in self.grid if spec.skip_reason or spec.key in state.records]
+            largest = [max(group, key=lambda spec: spec.resources.devices).resources for group in self._groups]
+            return Plan(trials=[*settled, *timings.values()], expected=largest, total=len(self.grid))
+
+        trials: dict[str, TrialSpec | TrialRecord] = {spec.key: spec for spec in self.grid}
+        for group in self._groups:
+            trained = max(group, key=lambda spec: self._preference(spec, state))
+            for spec in (spec for spec in group if spec is not trained and spec.key not in state.records):
+                if training := state.records.get(trained.key):
+                    trial, timing_record = derived(spec.trial), state.records[self._timing_runs[spec.key].key]
+                    trials[spec.key] = state.records.get(trial.key) or _derive(trial, training, timing_record)
+                else:
+                    del trials[spec.key]
+        return Plan(trials=[*trials.values(), *timings.values()], total=len(self.grid))
+
+    @functools.cached_property
+    def _groups(self) -> list[list[TrialSpec]]:
+        """The trials that can run, grouped where they differ in their layout alone."""
+        return group_by_training((spec.settings, spec) for spec in self.grid if not spec.skip_reason)
+
+    @functools.cached_property
+    def _timing_runs(self) -> dict[str, TrialSpec]:
+        """The timing run of each trial that has rivals, by the trial's key. The lowest learning rate comes first."""
+        rivals = {spec.key for group in self._groups if len(group) > 1 for spec in group}
+        by_rate = sorted(self.grid, key=lambda spec: spec.settings.effective_lr)  # the lowest is the last to diverge
+        return {spec.key: self.resolve_timing(spec.settings) for spec in by_rate if spec.key in rivals}
+
+    def _preference(self, spec: TrialSpec, state: SweepState) -> tuple[bool, float, int]:
+        """Orders the layouts of a training: one that has run already, then the fastest, then the largest."""
+        timing = None if spec.key in state.records else self._timing_runs.get(spec.key)
+        speed = state.records[timing.key].speed if timing else None
+        return spec.key in state.records, speed.samples_per_sec if speed else 0, spec.resources.devices
 
 
-class Factored(Agenda):
-    def __init__(self, cells: Sequence[Fitted], kept: dict[str, TrialRecord], fitter: Fitter) -> None:
-        super().__init__((cell for cell in cells if cell.obstacle), kept)
-        self.total, self._cells = len(cells), cells
-        self._unchosen = same_trainings(cells)
-        self._trained_by: dict[str, str] = {}  # by a cell's key, that of the trial that gives its accuracy
-        self._timed_by: dict[str, str] = {}
-        shared = {cell.trial.key for group in self._unchosen if len(group) > 1 for cell in group}
-        for cell in sorted(cells, key=lambda cell: cell.settings.effective_lr):  # the lowest is the last to diverge
-            if cell.trial.key in shared and cell.trial.key not in kept:
-                self._add(timing := fitter.timing(cell.settings))
-                self._timed_by[cell.trial.key] = timing.trial.key
-            elif cell.trial.key in shared and (timing := fitter.timing(cell.settings)).trial.key in kept:
-                self._add(timing)
-        self._choose()
-
-    def _choose(self) -> None:
-        def preference(cell: Fitted) -> tuple[bool, float, int]:
-            timing = self.known.get(self._timed_by.get(cell.trial.key, ""))
-            rate = timing.speed.samples_per_sec if timing and timing.speed else 0
-            return cell.trial.key in self.known, rate, cell.need.devices
-
-        if self._unchosen and all(key in self.known for key in self._timed_by.values()):
-            for group in self._unchosen:
-                self._add(chosen := max(group, key=preference))
-                for cell in group:
-                    if cell.trial.key in self.known:
-                        self._add(cell)
-                    elif cell is not chosen:
-                        self._trained_by[cell.trial.key] = chosen.trial.key
-            self._unchosen = []
-
-    def keys(self) -> list[str]:
-        cells = (_derived_key(cell) if cell.trial.key in self._trained_by else cell.trial.key for cell in self._cells)
-        return [*cells, *(key for key, fitted in self.trials.items() if fitted.trial.timing)]
-
-    def ended(self, record: TrialRecord) -> None:
-        super().ended(record)
-        self._choose()
-
-    def derivable(self) -> list[TrialRecord]:
-        return [
-            _derive(cell, training, self.known[self._timed_by[cell.trial.key]])
-            for cell in self._cells
-            if (training := self.known.get(self._trained_by.get(cell.trial.key, "")))
-            and _derived_key(cell) not in self.known
-        ]
-
-    def coming(self) -> list[ResourceRequest]:
-        return [*super().coming(), *(max(group, key=lambda cell: cell.need.devices).need for group in self._unchosen)]
-
-
-def _derived_key(cell: Fitted) -> str:
-    """Not the cell's own, which a full plan would train."""
-    return f"{cell.trial.key}-derived"
-
-
-def _derive(cell: Fitted, training: TrialRecord, timing: TrialRecord) -> TrialRecord:
-    trial = Trial(_derived_key(cell), f"{cell.trial.name} (derived)", cell.trial.settings)
+def _derive(trial: Trial, training: TrialRecord, timing: TrialRecord) -> TrialRecord:
+    """Returns a record with the scores of `training` and the speed of `timing`."""
     if broken := next((each for each in (timing, training) if each.status not in RESULTS), None):
-        return TrialRecord(
-            trial, "failed", f"{broken.trial.name} gave no result. {broken.reason}", caveats=("derived",)
-        )
+        reason = f"{broken.trial.name} gave no result. {broken.reason}"
+        return TrialRecord(trial=trial, status="failed", reason=reason, caveats=("derived",))
     assert training.started and timing.started
     return dataclasses.replace(
         timing,

@@ -1,140 +1,109 @@
-"""`search:`: trials at the points that Optuna proposes, and the timings that give them a scaling efficiency."""
+"""`search:`, which runs trials at the points that Optuna proposes."""
 
 import dataclasses
+import functools
 import json
 import math
 import statistics
-import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
-from raydp.analysis.pruning import stop_rule
-from raydp.analysis.scaling import family
-from raydp.cluster.placement import ResourceRequest
+from raydp.analysis.pruning import pruning_rule
 from raydp.core.errors import InputError
-from raydp.core.home import home
-from raydp.core.records import TrialRecord
-from raydp.driver.resolved_job import ResolvedJob
-from raydp.driver.resolver import Fitted, Fitter
+from raydp.core.identity import speed_key
+from raydp.core.plan import Plan, SweepState
+from raydp.core.spec import TrialSpec
 from raydp.job.schema import MAX_TRIALS
-from raydp.planners.grid import Agenda
-from raydp.planners.search_space import Params, Space
-from raydp.planners.study import Sampler, StudyFile
+from raydp.planners.planner import Planner
 
-POINT_TAG = "raydp.point"
-STUDY_FILE = "study.log"
+if TYPE_CHECKING:
+    from raydp.planners.search_space import SearchSpace
+
+POINT_TAG = "raydp.point"  # on each searched trial's run: its number in the search, and its parameters
+MAX_NOTES = 5
+
+Params = dict[str, Any]  # a point, as Optuna and MLflow store it: plain, short and free of secrets
+Points = dict[str, tuple[Params, TrialSpec]]  # by the trial's key, in the order that they were drawn
 
 
-class Searching(Agenda):
-    def __init__(
-        self,
-        plan: ResolvedJob,
-        corners: Sequence[Fitted],
-        kept: dict[str, TrialRecord],
-        tags: Mapping[str, Mapping[str, str]],
-        fitter: Fitter,
-        tell: Callable[[str], None],
-    ) -> None:
-        """`tags` are those of an earlier driver's runs, by key."""
-        super().__init__((), kept)
-        assert plan.job.search
-        self._plan, self._search, self._fitter, self._tell = plan, plan.job.search, fitter, tell
-        self.total = self._search.trials
-        self._space = Space(plan.job)
-        self._sampler = Sampler(self._space, self._search, plan.info(), plan.grid[0].seed)
-        self._file: StudyFile | None = None
-        self._params: dict[str, Params] = {}  # by key
-        self._needs = sorted({each.need for each in corners if not each.obstacle}, key=lambda need: -need.devices)
-        counts = plan.job.axes.get("devices", [])
-        self._fewest = min(counts) if len(counts) > 1 else 1
-        self._timed: set[str] = set()  # the families that have a trial or a timing at the fewest devices
-        self._said: set[str] = set()
-        self._exhausted = False
-        earlier = [(json.loads(each[POINT_TAG]), key) for key, each in tags.items() if POINT_TAG in each]
-        for point, key in sorted(earlier, key=lambda each: each[0]["number"]):
-            if (fitted := self._fitted(point["params"])) and fitted.trial.key == key:
-                self._take(fitted, point["params"])
-        self._began = time.monotonic()
+class SearchPlanner(Planner):
+    """Draws one point at a time, and adds the timing runs that give each trial a scaling efficiency."""
 
-    def begin(self, sweep_id: str) -> None:
-        self._file = StudyFile(home() / "studies" / f"{sweep_id}.log", self._space, self._plan.info())
-        for record in self.records():
-            self.ended(record)
-        spent = sum(record.wall_seconds or 0 for record in self.records())
-        self._began = time.monotonic() - spent / self._plan.job.max_concurrent
+    def ask(self, state: SweepState) -> Plan:
+        """Returns the trials at the points so far, and a new one if none of those is waiting."""
+        search, points, notes = self._space.search, self._earlier_points(state), list[str]()
+        while all(state.has_begun(spec.key) for spec in self._trials(points, state)) and self._left(points, state):
+            if not (point := self._draw(points, state, notes)):
+                notes.append("The search has tried every point that can run here.")
+                return Plan(trials=list(self._trials(points, state)), total=search.trials, notes=notes)
+            points[point[1].key] = point
+        corners = {spec.resources for spec in self.grid if not spec.skip_reason}
+        largest_first = sorted(corners, key=lambda resources: -resources.devices)  # so that the largest stays warm
+        expected = [largest_first[turn % len(corners)] for turn in range(self._left(points, state))]
+        return Plan(trials=list(self._trials(points, state)), expected=expected, total=search.trials, notes=notes)
 
-    def next(self) -> Fitted | None:
-        if not self._waiting and self._trials_left():
-            self._draw()
-        fitted = super().next()
-        if fitted and self._search.prune and not fitted.trial.timing:
-            limit = stop_rule(
-                self.records(), self._search.objective, fitted.settings.target_accuracy, fitted.need.devices
-            )
-            return dataclasses.replace(fitted, assignment=dataclasses.replace(fitted.assignment, stop_rule=limit))
-        return fitted
+    @functools.cached_property
+    def _space(self) -> "SearchSpace":
+        from raydp.planners.search_space import SearchSpace  # Optuna is slow to import, and only a search needs it
 
-    def ended(self, record: TrialRecord) -> None:
-        super().ended(record)
-        if (params := self._params.get(record.trial.key)) is None or record.status == "interrupted":
-            return
-        assert self._file
-        self._sampler.tell(params, record)
-        self._file.add(params, record)
-        settings = self.trials[record.trial.key].settings
-        if record.speed and family(settings) not in self._timed:
-            timing = self._fitter.timing(dataclasses.replace(settings, devices=self._fewest))
-            self._timed.add(family(settings))
-            if settings.devices > self._fewest and not timing.obstacle:
-                self._add(timing)
+        return SearchSpace(self.job)
 
-    def coming(self) -> list[ResourceRequest]:
-        left = self._trials_left()
-        return [*super().coming(), *(self._needs[turn % len(self._needs)] for turn in range(left))]
+    def _earlier_points(self, state: SweepState) -> Points:
+        """Returns the points in the runs' tags, except those that an edit of the job has left behind."""
+        tagged = [(json.loads(tags[POINT_TAG]), key) for key, tags in state.tags.items() if POINT_TAG in tags]
+        ordered = ((point["params"], key) for point, key in sorted(tagged, key=lambda each: each[0]["number"]))
+        return {key: (params, spec) for params, key in ordered if (spec := self._at(params, [])) and spec.key == key}
 
-    def files(self) -> dict[str, bytes]:
-        return {STUDY_FILE: self._file.path.read_bytes()} if self._file and self._file.path.exists() else {}
+    def _trials(self, points: Points, state: SweepState) -> Iterator[TrialSpec]:
+        """Yields the trial at each point, and after it a timing run if it has no baseline at the fewest devices."""
+        search, counts = self._space.search, self.job.axes.get("devices", [])
+        fewest, timed = min(counts) if len(counts) > 1 else 1, set()
+        for number, (params, spec) in enumerate(points.values()):
+            spec = dataclasses.replace(spec, tags={POINT_TAG: json.dumps({"number": number, "params": params})})
+            if search.prune and not state.has_begun(spec.key):
+                ended = [state.records[key] for key in points if key in state.records]
+                rule = pruning_rule(ended, search.objective, self.job.target, spec.resources.devices)
+                spec = dataclasses.replace(spec, stop_rule=rule)
+            yield spec
+            if (record := state.records.get(spec.key)) and record.speed and speed_key(spec.settings) not in timed:
+                timed.add(speed_key(spec.settings))
+                baseline = self.resolve_timing(dataclasses.replace(spec.settings, devices=fewest))
+                # Where trials run side by side, a later one may have ended first, and have asked for it.
+                if (spec.settings.devices > fewest and not baseline.skip_reason) or state.has_begun(baseline.key):
+                    yield baseline
 
-    def _trials_left(self) -> int:
-        """Under a budget of time, an estimate. A trial that has started always gets to end."""
-        left = 0 if self._exhausted else max(0, (self._search.trials or MAX_TRIALS) - len(self._params))
-        if self._search.minutes and left:
-            seconds = 60 * self._search.minutes - (time.monotonic() - self._began)
-            lengths = [self.known[key].wall_seconds or 0 for key in self._params if key in self.known]
-            fit = math.ceil(seconds / max(statistics.fmean(lengths), 0.01)) if lengths else int(seconds > 0)
-            left = min(left, max(fit, not self._params, 0))
-        return left
+    def _left(self, points: Points, state: SweepState) -> int:
+        """Returns how many more points to draw. Under a budget of time it is an estimate, and the first always runs."""
+        search = self._space.search
+        left = max(0, (search.trials or MAX_TRIALS) - len(points))
+        if not search.minutes:
+            return left
+        seconds = 60 * search.minutes - state.seconds
+        lengths = [state.records[key].wall_seconds or 0 for key in points if key in state.records]
+        fit = math.ceil(seconds / max(statistics.fmean(lengths), 0.01)) if lengths else int(seconds > 0)
+        return min(left, max(fit, 0 if points else 1))
 
-    def _draw(self) -> None:
-        spent = {repr(params) for params in self._params.values()}
-        for params in self._sampler.proposals(len(self._params)):
-            if repr(params) not in spent and (fitted := self._fitted(params)) and fitted.trial.key not in self.trials:
-                self._take(fitted, params)
-                if self._waiting:
-                    return
-                self.ended(self.known[fitted.trial.key])  # the sweep ran it before it was a search
-                if not self._trials_left():
-                    return
-            spent.add(repr(params))
-        self._exhausted = True
-        self._tell("The search has tried every point that can run here.")
-
-    def _fitted(self, params: Params) -> Fitted | None:
-        """None for a point that cannot run, which costs none of the budget."""
-        if (point := self._space.point(params)) is None:
-            return None
-        try:
-            fitted = self._fitter.fit(self._plan.settings(point))
-        except InputError as error:
-            problem = str(error)
-        else:
-            if not (problem := fitted.obstacle or ""):
-                return fitted
-        if problem not in self._said and len(self._said) < 5:
-            self._said.add(problem)
-            self._tell(f"The search passes over a point: {problem}")
+    def _draw(self, points: Points, state: SweepState, notes: list[str]) -> tuple[Params, TrialSpec] | None:
+        """Returns a point that has not been tried and can run, or None if there seems to be none."""
+        results = [(params, state.records[key]) for key, (params, _) in points.items() if key in state.records]
+        tried = [params for params, _ in points.values()]
+        for params in self._space.proposals(len(points), results):
+            if params not in tried:
+                if (spec := self._at(params, notes)) and spec.key not in points:
+                    return params, spec
+                tried.append(params)
         return None
 
-    def _take(self, fitted: Fitted, params: Params) -> None:
-        point = json.dumps({"number": len(self._params), "params": params})
-        self._params[fitted.trial.key] = params
-        self._add(dataclasses.replace(fitted, tags={POINT_TAG: point}))
+    def _at(self, params: Params, notes: list[str]) -> TrialSpec | None:
+        """Returns the trial at a point. If it cannot run, this returns None and adds the reason to `notes`."""
+        if (values := self._space.axis_values(params)) is None:
+            return None
+        try:
+            spec = self.resolve(self.job.settings(values))
+            if spec.skip_reason:
+                raise InputError(spec.skip_reason)
+        except InputError as error:
+            if (note := f"The search passes over a point: {error}") not in notes and len(notes) < MAX_NOTES:
+                notes.append(note)
+            return None
+        return spec

@@ -1,21 +1,35 @@
-"""A search's axes in Optuna's terms, and Optuna's parameters in the job's."""
+"""A search's axes as Optuna's distributions, and the points that Optuna's samplers propose in them."""
 
 import json
 import math
+import warnings
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any
 
+import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
+from optuna.trial import TrialState, create_trial
 
+from raydp.analysis.target import target_metrics
+from raydp.core.records import TrialRecord
 from raydp.core.secrets import redacted
 from raydp.job.job import JobSpec
+from raydp.planners.search import Params
 
-Params = dict[str, Any]  # as Optuna and MLflow store them: plain, short, and free of secrets
+GUIDED_DRAWS = 10  # if TPE proposes so many tried points in a row, random draws look for a new one
+RANDOM_DRAWS = 3000
+_MISSED_TARGET = 1e9  # above the logarithm of any time
+
+optuna.logging.set_verbosity(max(optuna.logging.get_verbosity(), optuna.logging.WARNING))
 
 
-class Space:
+class SearchSpace:
+    """The space that a job's search explores, and the objective that it judges trials by."""
+
     def __init__(self, job: JobSpec) -> None:
+        assert job.search
+        self.job, self.search = job, job.search
         self._ends = {axis: job.axes[axis] for axis in job.ranges}
         self._choices = {axis: _labelled(axis, values) for axis, values in job.axes.items() if axis not in job.ranges}
         self.distributions: dict[str, BaseDistribution] = {}
@@ -27,17 +41,8 @@ class Space:
             else:
                 self.distributions[axis] = CategoricalDistribution(list(self._choices[axis]))
 
-    def rounded(self, params: Params) -> Params:
-        """To the few digits that a person would type, which still leave hundreds of values in a range."""
-        result = dict(params)
-        for axis, (low, high) in self._ends.items():
-            if isinstance(params[axis], float):
-                digits = 3 + max(0, round(math.log10(max(abs(low), abs(high)) / (high - low))))
-                result[axis] = float(min(max(float(f"{params[axis]:.{digits}g}"), low), high))
-        return result
-
-    def point(self, params: Mapping[str, Any]) -> dict[str, Any] | None:
-        """None if `params` lie outside, as they may after the job has been edited."""
+    def axis_values(self, params: Params) -> dict[str, Any] | None:
+        """Returns the value of each axis at a point, or None if an edit of the job has left the point outside."""
         if params.keys() != self.distributions.keys():
             return None
         for axis, (low, high) in self._ends.items():
@@ -48,8 +53,50 @@ class Space:
             return None
         return {**params, **{axis: choices[params[axis]] for axis, choices in self._choices.items()}}
 
+    def objective(self, record: TrialRecord) -> float | None:
+        """Returns the trial's score, or its time or cost to the target, or None if it has none."""
+        if self.search.objective == "accuracy":
+            return None if record.quality is None else record.scores[str(record.deciding_metric)]
+        metrics = target_metrics(record, self.job.target, self.job.price)
+        if self.search.objective == "cost_to_target":
+            return metrics.get("cost_to_target", metrics.get("device_seconds_to_target"))
+        return metrics.get("time_to_target")
+
+    def proposals(self, number: int, results: Iterable[tuple[Params, TrialRecord]]) -> Iterator[Params]:
+        """Yields candidates for the trial of that number. Each number has its own seed, so a resume repeats nothing."""
+        seed = (self.job.grid[0].seed * 10_007 + number) % 2**32
+        if self.search.sampler == "tpe":
+            startup = min(10, max(4, (self.search.trials or 15) // 3))
+            with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
+                study = optuna.create_study(sampler=optuna.samplers.TPESampler(n_startup_trials=startup, seed=seed))
+            for params, record in results:
+                study.add_trial(create_trial(params=params, distributions=self.distributions, value=self._loss(record)))
+            yield from self._draws(study, GUIDED_DRAWS)
+        yield from self._draws(optuna.create_study(sampler=optuna.samplers.RandomSampler(seed)), RANDOM_DRAWS)
+
+    def _loss(self, record: TrialRecord) -> float:
+        """Ranks a trial for TPE. One that misses the target ranks by its quality, and one with no score comes last."""
+        loss = math.inf if record.quality is None else -record.quality
+        if self.search.objective == "accuracy":
+            return loss
+        value = self.objective(record)
+        return _MISSED_TARGET + math.asinh(loss) if value is None else math.log(value)
+
+    def _draws(self, study: optuna.Study, count: int) -> Iterator[Params]:
+        """Yields points rounded to the few digits that a person would type, which leave hundreds in a range."""
+        for _ in range(count):
+            draft = study.ask(self.distributions)
+            study.tell(draft, state=TrialState.FAIL)  # samplers pass over failed trials
+            params = dict(draft.params)
+            for axis, (low, high) in self._ends.items():
+                if isinstance(params[axis], float):
+                    digits = 3 + max(0, round(math.log10(max(abs(low), abs(high)) / (high - low))))
+                    params[axis] = float(min(max(float(f"{params[axis]:.{digits}g}"), low), high))
+            yield params
+
 
 def _labelled(axis: str, values: list[Any]) -> dict[Any, Any]:
+    """Returns an axis's values by labels that Optuna can store: short, distinct and free of secrets."""
     shown = [redacted(value, axis) for value in values]
     labels = [json.dumps(each) if isinstance(each, dict | list) else each for each in shown]
     labels = [label[:100] if isinstance(label, str) else label for label in labels]

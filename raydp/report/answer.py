@@ -6,11 +6,13 @@ from collections.abc import Iterator, Sequence
 from raydp.analysis.choice import Choice, Group, Winner, edges, twins
 from raydp.analysis.findings import Findings
 from raydp.analysis.limits import MIN_EFFICIENCY, Cause, Limit, find_limit
-from raydp.analysis.scaling import CANNOT_AFFECT_SPEED, ScalingPoint
-from raydp.analysis.target import dollars, epochs_by
+from raydp.analysis.scaling import ScalingPoint
+from raydp.analysis.target import dollars
+from raydp.core.identity import CANNOT_AFFECT_SPEED, trial_name
+from raydp.core.messages import counted
 from raydp.core.records import SweepInfo
 from raydp.job.rerun import rerun_command
-from raydp.report.table import counted, duration, money, significant
+from raydp.report.table import duration, money, significant
 
 _CAUSES: dict[Cause, str] = {
     "data": "loading data",
@@ -55,8 +57,7 @@ def held(device_seconds: float, price: float | None) -> str:
 
 
 def group_name(group: Group, info: SweepInfo) -> str:
-    labels = group.settings.labels(axis for axis in info.axes if axis != "seed")
-    return " ".join(f"{name}={value}" for name, value in labels.items())
+    return trial_name(group.settings.labels(axis for axis in info.axes if axis != "seed"))
 
 
 def curve_name(point: ScalingPoint, info: SweepInfo) -> str:
@@ -64,7 +65,7 @@ def curve_name(point: ScalingPoint, info: SweepInfo) -> str:
     labels = point.settings.labels(axis for axis in info.axes if axis not in CANNOT_AFFECT_SPEED)
     left_out = ("devices", "lr", "batch" if point.settings.batch_per_device else "")
     labels |= {"batch_per_device": str(point.settings.batch_per_device)} if point.settings.batch_per_device else {}
-    return " ".join(f"{name}={value}" for name, value in labels.items() if name not in left_out)
+    return trial_name({name: value for name, value in labels.items() if name not in left_out})
 
 
 def with_spread(values: Sequence[float]) -> str:
@@ -92,7 +93,7 @@ def _winners(choice: Choice, info: SweepInfo) -> list[str]:
             said[id(cheapest)] = f"Cheapest to {metric} {info.target:g}: {_to_target(cheapest.group, info)}."
     sentences = []
     if info.target is not None and not fastest:
-        untimed = any(group.epochs for group in choice.groups)
+        untimed = any(group.samples for group in choice.groups)
         sentences.append(f"No {'timed' if untimed else 'finished'} trial reached the target, {metric} {info.target:g}.")
     for winner in {id(each): each for each in (choice.recommended, fastest, cheapest) if each}.values():
         ties = _ties(winner, info)
@@ -110,7 +111,7 @@ def _named(group: Group, info: SweepInfo) -> str:
 
 def _to_target(group: Group, info: SweepInfo) -> str:
     seconds = statistics.fmean(group.seconds)
-    seeds = f", with {len(group.epochs)} of its {group.seeds} seeds" if group.seeds > 1 else ""
+    seeds = f", with {len(group.samples)} of its {group.seeds} seeds" if group.seeds > 1 else ""
     cost = held(seconds * group.settings.devices, info.price)
     return f"{_named(group, info)}, in {duration(seconds)} and {cost}{seeds}"
 
@@ -196,10 +197,10 @@ def _doubts_on_the_score(choice: Choice) -> Iterator[str]:
 def _doubts_on_the_target(choice: Choice, info: SweepInfo) -> Iterator[str]:
     assert choice.fastest
     group, record = choice.fastest.group, choice.fastest.record
-    if len(group.epochs) < group.seeds:
-        yield f"the fastest missed the target with {group.seeds - len(group.epochs)} of its {group.seeds} seeds"
+    if len(group.samples) < group.seeds:
+        yield f"the fastest missed the target with {group.seeds - len(group.samples)} of its {group.seeds} seeds"
     rival = min((each for each in choice.groups if each.seconds), key=lambda each: statistics.fmean(each.seconds))
-    if len(rival.epochs) / rival.seeds < len(group.epochs) / group.seeds:
-        yield f"{group_name(rival, info)} is faster, but with only {len(rival.epochs)} of its {rival.seeds} seeds"
-    if epochs_by(record, record.evaluations[0].step) > COARSE * statistics.fmean(group.epochs):
+    if len(rival.samples) / rival.seeds < len(group.samples) / group.seeds:
+        yield f"{group_name(rival, info)} is faster, but with only {len(rival.samples)} of its {rival.seeds} seeds"
+    if record.samples_by(record.evaluations[0].step) > COARSE * statistics.fmean(group.samples):
         yield "evaluations are far apart, so the time to the target is a coarse upper bound (raise evals_per_epoch)"

@@ -11,7 +11,7 @@ from typing import Any
 from raydp.analysis.choice import twins
 from raydp.analysis.findings import Findings
 from raydp.analysis.scaling import ScalingPoint
-from raydp.analysis.target import dollars, epochs_by
+from raydp.analysis.target import dollars
 from raydp.core.events import STEP_PARTS
 from raydp.report.answer import curve_name, group_name, scores
 
@@ -52,7 +52,7 @@ def charts(findings: Findings) -> list[Chart]:
             if caption := draw(findings, lambda figure=figure: figure.add_subplot()):  # type: ignore[misc]
                 text = io.StringIO()
                 figure.savefig(text, format="svg", bbox_inches="tight", metadata=dict.fromkeys(("Date", "Creator")))
-                drawn.append(Chart(name, title, caption, text.getvalue()))
+                drawn.append(Chart(name=name, title=title, caption=caption, svg=text.getvalue()))
     return drawn
 
 
@@ -194,12 +194,15 @@ def _learning(findings: Findings, new_axes: Callable[[], Any]) -> str | None:
     axes, metric = new_axes(), str(chosen.typical.deciding_metric)
     for group, colour in zip(trained, _COLOURS, strict=False):
         for record in group.records[:MAX_SERIES]:
-            points = [(epochs_by(record, each.step), each.metrics.get(metric)) for each in record.evaluations]
+            points = [
+                (record.samples_by(each.step) / (record.epoch_samples or 1), each.metrics.get(metric))
+                for each in record.evaluations
+            ]
             label = group_name(group, findings.info) if record is group.records[0] else None
             axes.plot(*zip(*points, strict=True), ".-", color=colour, label=label, lw=2.2 if group is chosen else 1.1)
     if findings.info.target is not None:
         axes.axhline(findings.info.target, color="grey", linestyle="--", label="target")
-    axes.set(xlabel="epochs", ylabel=metric, xlim=(0, None))
+    axes.set(xlabel="epochs" if chosen.typical.epoch_samples else "samples", ylabel=metric, xlim=(0, None))
     _legend(axes)
     some = (
         f"The best {MAX_SERIES} of {len(trained)} configurations" if len(trained) > MAX_SERIES else "Each configuration"
@@ -236,8 +239,11 @@ def _time_against_cost(findings: Findings, new_axes: Callable[[], Any]) -> str |
         if group.seconds:
             name = group_name(group, info).partition(" ")[2]
             series[name].append((statistics.fmean(group.seconds), group.settings.devices, bool(group.typical.sources)))
+    until = "to the target" if to_target else "an epoch"
     for name, points in () if to_target else _shown_curves(findings, least=1):
-        series[name] += [(point.pooled.sec_per_epoch, point.devices, False) for point in points]
+        samples = points[0].measured[0].epoch_samples
+        until = until if samples else "a million samples"
+        series[name] += [((samples or 1e6) / point.samples_per_sec, point.devices, False) for point in points]
     if sum(map(len, series.values())) < 2:
         return None
     axes = new_axes()
@@ -248,7 +254,6 @@ def _time_against_cost(findings: Findings, new_axes: Callable[[], Any]) -> str |
         for (time, count, derived), cost in zip(own, costs, strict=True):
             text = f"{count}{' derived' * derived}"
             axes.annotate(text, (time, cost), (5, 4), textcoords="offset points", color=colour, fontsize=8)
-    until = "to the target" if to_target else "an epoch"
     axes.margins(0.12)
     axes.set(xlabel=f"seconds {until}", ylabel=f"{'dollars' if info.price else 'device-seconds'} {until}")
     _legend(axes)

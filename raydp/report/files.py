@@ -5,15 +5,19 @@ import io
 import json
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from importlib import resources
+from pathlib import Path
 from typing import Any
 
 from raydp.analysis.findings import Findings
+from raydp.core.errors import StorageError
+from raydp.core.home import home, write_atomically
+from raydp.core.messages import counted
 from raydp.report.answer import answer, command
 from raydp.report.charts import charts
 from raydp.report.summary import Rows, in_reading_order, notes, seed_rows, trial_rows
-from raydp.report.table import columns, counted, markdown_table, markdown_text
+from raydp.report.table import columns, markdown_table, markdown_text
 
 PAGE = "report.html"
 
@@ -47,6 +51,17 @@ def report_files(findings: Findings, sweep_id: str, run_id: Callable[[str], str 
     return {name: text.encode(errors="replace") for name, text in files.items()}
 
 
+def write_report(sweep_id: str, files: Mapping[str, bytes], folder: Path | None = None) -> Path:
+    """Writes the report's files to `folder`, or else under RAYDP_HOME, and returns the path of its page."""
+    folder = (folder or home() / "reports" / sweep_id).absolute()
+    try:
+        for name, content in files.items():
+            write_atomically(folder / name, content)
+    except OSError as error:
+        raise StorageError(f"Cannot write the report to {folder}: {error.strerror}.") from None
+    return folder / PAGE
+
+
 def answer_in_markdown(findings: Findings) -> str:
     paragraphs = list(map(markdown_text, answer(findings)))
     if words := command(findings):
@@ -72,7 +87,7 @@ def _markdown(findings: Findings, content: dict[str, Any]) -> str:
 def _hardware(findings: Findings) -> Rows:
     most: dict[tuple[str, str, int], int] = {}
     for record in findings.records:
-        seats = [(seat.host, seat.device, seat.threads) for seat in record.seats]
+        seats = [(seat.host, seat.device, seat.threads) for seat in record.ranks]
         for seat in set(seats):
             most[seat] = max(most.get(seat, 0), seats.count(seat))
     return [

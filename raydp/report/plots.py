@@ -1,5 +1,6 @@
 """Pictures. matplotlib is imported only when one is drawn."""
 
+import io
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -28,7 +29,15 @@ def _legend(axes: Any, names: Sequence[str], below: Any = None) -> None:
         text.set_parse_math(False)
 
 
-def plot_curves(runs: Sequence[ComparableRun], path: Path) -> None:
+def curve_files(run: ComparableRun) -> dict[str, bytes]:
+    """Returns a picture of the run's allreduce curve by its file name, or nothing if the run has no curve."""
+    if not any(row.bytes for row in run.rows):
+        return {}
+    plot_curves([run], picture := io.BytesIO())
+    return {"curve.png": picture.getvalue()}
+
+
+def plot_curves(runs: Sequence[ComparableRun], path: Path | io.BytesIO) -> None:
     with_bandwidth = [run for run in runs if "peak_busbw" in run.metrics]
     figure, axes = _figure(1, 2 if with_bandwidth else 1, (10 if with_bandwidth else 7, 4.2 + 0.2 * len(runs)))
     for index, run in enumerate(runs):

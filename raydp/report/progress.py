@@ -5,46 +5,49 @@ import sys
 import threading
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Self
 
 from rich import progress as bars
 from rich.console import Console
 
-from raydp.core.events import Progress, TrialStarted
+from raydp.core.events import Event, Progress, TrialStarted
+from raydp.core.messages import counted, logger
+from raydp.core.plan import Listener, Plan, SweepState
 from raydp.core.records import Trial, TrialRecord
-from raydp.core.secrets import without_passwords
-from raydp.report.table import counted, duration
+from raydp.report.table import duration, significant
 
 LINE_EVERY_SECONDS = 15.0
 
 
-@dataclass
+@dataclass(kw_only=True)
 class _Running:
     trial: Trial
-    started: TrialStarted
+    total_steps: int
     bar: bars.TaskID
-    first_step: int
-    step: int
-    began: float
-    printed: float
+    first_step: int | None = None  # of this attempt, once it has reported
+    step: int = 0
+    began: float = field(default_factory=time.monotonic)
+    printed: float = field(default_factory=time.monotonic)
 
     def pace(self) -> float | None:
         """Seconds for the whole trial, at its speed so far."""
-        done = self.step - self.first_step
-        return (time.monotonic() - self.began) * self.started.total_steps / done if done else None
+        done = self.step - (self.first_step or 0)
+        return (time.monotonic() - self.began) * self.total_steps / done if done else None
 
 
-class Display:
-    def __init__(self, live: bool = True) -> None:
-        self._console = Console(file=sys.stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
-        self._live = live and sys.stderr.isatty()
+class ProgressDisplay(Listener):
+    """Shows a bar for each running trial on a terminal, and logs a line now and then elsewhere."""
+
+    def __init__(self) -> None:
+        console = Console(file=sys.stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._live = sys.stderr.isatty()
         self._bars = bars.Progress(
             bars.TextColumn("{task.description}", markup=False),
             bars.BarColumn(bar_width=20),
             bars.TextColumn("{task.fields[detail]}", markup=False),
-            console=self._console,
+            console=console,
             transient=True,
             refresh_per_second=2,  # the driver may share its cores with replicas
             redirect_stdout=False,
@@ -65,54 +68,60 @@ class Display:
         if self._live:
             self._bars.stop()
 
-    def tell(self, text: str) -> None:
-        self._console.print(without_passwords(text))
-
-    def sweep_started(self, sweep_id: str, done: int, total: int | None, resumed: bool, finished: bool) -> None:
-        """A search that is bounded by time alone has no `total`."""
-        self._total, self._ended = total, done
-        if not resumed:
-            self.tell(f"Sweep {sweep_id}: {'a search' if total is None else counted(total, 'trial')}.")
-        elif finished:
-            self.tell(f"Nothing to resume: all {done} trials of sweep {sweep_id} are done.")
+    def announce(self, sweep_id: str, plan: Plan, state: SweepState, resumed: bool) -> None:
+        """Says which sweep begins or goes on, and how many of its trials are left."""
+        self._ended = sum(not record.trial.timing for record in plan.records(state))
+        if not resumed:  # a search that is bounded by time alone has no total
+            logger.info(f"Sweep {sweep_id}: {'a search' if plan.total is None else counted(plan.total, 'trial')}.")
+        elif not plan.pending_resources(state):
+            logger.info(f"Nothing to resume: all {self._ended} trials of sweep {sweep_id} are done.")
         else:
-            self.tell(f"Resuming sweep {sweep_id}: {done}{f' of {total}' * bool(total)} trials are done already.")
+            done = f"{self._ended} of {plan.total}" if plan.total else self._ended
+            logger.info(f"Resuming sweep {sweep_id}: {done} trials are done already.")
 
-    def expect(self, device_counts: Iterable[int]) -> None:
-        """Of the trials that have yet to start."""
-        self._waiting = Counter(device_counts)
+    def on_plan(self, plan: Plan, state: SweepState) -> None:
+        """Notes how many trials are still to come, for the estimate of the time left."""
+        self._total, self._waiting = plan.total, Counter(each.devices for each in plan.pending_resources(state))
 
-    def trial_started(self, trial: Trial, started: TrialStarted, step: int) -> None:
+    def on_start(self, trial: Trial, tags: Mapping[str, str]) -> None:
+        """Counts one trial fewer as waiting."""
+        self._waiting = self._waiting - Counter([trial.settings.devices])
+
+    def on_events(self, trial: Trial, *events: Event) -> None:
+        """Adds the trial's bar when it starts to train, and moves it on."""
         with self._lock:
-            self._forget(trial)
-            bar = self._bars.add_task(trial.name, total=started.total_steps, completed=step, detail="")
-            self._running[trial.key] = _Running(trial, started, bar, step, step, time.monotonic(), time.monotonic())
+            for event in events:
+                if isinstance(event, TrialStarted):
+                    self._forget(trial)
+                    bar = self._bars.add_task(trial.name, total=event.total_steps, detail="")
+                    self._running[trial.key] = _Running(trial=trial, total_steps=event.total_steps, bar=bar)
+                elif isinstance(event, Progress) and trial.key in self._running:
+                    self._advance(self._running[trial.key], event)
 
-    def trial_progressed(self, trial: Trial, event: Progress) -> None:
-        with self._lock:
-            running = self._running.get(trial.key)
-            losses = [loss for loss in event.losses if loss is not None]
-            if running is None or not losses:
-                return
-            running.step = event.first_step + len(event.losses)
-            detail = f"step {running.step}/{running.started.total_steps}, loss {losses[-1]:.4f}, {self._time_left()}"
-            self._bars.update(running.bar, completed=running.step, detail=detail)
-            if not self._live and time.monotonic() - running.printed > LINE_EVERY_SECONDS:
-                running.printed = time.monotonic()
-                self.tell(f"  {trial.name}: {detail}")
-
-    def trial_ended(self, record: TrialRecord) -> None:
+    def on_end(self, record: TrialRecord) -> None:
+        """Logs a line with the trial's result."""
         with self._lock:
             self._forget(record.trial)
             self._ended += not record.trial.timing
             if record.status == "finished" and record.wall_seconds and not record.trial.timing:
                 self._seconds[record.trial.settings.devices].append(record.wall_seconds)
             facts = [f"{name} {record.scores[name]:.4f}"] if (name := record.deciding_metric) else []
-            facts += [f"{record.speed.sec_per_epoch:.3g} s/epoch"] if record.speed else []
-            facts += record.caveats
-            ending = f": {record.reason}" if record.reason else f", {', '.join(facts)}" if facts else ""
-            count = "" if record.trial.timing else f"[{self._ended}{f'/{self._total}' * bool(self._total)}] "
-            self.tell(f"{count}{record.trial.name}: {record.status}{ending}")
+            if speed := record.speed:
+                per_epoch, rate = speed.sec_per_epoch, significant(speed.samples_per_sec)
+                facts.append(f"{per_epoch:.3g} s/epoch" if per_epoch else f"{rate} samples/s")
+            ending = f": {record.reason}" if record.reason else "".join(f", {x}" for x in (*facts, *record.caveats))
+            count = f"[{self._ended}/{self._total}] " if self._total else f"[{self._ended}] "
+            logger.info(f"{'' if record.trial.timing else count}{record.trial.name}: {record.status}{ending}")
+
+    def _advance(self, running: _Running, event: Progress) -> None:
+        running.first_step = event.first_step if running.first_step is None else running.first_step
+        if losses := [loss for loss in event.losses if loss is not None]:
+            running.step = event.first_step + len(event.losses)
+            detail = f"step {running.step}/{running.total_steps}, loss {losses[-1]:.4f}, {self._time_left()}"
+            self._bars.update(running.bar, completed=running.step, detail=detail)
+            if not self._live and time.monotonic() - running.printed > LINE_EVERY_SECONDS:
+                running.printed = time.monotonic()
+                logger.info(f"  {running.trial.name}: {detail}")
 
     def _forget(self, trial: Trial) -> None:
         if running := self._running.pop(trial.key, None):
@@ -124,7 +133,7 @@ class Display:
             return "timing"
         paces = [(running, pace) for running in self._running.values() if (pace := running.pace())]
         typical = statistics.fmean(pace for _, pace in paces)
-        seconds = sum(pace * (1 - running.step / running.started.total_steps) for running, pace in paces)
+        seconds = sum(pace * (1 - running.step / running.total_steps) for running, pace in paces)
         for devices, count in self._waiting.items():
             seconds += count * statistics.fmean(self._seconds[devices][-8:] or [typical])
         return f"about {duration(seconds / len(self._running))} left in the sweep"

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from raydp.analysis.findings import Findings
 from raydp.analysis.speed import is_straggler
+from raydp.core.identity import trial_name
 from raydp.core.records import Caveat, TrialRecord
 from raydp.report.answer import answer, command, scores, with_spread
 from raydp.report.table import money, significant, table
@@ -35,28 +36,36 @@ def in_reading_order(findings: Findings) -> list[TrialRecord]:
     for record in findings.trials:
         settings = record.trial.settings
         labels = settings.labels(findings.info.axes) | {"devices": ""}
-        groups.setdefault(repr(labels | ({"batch": ""} if settings.batch_per_device else {})), []).append(record)
+        groups.setdefault(trial_name(labels | ({"batch": ""} if settings.batch_per_device else {})), []).append(record)
     return [each for group in groups.values() for each in sorted(group, key=lambda each: each.trial.settings.devices)]
 
 
 def trial_rows(findings: Findings) -> Rows:
-    return [_row(findings, record) for record in in_reading_order(findings)]
+    names = dict.fromkeys(name for record in findings.trials if record.started for name in record.started.metrics)
+    return [_row(findings, record, list(names)) for record in in_reading_order(findings)]
 
 
-def _row(findings: Findings, record: TrialRecord) -> dict[str, str]:
+def _row(findings: Findings, record: TrialRecord, score_names: list[str]) -> dict[str, str]:
     settings, metrics = record.trial.settings, findings.joint_metrics(record)
     row = settings.labels(findings.info.axes)
     row["effective lr"] = f"{settings.effective_lr:.4g}" if settings.lr_scaling != "none" else ""
     marks: list[str] = [*([record.status] if record.status != "finished" else []), *record.caveats]
-    for split, prefix in (("validation", "validation "), ("test", "")):
-        kinds = [kind for kind in ("score", "accuracy", "loss") if f"{split}_{kind}" in record.scores]
-        for kind in ("score", "accuracy", "loss"):
-            row[prefix + kind] = f"{record.scores[f'{split}_{kind}']:.4f}" if [kind] == kinds[:1] else ""
+    # Of each held-out set, such as `test`, the table shows the one score that would judge the trial.
+    shown = {
+        name.partition("_")[0]: name
+        for name in reversed(record.started.metrics if record.started else ())
+        if name in record.scores
+    }
+    for name in score_names:
+        row[name.removeprefix("test_").replace("_", " ")] = (
+            f"{record.scores[name]:.4f}" if name in shown.values() else ""
+        )
     row |= dict.fromkeys(("sec/epoch", "samples/s", "speedup", "efficiency"), "")
     if speed := record.speed:
+        row["samples/s"] = significant(speed.samples_per_sec)
+    if speed and speed.sec_per_epoch:
         spread = f" ± {significant(statistics.stdev(speed.repeats), 2)}" if len(speed.repeats) > 1 else ""
         row["sec/epoch"] = significant(speed.sec_per_epoch) + spread
-        row["samples/s"] = significant(speed.samples_per_sec)
     if scaling := findings.scaling(record):
         interval = " ({:.2f}–{:.2f})".format(*scaling.interval) if scaling.interval else ""
         row |= {"speedup": f"{scaling.speedup:.2f}", "efficiency": f"{scaling.efficiency:.2f}{interval}"}
@@ -74,7 +83,7 @@ def seed_rows(findings: Findings) -> Rows:
         row |= {"seeds": str(group.seeds), str(group.typical.deciding_metric): with_spread(scores(group))}
         if findings.info.target is not None:
             spread = f" ± {significant(statistics.stdev(group.seconds), 2)}" if len(group.seconds) > 1 else ""
-            row["reached"] = str(len(group.epochs))
+            row["reached"] = str(len(group.samples))
             row["sec to target"] = significant(statistics.fmean(group.seconds)) + spread if group.seconds else ""
         marks = [f"{group.diverged} diverged"] * bool(group.diverged) + ["derived"] * bool(group.typical.sources)
         rows.append(row | {"notes": ", ".join(marks)})
@@ -91,7 +100,7 @@ def _notes(findings: Findings) -> Iterator[str]:
     if ran:
         data = ", ".join(dict.fromkeys(filter(None, (record.trial.settings.data for record in ran))))
         yield f"Devices: {', '.join(hardware)}." + (f" Data: {data}." if data else "")
-    if any(record.speed for record in ran):
+    if any(record.speed and record.speed.sec_per_epoch for record in ran):
         yield "± is the standard deviation between epochs, or between stretches of steps with under three."
     compared = [point.scaling for point in findings.points.values() if point.scaling and point.scaling.speedup != 1]
     if compared:
@@ -122,6 +131,6 @@ def _trial_notes(record: TrialRecord) -> Iterator[str]:
     if speed and is_straggler(speed) and not {"uneven", "simulated"} & set(record.caveats):
         rank = speed.busiest_rank
         yield (
-            f"{record.trial.name}: rank {rank} on {record.seats[rank].host} is a straggler: "
+            f"{record.trial.name}: rank {rank} on {record.ranks[rank].host} is a straggler: "
             f"it computes {speed.straggler_ms:.3g} ms a step longer than the others."
         )

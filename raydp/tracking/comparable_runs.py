@@ -3,22 +3,23 @@
 import math
 import tempfile
 import time
+from collections.abc import Mapping
 from pathlib import Path
 
 from mlflow.entities import Metric, Param, Run
 
 from raydp.core.comparable import ComparableRun
 from raydp.core.errors import InputError
+from raydp.core.formats import VERSIONS, decode, encode
 from raydp.core.records import TrialRecord
-from raydp.report.plots import plot_curves
 from raydp.tracking.names import safe_name, texts
-from raydp.tracking.store import FORMAT, KIND_TAG, RECORD_FILE, Store, decode, encode
+from raydp.tracking.store import FORMAT_TAG, KIND_TAG, RECORD_FILE, Store
 
 OBSERVED_FILE = "observed.json"
 
 
-def save_run(store: Store, experiment: str, run: ComparableRun) -> str:
-    """Returns the new run's id."""
+def save_run(store: Store, experiment: str, run: ComparableRun, files: Mapping[str, bytes]) -> str:
+    """Stores an imported or measured run with its `files`, and returns its id."""
     client, now = store.client, int(time.time() * 1000)
     curves = {"train_loss": run.losses, **run.curves}
     curves |= {"samples_per_sec/by_step": run.rates} if run.rate_unit == "samples/s" else {}
@@ -35,7 +36,12 @@ def save_run(store: Store, experiment: str, run: ComparableRun) -> str:
         for name, points in curves.items()
         for step, value in points.items()
     ]
-    tags = {KIND_TAG: "observed", "raydp.format": str(FORMAT), "source": run.kind, "notes": " ".join(run.notes)}
+    tags = {
+        KIND_TAG: "observed",
+        FORMAT_TAG: str(VERSIONS[ComparableRun]),
+        "source": run.kind,
+        "notes": " ".join(run.notes),
+    }
     tags |= {"reason": run.failure or "", "caveats": ",".join(run.caveats)} | dict.fromkeys(run.caveats, "true")
     tags = texts({name: value for name, value in tags.items() if value})
     params = [Param(safe_name(name), value) for name, value in texts(run.facts).items()]
@@ -45,9 +51,8 @@ def save_run(store: Store, experiment: str, run: ComparableRun) -> str:
     try:
         store.with_retry(lambda: client.log_batch(run_id, metrics, params))
         with tempfile.TemporaryDirectory() as folder:
-            Path(folder, OBSERVED_FILE).write_bytes(encode(run))
-            if any(row.bytes for row in run.rows):
-                plot_curves([run], Path(folder, "curve.png"))
+            for name, content in {**files, OBSERVED_FILE: encode(run)}.items():
+                Path(folder, name).write_bytes(content)
             store.with_retry(lambda: client.log_artifacts(run_id, folder))
         status = "FAILED" if run.failure else "FINISHED"
     finally:
@@ -82,11 +87,11 @@ def _of_trial(store: Store, run: Run, record: TrialRecord) -> ComparableRun:
         name: run.data.tags[name] for name in ("code_digest", "mlflow.source.git.commit") if name in run.data.tags
     }
     return ComparableRun(
-        record.trial.name,
-        "raydp",
-        record.trial.settings.devices,
+        name=record.trial.name,
+        kind="raydp",
+        ranks=record.trial.settings.devices,
         losses=dict(sorted((point.step, point.value) for point in losses)),
-        rates=dict(enumerate(record.speed.pace)) if record.speed else {},
+        rates=dict(enumerate(record.speed.block_rates)) if record.speed else {},
         warm=True,
         metrics=record.metrics(),
         facts=facts,

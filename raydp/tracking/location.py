@@ -4,13 +4,13 @@ import json
 import os
 import sys
 from collections.abc import Iterable
+from pathlib import Path
 from urllib.parse import urlsplit
 
 from raydp.core.errors import InputError
 from raydp.core.home import home
 
 UI_PORT = 5000
-_METRICS = ("test_accuracy", "test_score", "sec_per_epoch", "scaling_efficiency", "time_to_target", "cost_to_target")
 
 
 def tracking_uri() -> str:
@@ -37,9 +37,10 @@ def runs_page(experiment_id: str, sweep_id: str) -> str:
     return f"#/experiments/{experiment_id}/runs?workflowType=machine_learning&viewStateShareKey={sweep_id}"
 
 
-def runs_view(sweep_id: str, params: Iterable[str]) -> tuple[str, str]:
+def runs_view(sweep_id: str, params: Iterable[str], metrics: Iterable[str]) -> tuple[str, str]:
     """The experiment's tag that `runs_page` opens. MLflow's own view hides a sweep's trials, and their figures."""
-    names = {"params": dict.fromkeys(("devices", "batch_size", "lr", *params)), "metrics": _METRICS}
+    metrics = (*metrics, "scaling_efficiency", "time_to_target", "cost_to_target")
+    names = {"params": dict.fromkeys(("devices", "batch_size", "lr", *params)), "metrics": metrics}
     view = {
         "searchFilter": f"tags.`mlflow.parentRunId` = '{sweep_id}'",
         "orderByKey": "tags.`mlflow.runName`",  # in order of time, they would be folded into their parent
@@ -50,6 +51,17 @@ def runs_view(sweep_id: str, params: Iterable[str]) -> tuple[str, str]:
         ],
     }
     return f"mlflow.sharedViewState.{sweep_id}", json.dumps(view)
+
+
+def where_to_look(uri: str, experiment_id: str, sweep_id: str, report: Path | None) -> list[str]:
+    """Returns the lines that say where a sweep's report and runs can be seen."""
+    address, verb = ui_address(uri), "Open" if uri.startswith("http") else "Run `raydp ui`, and open"
+    return [
+        *([f"Report: {report}"] if report else []),
+        f"Results are in {uri}",
+        f"{verb} {address}{run_page(experiment_id, sweep_id)}",
+        f"The trials side by side: {address}{runs_page(experiment_id, sweep_id)}",
+    ]
 
 
 def require_results() -> None:

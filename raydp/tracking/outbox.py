@@ -1,42 +1,20 @@
 """Updates that wait on disk for MLflow. Whoever holds a sweep's outbox is its one driver."""
 
 import contextlib
-import dataclasses
 import itertools
-import json
 import os
 import shutil
 import threading
-import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from raydp.core.errors import StorageError
+from raydp.core.formats import NewerFormatError, decode, encode
 from raydp.core.home import home, write_atomically
-
-FORMAT = 1
-SWEEP = ""  # in place of a trial's key, the parent run
-
-MetricPoint = tuple[str, float, int]  # metric, value, step
-
-
-@dataclass(frozen=True)
-class Update:
-    """A change to one run. Applying it twice is the same as applying it once."""
-
-    run: str
-    name: str = ""
-    params: dict[str, str] = field(default_factory=dict)
-    tags: dict[str, str] = field(default_factory=dict)  # an empty one is removed
-    points: list[MetricPoint] = field(default_factory=list)  # dropped where the metric has that step already
-    figures: dict[str, float] = field(default_factory=dict)  # logged where they are not the metric's last value
-    status: str = ""
-    links: dict[str, list[str]] = field(default_factory=dict)  # tags that list other trials, whose ids come later
-    withdrawn: list[str] = field(default_factory=list)  # figures that no longer hold: NaN, where the run has them
-    time_ms: int = field(default_factory=lambda: int(time.time() * 1000))
+from raydp.core.run_update import SWEEP, Update
 
 
 @dataclass(frozen=True)
@@ -78,7 +56,7 @@ class Outbox:
         self._put(update, {})
 
     def put_files(self, run: str, files: Mapping[str, bytes]) -> None:
-        self._put(Update(run), files)
+        self._put(Update(run=run), files)
 
     def _put(self, update: Update, files: Mapping[str, bytes]) -> None:
         with self._writing:
@@ -86,7 +64,7 @@ class Outbox:
             try:
                 for name, content in files.items():
                     write_atomically(entry.files / name, content)
-                write_atomically(entry.path, json.dumps({"format": FORMAT, **dataclasses.asdict(update)}).encode())
+                write_atomically(entry.path, encode(update))
             except OSError as error:
                 shutil.rmtree(entry.files, ignore_errors=True)
                 raise StorageError(f"Cannot write results under {home()}: {error.strerror}.") from None
@@ -108,11 +86,11 @@ class Outbox:
         entries = []
         for path in paths:
             try:
-                content = json.loads(path.read_bytes())
-                if content.pop("format") <= FORMAT:
-                    entries.append(OutboxEntry(path, Update(**content)))
+                entries.append(OutboxEntry(path, decode(path.read_bytes(), Update)))
+            except NewerFormatError:  # it waits for the release that wrote it
+                continue
             except (ValueError, KeyError, TypeError):  # cut short by a power failure
-                self.set_aside(OutboxEntry(path, Update(SWEEP)))
+                self.set_aside(OutboxEntry(path, Update(run=SWEEP)))
         return entries
 
     def remove(self, entry: OutboxEntry) -> None:

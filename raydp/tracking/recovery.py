@@ -2,11 +2,12 @@
 
 import contextlib
 import time
-from collections.abc import Callable
 
 from mlflow.entities import Run
 
-from raydp.tracking.outbox import SWEEP, Outbox, OutboxEntry, OutboxLocked, Update, outboxes
+from raydp.core.messages import logger
+from raydp.core.run_update import SWEEP, Update
+from raydp.tracking.outbox import Outbox, OutboxEntry, OutboxLocked, outboxes
 from raydp.tracking.store import HEARTBEAT_TAG, HOME_TAG, Store
 from raydp.tracking.uploader import Uploader
 from raydp.tracking.writer import Writer
@@ -21,7 +22,7 @@ def driven_elsewhere(store: Store, sweep: Run) -> bool:
     return bool(sweep.info.status == "RUNNING" and tags.get(HOME_TAG) != store.home_id and silent < SILENT_SECONDS)
 
 
-def recover(store: Store, tell: Callable[[str], None]) -> None:
+def recover(store: Store) -> None:
     running = store.with_retry(lambda: list(store.sweeps("attributes.status = 'RUNNING'")))
     for sweep_id in sorted({sweep.info.run_id for sweep in running} | set(outboxes())):
         try:
@@ -29,10 +30,10 @@ def recover(store: Store, tell: Callable[[str], None]) -> None:
                 outbox = Outbox(sweep_id)
         except OutboxLocked:
             continue
-        _recover_one(store, outbox, tell)
+        _recover_one(store, outbox)
 
 
-def _recover_one(store: Store, outbox: Outbox, tell: Callable[[str], None]) -> None:
+def _recover_one(store: Store, outbox: Outbox) -> None:
     def find() -> Run | None:
         return store.with_retry(lambda: next(store.sweeps(f"attributes.run_id = '{outbox.sweep_id}'"), None))
 
@@ -42,10 +43,12 @@ def _recover_one(store: Store, outbox: Outbox, tell: Callable[[str], None]) -> N
         return
     ours = sweep.data.tags.get(HOME_TAG) == store.home_id
     if outbox.waiting() and ours:
-        tell(f"Delivering the records that sweep {outbox.sweep_id} left on disk.")
-    with contextlib.closing(Uploader(store, outbox, tell)) as uploader:
+        logger.warning(f"Delivering the records that sweep {outbox.sweep_id} left on disk.")
+    with contextlib.closing(Uploader(store, outbox)) as uploader:
         uploader.drain(patience=3)
         if (sweep := find()) and sweep.info.status == "RUNNING" and not driven_elsewhere(store, sweep):
-            tell(f"Sweep {outbox.sweep_id} lost its driver, so its open runs are now KILLED. --resume continues it.")
-            closing = OutboxEntry(outbox.folder / "closing", Update(SWEEP, status="KILLED"))
+            logger.warning(
+                f"Sweep {outbox.sweep_id} lost its driver, so its open runs are now KILLED. --resume continues it."
+            )
+            closing = OutboxEntry(outbox.folder / "closing", Update(run=SWEEP, status="KILLED"))
             store.with_retry(lambda: Writer(store, sweep, {SWEEP: outbox.sweep_id}).apply([closing]))

@@ -1,7 +1,5 @@
 """The MLflow store: opening it, and reading back what sweeps wrote."""
 
-import functools
-import json
 import re
 import tempfile
 import time
@@ -9,23 +7,23 @@ import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from filelock import FileLock
 from mlflow import MlflowClient
 from mlflow.entities import Run
 from mlflow.exceptions import MlflowException
 from mlflow.utils.file_utils import local_file_uri_to_path
-from pydantic import TypeAdapter
 
 from raydp.core.errors import InputError
+from raydp.core.formats import decode
 from raydp.core.home import home, write_atomically
 from raydp.core.records import SweepInfo, TrialRecord
 from raydp.core.secrets import without_passwords
 from raydp.tracking.location import is_server, require_results, tracking_uri
 from raydp.tracking.relocation import follow_move
 
-FORMAT = 1
+FORMAT_TAG = "raydp.format"
 PARENT_TAG = "mlflow.parentRunId"
 KIND_TAG = "raydp.kind"
 TRIAL_TAG = "raydp.trial"
@@ -37,20 +35,6 @@ WEIGHTS_FILE = "weights.pt"
 LOCKED_SECONDS = 120.0
 
 T = TypeVar("T")
-_adapter: Callable[[Any], TypeAdapter[Any]] = functools.cache(TypeAdapter)
-
-
-def encode(value: Any) -> bytes:
-    """A record, a brief or an observed run, as it is stored."""
-    return json.dumps({"format": FORMAT, **_adapter(type(value)).dump_python(value)}, indent=1).encode()
-
-
-def decode(content: bytes, kind: type[T]) -> T:
-    fields = json.loads(content)
-    if fields.pop("format") > FORMAT:
-        raise InputError("This run was written by a newer raydp. Upgrade to read it.")
-    value: T = _adapter(kind).validate_python(fields)
-    return value
 
 
 @dataclass(frozen=True)
@@ -163,7 +147,9 @@ class Store:
         stored = {}
         for key, run in sorted(runs.items(), key=lambda each: each[1].info.start_time):
             content = self.artifact(run, RECORD_FILE)
-            stored[key] = StoredTrial(run.info.run_id, run.data.tags, decode(content, TrialRecord) if content else None)
+            stored[key] = StoredTrial(
+                run_id=run.info.run_id, tags=run.data.tags, record=decode(content, TrialRecord) if content else None
+            )
         return stored
 
     def current_trials(self, sweep: Run) -> tuple[SweepInfo, list[StoredTrial]]:

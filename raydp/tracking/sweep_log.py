@@ -4,28 +4,31 @@ import functools
 import math
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
 from mlflow.entities import Run, RunTag
 
 from raydp.core.errors import InputError, StorageError
-from raydp.core.events import Evaluated, Progress
+from raydp.core.events import Evaluated, Event, Progress, TrialFinished
+from raydp.core.formats import VERSIONS, encode
+from raydp.core.messages import logger
+from raydp.core.plan import Listener
 from raydp.core.records import RESULTS, Caveat, Status, Trial, TrialRecord
+from raydp.core.run_update import SWEEP, MetricPoint, Update
 from raydp.tracking.location import runs_view
 from raydp.tracking.names import safe_name, texts
-from raydp.tracking.outbox import SWEEP, MetricPoint, Outbox, OutboxLocked, Update
+from raydp.tracking.outbox import Outbox, OutboxLocked
 from raydp.tracking.recovery import SILENT_SECONDS, driven_elsewhere
 from raydp.tracking.store import (
-    FORMAT,
+    FORMAT_TAG,
     HEARTBEAT_TAG,
     HOME_TAG,
     KIND_TAG,
     RECORD_FILE,
     WEIGHTS_FILE,
     Store,
-    encode,
 )
 from raydp.tracking.uploader import Uploader
 from raydp.tracking.writer import MODEL_FOLDER
@@ -33,27 +36,29 @@ from raydp.tracking.writer import MODEL_FOLDER
 _RUN_STATUS: dict[Status, str] = {"failed": "FAILED", "interrupted": "KILLED", "skipped": "KILLED"}
 
 
-class SweepLog:
-    """Writing never waits for MLflow."""
+class SweepLog(Listener):
+    """Records a sweep in MLflow. Once the trials have begun it only writes to the outbox, and so never waits."""
 
-    def __init__(self, store: Store, sweep: Run, outbox: Outbox, tell: Callable[[str], None]) -> None:
+    def __init__(self, store: Store, sweep: Run, outbox: Outbox) -> None:
         self.sweep_id: str = sweep.info.run_id
         self.as_opened = sweep
-        self._store, self._outbox, self._tell = store, outbox, tell
+        self.store, self._outbox = store, outbox
         self._status_before: str | None = sweep.info.status if sweep.info.status != "RUNNING" else None
-        self._uploader = Uploader(store, outbox, tell, driving=True)
+        self._uploader = Uploader(store, outbox, driving=True)
 
     @classmethod
-    def begin(cls, store: Store, job_name: str, tell: Callable[[str], None]) -> "SweepLog":
+    def begin(cls, store: Store, job_name: str) -> "SweepLog":
         experiment_id = store.experiment(job_name)
         name = f"{job_name} {time.strftime('%Y-%m-%d %H:%M:%S')}"
-        tags = {KIND_TAG: "sweep", "raydp.format": str(FORMAT), **_claim(store)}
+        tags = {KIND_TAG: "sweep", FORMAT_TAG: str(VERSIONS[TrialRecord]), **_claim(store)}
         with store.lock:  # or another command might take it for an orphan
             sweep = store.with_retry(lambda: store.client.create_run(experiment_id, tags=tags, run_name=name))
-            return cls(store, sweep, Outbox(sweep.info.run_id), tell)
+            return cls(store, sweep, Outbox(sweep.info.run_id))
 
     @classmethod
-    def reopen(cls, store: Store, sweep_id: str, tell: Callable[[str], None]) -> "SweepLog":
+    def reopen(cls, store: Store, job_name: str, sweep_id: str | None) -> "SweepLog":
+        """Claims the sweep with that id, or else the job's latest, unless another driver is running it."""
+        sweep_id = str(store.find_sweep(job_name, sweep_id).info.run_id)
         try:
             outbox = Outbox(sweep_id)
         except OutboxLocked:
@@ -71,22 +76,24 @@ class SweepLog:
             return sweep
 
         try:
-            return cls(store, store.with_retry(claim), outbox, tell)
+            return cls(store, store.with_retry(claim), outbox)
         except BaseException:
             outbox.close()
             raise
 
-    def describe(self, tags: Mapping[str, str], files: Mapping[str, str], axes: Sequence[str]) -> None:
+    def describe(
+        self, tags: Mapping[str, str], files: Mapping[str, str], axes: Sequence[str], metrics: Iterable[str]
+    ) -> None:
         """The last call that waits for MLflow: it shows that artifacts can be stored, and that the claim held."""
-        client = self._store.client
-        if self._store.with_retry(lambda: client.get_run(self.sweep_id)).data.tags[HOME_TAG] != self._store.home_id:
+        client = self.store.client
+        if self.store.with_retry(lambda: client.get_run(self.sweep_id)).data.tags[HOME_TAG] != self.store.home_id:
             self._uploader.lost_ownership = True
         self._check_claim()
         for name, text in files.items():
-            self._store.with_retry(functools.partial(client.log_text, self.sweep_id, text, name))
-        view = runs_view(self.sweep_id, map(safe_name, axes[:12]))
-        self._store.with_retry(lambda: client.set_experiment_tag(self.as_opened.info.experiment_id, *view))
-        self._outbox.put(Update(SWEEP, tags=texts(tags)))
+            self.store.with_retry(functools.partial(client.log_text, self.sweep_id, text, name))
+        view = runs_view(self.sweep_id, map(safe_name, axes[:12]), metrics)
+        self.store.with_retry(lambda: client.set_experiment_tag(self.as_opened.info.experiment_id, *view))
+        self._outbox.put(Update(run=SWEEP, tags=texts(tags)))
 
     def _check_claim(self) -> None:
         if self._uploader.lost_ownership:
@@ -99,50 +106,54 @@ class SweepLog:
         """None while the store has not taken the trial's first update."""
         return self._uploader.run_ids.get(key)
 
-    def trial_began(self, trial: Trial, tags: Mapping[str, str]) -> None:
+    def on_start(self, trial: Trial, tags: Mapping[str, str]) -> None:
+        """Opens the trial's run, with its settings as params."""
         params = texts({safe_name(name): value for name, value in trial.settings.params().items()})
-        tags = texts({**tags, "status": "running", "timing": "true" * trial.timing})
-        self._outbox.put(Update(trial.key, trial.name, params, tags, status="RUNNING"))
+        tags = texts({**tags, "status": "running", "timing": "true" if trial.timing else ""})
+        self._outbox.put(Update(run=trial.key, name=trial.name, params=params, tags=tags, status="RUNNING"))
 
-    def trial_progressed(self, trial: Trial, *events: Progress | Evaluated) -> None:
+    def on_events(self, trial: Trial, *events: Event) -> None:
+        """Logs the losses, learning rates, scores and weights in the events."""
         self._check_claim()
         points: list[MetricPoint] = []
         for event in events:
             if isinstance(event, Evaluated):
                 points += [(name, value, event.step) for name, value in event.metrics.items()]
-                continue
-            losses = enumerate(event.losses, event.first_step)
-            points += [("train_loss", loss, step) for step, loss in losses if loss is not None]
-            if trial.settings.schedule != "constant" or trial.settings.warmup_epochs:
-                rates = enumerate(event.learning_rates, event.first_step)
-                points += [("learning_rate", rate, step) for step, rate in rates]
+            elif isinstance(event, Progress):
+                losses, rates = (
+                    enumerate(event.losses, event.first_step),
+                    enumerate(event.learning_rates, event.first_step),
+                )
+                points += [("train_loss", loss, step) for step, loss in losses if loss is not None]
+                if trial.settings.schedule != "constant" or trial.settings.warmup_epochs:
+                    points += [("learning_rate", rate, step) for step, rate in rates]
+            elif isinstance(event, TrialFinished) and event.weights:
+                self._outbox.put_files(trial.key, {WEIGHTS_FILE: event.weights})
         if points:
-            self._outbox.put(Update(trial.key, trial.name, points=points))
+            self._outbox.put(Update(run=trial.key, name=trial.name, points=points))
 
-    def trial_ended(self, record: TrialRecord, weights: bytes = b"") -> None:
-        tags: dict[str, Any] = {
-            "status": record.status,
-            "reason": record.reason or "",
-            "caveats": ",".join(record.caveats),
-        }
+    def on_end(self, record: TrialRecord) -> None:
+        """Closes the trial's run, with its final metrics, its tags and its record."""
+        tags: dict[str, Any] = {"status": record.status, "reason": record.reason or ""}
         tags |= {caveat: "true" if caveat in record.caveats else "" for caveat in get_args(Caveat)}
-        tags |= {f"version.{package}": version for package, version in record.versions.items()}
-        if record.seats:
-            tags |= {"hardware": ", ".join(record.hardware), "hosts": ",".join(seat.host for seat in record.seats)}
-        if record.started:
-            tags |= {
-                name: getattr(record.started, name) for name in ("threads", "data_feed", "channels_last", "parameters")
-            }
-        # A trial that may yet be resumed gets no figures, as MLflow cannot take one back.
-        figures = record.metrics() if record.status in RESULTS else {}
-        # Or the runs table would show the score from before it blew up.
+        tags |= {"caveats": ",".join(record.caveats)} | {f"version.{name}": v for name, v in record.versions.items()}
+        if record.ranks:
+            tags |= {"hardware": ", ".join(record.hardware), "hosts": ",".join(rank.host for rank in record.ranks)}
+        if started := record.started:
+            tags |= {"threads": started.threads, "data_feed": started.data_feed}
+            tags |= {"channels_last": started.channels_last, "parameters": started.parameters}
+        # The runs table shows a metric's last value, which must not be the score from before a trial diverged.
         stale = record.evaluations[-1].metrics if record.evaluations and record.status == "diverged" else {}
-        points = [(name, math.nan, record.steps + 1) for name in stale]
-        status = _RUN_STATUS.get(record.status, "FINISHED")
-        self._outbox.put(Update(record.trial.key, record.trial.name, {}, texts(tags), points, figures, status))
+        update = Update(
+            run=record.trial.key,
+            name=record.trial.name,
+            tags=texts({name: value for name, value in tags.items() if value is not None}),
+            points=[(name, math.nan, record.steps + 1) for name in stale],
+            metrics=record.metrics() if record.status in RESULTS else {},  # it may be resumed, and MLflow forgets none
+            status=_RUN_STATUS.get(record.status, "FINISHED"),
+        )
+        self._outbox.put(update)
         self._outbox.put_files(record.trial.key, {RECORD_FILE: encode(record)})
-        if weights:
-            self._outbox.put_files(record.trial.key, {WEIGHTS_FILE: weights})
 
     def put(self, updates: Iterable[Update]) -> None:
         for update in updates:
@@ -170,7 +181,7 @@ class SweepLog:
     def end(self, status: str | None) -> None:
         """With no status, it is left as it was before it was reopened."""
         self._uploader.driving = False
-        self._outbox.put(Update(SWEEP, status=status or self._status_before or "FAILED"))
+        self._outbox.put(Update(run=SWEEP, status=status or self._status_before or "FAILED"))
 
     def deliver(self, limit: float = math.inf) -> bool:
         """Whether MLflow has taken all that there is."""
@@ -178,7 +189,9 @@ class SweepLog:
 
     def close(self, limit: float = math.inf) -> None:
         if not self.deliver(limit):
-            self._tell(f"Some records wait in {self._outbox.folder}. The next raydp command delivers them.")
+            logger.warning(
+                f"Some records wait in {self._outbox.folder}. The next `raydp sweep`, `report` or `ui` delivers them."
+            )
         self._uploader.close(patience=0.3 if self._outbox.waiting() or limit < math.inf else 5.0)
 
 

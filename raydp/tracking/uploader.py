@@ -3,12 +3,13 @@
 import math
 import threading
 import time
-from collections.abc import Callable
 
 from mlflow.exceptions import MlflowException
 
+from raydp.core.messages import logger
+from raydp.core.run_update import SWEEP
 from raydp.core.secrets import without_passwords
-from raydp.tracking.outbox import SWEEP, Outbox, OutboxEntry
+from raydp.tracking.outbox import Outbox, OutboxEntry
 from raydp.tracking.store import HEARTBEAT_TAG, HOME_TAG, Store
 from raydp.tracking.writer import Writer
 
@@ -22,8 +23,8 @@ _NEVER_ACCEPTED = ("INVALID_PARAMETER_VALUE", "RESOURCE_DOES_NOT_EXIST", "INVALI
 class Uploader:
     """Takes over `outbox`, and closes it once nothing more can be written. `driving` sends heartbeats too."""
 
-    def __init__(self, store: Store, outbox: Outbox, tell: Callable[[str], None], driving: bool = False) -> None:
-        self._store, self._outbox, self._tell, self.driving = store, outbox, tell, driving
+    def __init__(self, store: Store, outbox: Outbox, driving: bool = False) -> None:
+        self._store, self._outbox, self.driving = store, outbox, driving
         self.run_ids: dict[str, str] = {SWEEP: outbox.sweep_id}
         self.lost_ownership = False  # another machine has resumed the sweep
         self._writer: Writer | None = None
@@ -56,11 +57,11 @@ class Uploader:
             try:
                 self._round()
                 if self._failing:
-                    self._tell("MLflow takes updates again.")
+                    logger.warning("MLflow takes updates again.")
                 self._failing = False
             except Exception as error:  # whatever it is, training goes on and the updates stay on disk
                 if not self._failing and not self._closed:
-                    self._tell(
+                    logger.warning(
                         f"MLflow is not taking updates, so they wait in {self._outbox.folder}: {_summary(error)}"
                     )
                 self._failing, self._writer = True, None  # a call that failed may still have been applied
@@ -120,7 +121,9 @@ class Uploader:
             if error.error_code not in _NEVER_ACCEPTED:
                 raise
             if len(entries) == 1:
-                self._tell(f"MLflow refused an update, now in {self._outbox.set_aside(entries[0])}: {_summary(error)}")
+                logger.warning(
+                    f"MLflow refused an update, now in {self._outbox.set_aside(entries[0])}: {_summary(error)}"
+                )
             else:
                 for entry in entries:
                     self._deliver([entry])

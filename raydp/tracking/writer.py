@@ -8,7 +8,8 @@ from pathlib import Path
 
 from mlflow.entities import LoggedModelOutput, Metric, Param, Run, RunTag
 
-from raydp.tracking.outbox import SWEEP, OutboxEntry, Update
+from raydp.core.run_update import SWEEP, Update
+from raydp.tracking.outbox import OutboxEntry
 from raydp.tracking.store import PARENT_TAG, TRIAL_TAG, Store
 
 MAX_LINKS = 150  # as many ids as a tag holds
@@ -68,7 +69,7 @@ class Writer:
         data = self._client.get_run(run_id).data
         histories = {name: self._client.get_metric_history(run_id, name) for name in data.metrics}
         last = {name: max((each.step, each.value) for each in history) for name, history in histories.items()}
-        return _Known(set(data.params), set(data.tags), last)
+        return _Known(params=set(data.params), tags=set(data.tags), last=last)
 
     def _log(self, run_id: str, known: _Known, updates: list[Update]) -> None:
         params = {name: value for each in updates for name, value in each.params.items() if name not in known.params}
@@ -110,7 +111,7 @@ def _new_metrics(known: _Known, update: Update) -> list[Metric]:
     for name, value, step in update.points:
         if name not in known.last or step > known.last[name][0]:
             add(name, value, step)
-    for name, value in update.figures.items():
+    for name, value in update.metrics.items():
         if math.isfinite(value) and (name not in known.last or value != known.last[name][1]):
             add(name, value, known.last[name][0] + 1 if name in known.last else 0)
     for name in update.withdrawn:

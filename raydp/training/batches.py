@@ -3,11 +3,13 @@
 import hashlib
 import random
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_map_only
 
 
 def seed_for(*key: int) -> int:
@@ -32,16 +34,39 @@ def even_part(whole: range, rank: int, size: int) -> range:
     return whole[start : start + each + (rank < remainder)]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class LocalBatch:
     """A replica's part of one global batch. Ranges are positions in the epoch's order."""
 
     step: int
-    batch: range
-    pieces: tuple[range, ...]  # one forward and backward pass each; none if the replica gets nothing
+    global_batch: range
+    micro_batches: tuple[range, ...]  # one forward and backward pass each; none if the replica gets nothing
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
+class MicroBatch:
+    """The samples of one forward and backward pass. Only `LoadedWorkload` and its metrics look inside."""
+
+    inputs: Any
+    targets: Any
+    size: int
+
+    def map(self, function: Callable[[torch.Tensor], torch.Tensor]) -> "MicroBatch":
+        """Returns the micro-batch with `function` applied to each of its tensors."""
+        inputs, targets = tree_map_only(torch.Tensor, function, (self.inputs, self.targets))
+        return MicroBatch(inputs=inputs, targets=targets, size=self.size)
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchResult:
+    """What the model made of a micro-batch. Its mean loss is `loss_sum / weight`."""
+
+    loss_sum: torch.Tensor
+    weight: torch.Tensor | float
+    outputs: Any
+
+
+@dataclass(frozen=True, kw_only=True)
 class BatchSampler:
     samples: int
     batch_size: int
@@ -53,12 +78,12 @@ class BatchSampler:
     def steps_per_epoch(self) -> int:
         return -(-self.samples // self.batch_size)
 
-    def share(self, step: int) -> LocalBatch:
+    def local_batch(self, step: int) -> LocalBatch:
         start = step % self.steps_per_epoch * self.batch_size
         batch = range(start, min(start + self.batch_size, self.samples))
-        return LocalBatch(step, batch, self._pieces(batch, self.rank))
+        return LocalBatch(step=step, global_batch=batch, micro_batches=self._micro_batches(batch, self.rank))
 
-    def _pieces(self, batch: range, rank: int) -> tuple[range, ...]:
+    def _micro_batches(self, batch: range, rank: int) -> tuple[range, ...]:
         if self.micro_batch is None:
             part = even_part(batch, rank, self.size)
             return (part,) if part else ()
@@ -68,19 +93,22 @@ class BatchSampler:
     @property
     def uneven(self) -> bool:
         """Whether some replicas get more of a full batch than others."""
-        batch = self.share(0).batch
-        first, last = (sum(map(len, self._pieces(batch, rank))) for rank in (0, self.size - 1))
+        batch = self.local_batch(0).global_batch
+        first, last = (sum(map(len, self._micro_batches(batch, rank))) for rank in (0, self.size - 1))
         return first != last
 
     @property
     def has_lone_sample(self) -> bool:
         """Whether any replica ever gets a piece of one sample."""
-        batches = (self.share(step).batch for step in (0, self.steps_per_epoch - 1))
+        batches = (self.local_batch(step).global_batch for step in (0, self.steps_per_epoch - 1))
         return any(
-            len(piece) == 1 for batch in batches for rank in range(self.size) for piece in self._pieces(batch, rank)
+            len(positions) == 1
+            for batch in batches
+            for rank in range(self.size)
+            for positions in self._micro_batches(batch, rank)
         )
 
-    def evaluation_pieces(self, samples: int) -> Iterator[range]:
+    def evaluation_batches(self, samples: int) -> Iterator[range]:
         """This replica's part of a held-out set, in pieces no larger than training's."""
         length = min(self.micro_batch or -(-self.batch_size // self.size), self.batch_size)
         for start in even_part(range(0, samples, length), self.rank, self.size):

@@ -20,11 +20,11 @@ MIN_SHARED_MEMORY = 512 * 2**20
 
 class BatchLoader(Protocol):
     samples: int
-    path: str  # resident, streamed or lazy
+    kind: str  # resident, streamed or lazy
     fingerprint: dict[str, float]  # the same on every replica that has the same data
     note: str | None
 
-    def batches(self, order: torch.Tensor, pieces: Iterable[range], draws: int) -> Iterator[Batch]:
+    def batches(self, order: torch.Tensor, micro_batches: Iterable[range], draws: int) -> Iterator[Batch]:
         """`(input, target)` of the samples `order[piece]`, for each piece. `draws` keys random choices."""
 
     def close(self) -> None: ...
@@ -78,7 +78,7 @@ class _Indexed:
         leaves = tree_leaves(tensors)
         self.samples = len(leaves[0] if indices is None else indices)
         resident = device.holds(sum(leaf.nbytes for leaf in leaves))
-        self.path = "resident" if resident and not device.lazy else "streamed"
+        self.kind = "resident" if resident and not device.lazy else "streamed"
         self._place = device.data_target if resident else torch.device("cpu")
         self._leaves = [leaf.detach().to(self._place) for leaf in leaves]
         self._nesting = None if all(map(torch.is_tensor, tensors)) else tree_structure(tensors)
@@ -95,10 +95,10 @@ class _Indexed:
                 exact = zlib.crc32(sample.numpy().tobytes(), exact)
         self.fingerprint: dict[str, float] = {"data": exact, "values": values}
 
-    def batches(self, order: torch.Tensor, pieces: Iterable[range], draws: int) -> Iterator[Batch]:
+    def batches(self, order: torch.Tensor, micro_batches: Iterable[range], draws: int) -> Iterator[Batch]:
         order = (order if self._indices is None else self._indices[order]).to(self._place)
-        for piece in pieces:
-            yield self._take(order[piece.start : piece.stop])
+        for positions in micro_batches:
+            yield self._take(order[positions.start : positions.stop])
 
     def _take(self, rows: torch.Tensor) -> Batch:
         taken = [self._device.upload(leaf[rows]) for leaf in self._leaves]
@@ -108,7 +108,7 @@ class _Indexed:
         pass
 
 
-class _Pieces(Dataset[Batch]):
+class _MicroBatches(Dataset[Batch]):
     """Makes one piece in a worker. A sample's random draws do not depend on which worker or replica that is."""
 
     def __init__(self, dataset: Any, collate: Callable[[list[Any]], Batch]) -> None:
@@ -139,7 +139,7 @@ def _unchanged(batch: Any) -> Any:
 
 
 class _Lazy:
-    path = "lazy"
+    kind = "lazy"
 
     def __init__(self, dataset: Any, collate: Callable[[list[Any]], Batch], device: Device, workers: int) -> None:
         self.samples = len(dataset)
@@ -148,15 +148,17 @@ class _Lazy:
         if workers and Path("/dev/shm").is_dir() and shutil.disk_usage("/dev/shm").total < MIN_SHARED_MEMORY:
             workers = 0
             self.note = "/dev/shm is too small for loader workers, so nothing is prefetched. Raise --shm-size."
-        self._pieces, self._device, self._workers = _Pieces(dataset, collate), device, workers
+        self._micro_batches, self._device, self._workers = _MicroBatches(dataset, collate), device, workers
         self._requests = _Requests()
         self._loader: DataLoader[Any] | None = None
 
-    def batches(self, order: torch.Tensor, pieces: Iterable[range], draws: int) -> Iterator[Batch]:
-        self._requests.current = ((draws, order[piece.start : piece.stop].tolist()) for piece in pieces)
+    def batches(self, order: torch.Tensor, micro_batches: Iterable[range], draws: int) -> Iterator[Batch]:
+        self._requests.current = (
+            (draws, order[positions.start : positions.stop].tolist()) for positions in micro_batches
+        )
         if self._loader is None:
             self._loader = DataLoader(
-                self._pieces,
+                self._micro_batches,
                 batch_size=None,
                 sampler=self._requests,
                 collate_fn=_unchanged,

@@ -3,8 +3,9 @@
 import torch
 
 from raydp.core.errors import InputError
-from raydp.core.events import TrialStarted, timing_steps
-from raydp.core.settings import Settings
+from raydp.core.events import TrialStarted
+from raydp.core.spec import timing_steps
+from raydp.training.evaluation import HELD_OUT
 from raydp.training.loaded_workload import LoadedWorkload
 from raydp.training.metrics import accuracy
 from raydp.training.normalisation import batch_norms
@@ -12,59 +13,60 @@ from raydp.training.trainer import Trainer
 
 
 def describe(trainer: Trainer, timing: bool) -> TrialStarted:
-    task, settings, batches = trainer.task, trainer.settings, trainer.batches
+    workload, settings, sampler = trainer.workload, trainer.settings, trainer.sampler
     batch_norm = bool(batch_norms(trainer.model))
-    notes = [feed.note for feed in task.feeds.values() if feed.note]
-    if batch_norm and batches.has_lone_sample:
+    notes = [loader.note for loader in workload.loaders.values() if loader.note]
+    if batch_norm and sampler.has_lone_sample:
         notes.append(
-            "A replica gets a piece of one sample. A BatchNorm layer that then has one value per channel "
+            "A replica gets a micro-batch of one sample. A BatchNorm layer that then has one value per channel "
             "normalises it with its running statistics."
         )
-    if "loss" in task.not_additive(settings, trainer.model):
+    if not trainer.loss_adds_up:
         notes.append(
             "The loss is not a mean over samples, so training and test_loss depend on how batches are cut. "
             "For a sum, a token mean or class weights, return (sum, weight)."
         )
     if settings.compile and trainer.collective.size > 1:
         notes.append("With compile, gradients are sent only after backward, so DDP would hide more of the allreduce.")
-    if settings.global_batch > batches.samples:
-        notes.append(f"A batch size is above the {batches.samples:,} training samples, so each step takes all of them.")
-    total_steps = settings.steps(batches.samples)
+    if settings.global_batch > sampler.samples:
+        notes.append(f"A batch size is above the {sampler.samples:,} training samples, so each step takes all of them.")
+    total_steps = settings.steps(sampler.samples)
     return TrialStarted(
-        train_samples=batches.samples,
-        test_samples=task.feeds["test"].samples,
-        steps_per_epoch=batches.steps_per_epoch,
+        train_samples=sampler.samples,
+        test_samples=workload.loaders["test"].samples,
+        steps_per_epoch=sampler.steps_per_epoch,
         total_steps=timing_steps(total_steps) if timing else total_steps,
         parameters=sum(parameter.numel() for parameter in trainer.model.parameters()),
-        gradient_bytes=sum(parameter.nbytes for parameter in trainer.gradients.parameters),
+        gradient_bytes=sum(parameter.nbytes for parameter in trainer.parameters),
         batch_norm=batch_norm,
-        uneven=batches.uneven,
-        higher_is_better=task.workload.higher_is_better,
-        data_feed=task.feeds["train"].path,
-        channels_last=task.uses_channels_last(settings, trainer.model),
+        uneven=sampler.uneven,
+        metrics=tuple(f"{split}_{name}" for split in HELD_OUT for name in reversed(workload.metrics())),
+        higher_is_better=workload.definition.higher_is_better,
+        data_feed=workload.loaders["train"].kind,
+        channels_last=workload.uses_channels_last(trainer.model),
         threads=torch.get_num_threads(),
         notes=tuple(dict.fromkeys(notes)),
-        validation_samples=task.feeds["validation"].samples if "validation" in task.feeds else None,
+        validation_samples=workload.loaders["validation"].samples if "validation" in workload.loaders else None,
     )
 
 
-def dependence_on_devices(task: LoadedWorkload, settings: Settings) -> str | None:
+def dependence_on_devices(workload: LoadedWorkload) -> str | None:
     """Why, without `micro_batch`, the device count would change this training by more than its random draws."""
-    task.device.begin_trial(settings)
-    model = task.new_model(settings)
+    workload.device.begin_trial(workload.settings)
+    model = workload.new_model()
     if batch_norms(model):
-        return "this model's BatchNorm sees each replica's share of the batch"
-    return "this loss is not a mean over samples" if "loss" in task.not_additive(settings, model) else None
+        return "this model's BatchNorm sees each replica's part of the batch"
+    return None if workload.loss_adds_up(model) else "this loss is not a mean over samples"
 
 
-def check_target(task: LoadedWorkload, settings: Settings) -> None:
-    if settings.target_accuracy is None or task.workload.score:
+def check_target(workload: LoadedWorkload) -> None:
+    settings = workload.settings
+    if settings.target_accuracy is None or workload.definition.score:
         return
-    task.device.begin_trial(settings)
-    model = task.new_model(settings).eval()
-    inputs, targets = task.example(2, settings.precision)
-    with torch.no_grad(), task.device.autocast(settings.precision):
-        if accuracy(model(inputs), targets) is None:
+    workload.device.begin_trial(settings)
+    model, batch = workload.new_model().eval(), workload.example(2)
+    with torch.no_grad(), workload.device.autocast(settings.precision):
+        if accuracy(workload.forward(model, batch), batch.targets) is None:
             raise InputError(
                 "target_accuracy: this workload has no accuracy. Give it a `score`, and set a target for that."
             )

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from raydp.collectives.waiting import waiting_for_peers
 from raydp.core.errors import InputError
 from raydp.core.settings import Accelerator, Precision, Settings
 
@@ -149,6 +150,7 @@ class Cuda(Device):
     def seconds(self, start: Any, end: Any) -> float:
         return float(start.elapsed_time(end) / 1000)
 
+    @waiting_for_peers()  # the device may be in an allreduce
     def synchronize(self) -> None:
         torch.cuda.synchronize(self.target)
 
@@ -197,6 +199,7 @@ class Xla(Device):
     def launch(self) -> None:
         self._xla.sync()
 
+    @waiting_for_peers()
     def synchronize(self) -> None:
         self._xla.sync(wait=True)
         self._xla.core.xla_model.wait_device_ops()

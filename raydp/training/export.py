@@ -8,13 +8,12 @@ import cloudpickle
 import torch
 from torch.nn.utils import parametrize
 
-from raydp.core.settings import Settings
 from raydp.training.loaded_workload import LoadedWorkload
 
 
-def export_model(task: LoadedWorkload, settings: Settings, weights: bytes, own_modules: Iterable[str]) -> bytes:
-    model = task.fresh_model(settings)  # under the trial's seed, for random tensors outside the state dict
-    model = model.double() if settings.precision == "fp64" else model
+def export_model(workload: LoadedWorkload, weights: bytes, own_modules: Iterable[str]) -> bytes:
+    model = workload.fresh_model()  # under the trial's seed, for random tensors outside the state dict
+    model = model.double() if workload.settings.precision == "fp64" else model
     model.load_state_dict(torch.load(io.BytesIO(weights), weights_only=True))
     for layer in list(model.modules()):  # these refuse to be pickled
         for name in list(getattr(layer, "parametrizations", ())):

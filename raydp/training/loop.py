@@ -10,10 +10,11 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from raydp.collectives.protocol import barrier, gather
-from raydp.core.events import Checkpointed, Evaluated, Event, Progress, StopRule, TrialFinished
+from raydp.core.events import Checkpointed, Evaluated, Event, Progress, TrialFinished
+from raydp.core.spec import StopRule
 from raydp.training.description import describe
 from raydp.training.devices import Device
-from raydp.training.evaluation import Evaluation
+from raydp.training.evaluation import evaluate
 from raydp.training.stopping import Stopping
 from raydp.training.trainer import Trainer
 
@@ -26,7 +27,7 @@ NO_STOP_RULE = StopRule()
 
 def train(trainer: Trainer, checkpoint: bytes | None = None, stop_rule: StopRule = NO_STOP_RULE) -> Iterator[Event]:
     """Trains to the end, or on from `checkpoint`. Every rank yields the same events, `Progress` aside."""
-    settings, collective, watch = trainer.settings, trainer.collective, trainer.watch
+    settings, collective, timer = trainer.settings, trainer.collective, trainer.timer
     started = describe(trainer, stop_rule.timing)
     yield started
     losses, stopping = _Losses(trainer), Stopping(settings, started, stop_rule)
@@ -34,50 +35,50 @@ def train(trainer: Trainer, checkpoint: bytes | None = None, stop_rule: StopRule
     steps = range(done, started.total_steps)
     warmup, peak = _Warmup(trainer, steps), _Peak(trainer.device)
     barrier(collective)
-    watch.start(done)
+    timer.start(done)
     saved_at = time.monotonic()
-    for share, data in trainer.shares(steps):
-        if share.step == warmup.last_step:
-            trainer.gradients.mark_next_backward()
+    for local, data in trainer.local_batches(steps):
+        if local.step == warmup.last_step:
+            trainer.profile.wanted = not trainer.device.lazy
         save_due = collective.rank == 0 and time.monotonic() - saved_at >= settings.checkpoint_seconds
-        tally, save = trainer.step(share, data, save_due)
-        watch.end_step(len(share.batch), steady := warmup.is_over(share.step, len(share.batch)))
-        losses.add(tally)
-        done = share.step + 1
-        save = (save or done % started.steps_per_epoch == 0) and not stop_rule.timing
-        evaluate = stopping.evaluates_at(done)
-        pause = evaluate or save or done == steps.stop
+        totals, save = trainer.step(local, data, save_due)
+        timer.end_step(len(local.global_batch), steady := warmup.is_over(local.step, len(local.global_batch)))
+        losses.add(totals)
+        done = local.step + 1
+        save = (save or done % trainer.sampler.steps_per_epoch == 0) and not stop_rule.timing
+        evaluates = stopping.evaluates_at(done)
+        pause = evaluates or save or done == steps.stop
         if pause or done % CHECK_EVERY_STEPS == 0:
-            watch.settle()
+            timer.settle()
             losses.read()
         peak.after_step(steady, read=pause or done % CHECK_EVERY_STEPS == 0)
         if not (pause or losses.diverged):
             yield from losses.report_if_due()
             continue
-        yield (stretch := watch.stop(collective))
-        stopping.timed(stretch)
+        yield (window := timer.stop(collective))
+        stopping.timed(window)
         yield losses.report()
-        if evaluate and not losses.diverged:
+        if evaluates and not losses.diverged:
             stopping.evaluated(done, (yield from _evaluate(trainer, done, losses)))
         if losses.diverged or stopping.stops or done == steps.stop:
             break
         if save:
-            yield Checkpointed(done, _serialised(losses.state(done)) if collective.rank == 0 else b"")
+            yield Checkpointed(step=done, state=_serialised(losses.state(done)) if collective.rank == 0 else b"")
             saved_at = time.monotonic()
         trainer.device.synchronize()
         barrier(collective)
         warmup.skip_compilations()
         peak.after_step(steady=False)
-        watch.start(done)
+        timer.start(done)
     keep = collective.rank == 0 and not (losses.diverged or stopping.pruned or stop_rule.timing)
     yield TrialFinished(
-        done,
-        losses.diverged,
-        _weights(trainer) if keep else b"",
-        int(gather(collective, [peak.bytes()]).max()) or None,
-        warmup.compilations,
-        stopping.pruned,
-        trainer.gradients.schedule(),
+        step=done,
+        diverged=losses.diverged,
+        pruned=stopping.pruned,
+        weights=_weights(trainer) if keep else b"",
+        peak_memory_bytes=int(gather(collective, [peak.bytes()]).max()) or None,
+        compilations=warmup.compilations,
+        buckets=trainer.profile.buckets(),
     )
 
 
@@ -94,12 +95,12 @@ class _Losses:
         self._reported_at = time.monotonic()
         self.diverged = False
 
-    def add(self, tally: torch.Tensor) -> None:
-        self._unread.append(tally)
+    def add(self, totals: torch.Tensor) -> None:
+        self._unread.append(totals)
         self._rates.append(float(self._trainer.optimizer.param_groups[0]["lr"]))
 
     def read(self) -> None:
-        for total, weight in (tally.tolist() for tally in self._unread):
+        for total, weight in (totals.tolist() for totals in self._unread):
             self._losses.append(total / weight if weight else None)
             if weight:
                 self.judge(total / weight)
@@ -112,7 +113,9 @@ class _Losses:
 
     def report(self) -> Progress:
         count = len(self._losses)
-        progress = Progress(self._next_step, tuple(self._losses), tuple(self._rates[:count]))
+        progress = Progress(
+            first_step=self._next_step, losses=tuple(self._losses), learning_rates=tuple(self._rates[:count])
+        )
         self._next_step += count
         self._losses, self._rates = [], self._rates[count:]
         self._reported_at = time.monotonic()
@@ -176,13 +179,11 @@ class _Peak:
 
 
 def _evaluate(trainer: Trainer, step: int, losses: _Losses) -> Generator[Event, None, dict[str, float]]:
-    evaluation = Evaluation(trainer)
-    for _ in evaluation:
-        yield from losses.report_if_due()
-    if "test_loss" in evaluation.metrics:
-        losses.judge(evaluation.metrics["test_loss"])  # the last update has shown in no training loss yet
-    yield Evaluated(step, evaluation.metrics)
-    return evaluation.metrics
+    metrics = yield from evaluate(trainer, keep_alive=losses.report_if_due)
+    if "test_loss" in metrics:
+        losses.judge(metrics["test_loss"])  # the last update has shown in no training loss yet
+    yield Evaluated(step=step, metrics=metrics)
+    return metrics
 
 
 def _weights(trainer: Trainer) -> bytes:

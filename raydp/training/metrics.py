@@ -1,12 +1,47 @@
 """Losses and scores as `(sum, weight)`, the one form that adds up exactly over pieces and replicas."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Protocol
 
 import torch
 
+from raydp.collectives.protocol import Collective
 from raydp.core.errors import InputError
+from raydp.training.batches import BatchResult, MicroBatch
 
 Weighted = tuple[torch.Tensor, torch.Tensor | float]
+
+
+class Metric(Protocol):
+    """A measure of a held-out set. Each rank updates it with its own micro-batches, and all compute it together."""
+
+    def update(self, batch: MicroBatch, result: BatchResult) -> None:
+        """Adds one micro-batch."""
+
+    def compute(self, collective: Collective) -> float | None:
+        """Returns the value over all ranks, or None if the metric does not apply to this workload."""
+
+
+class MeanMetric:
+    """A weighted mean over micro-batches. It has no value if `function` returns None for any of them."""
+
+    def __init__(self, function: Callable[[MicroBatch, BatchResult], Weighted | None]) -> None:
+        self._function = function
+        self._values: list[tuple[Any, Any] | None] = []
+
+    def update(self, batch: MicroBatch, result: BatchResult) -> None:
+        """Adds one micro-batch, without making the host wait for a device."""
+        value = self._function(batch, result)
+        # On a CPU, a tensor that is kept would pin a whole batch's freed memory in the heap.
+        self._values.append((float(value[0]), float(value[1])) if value and value[0].is_cpu else value)
+
+    def compute(self, collective: Collective) -> float | None:
+        """Returns the sum over all ranks, divided by the weight."""
+        rows = [[*map(float, value), 0.0] if value else [0.0, 0.0, 1.0] for value in self._values]
+        sums = sum(torch.tensor(rows, dtype=torch.float64), torch.zeros(3, dtype=torch.float64))
+        collective.host.allreduce(sums)
+        total, weight, missing = sums.tolist()
+        return total / weight if weight and not missing else None
 
 
 def weighted(value: Any, samples: int, name: str = "loss") -> Weighted:

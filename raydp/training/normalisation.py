@@ -57,7 +57,7 @@ class PooledStatistics:
             torch.zeros_like(each, dtype=torch.promote_types(each.dtype, torch.float32)) for each in self._starts
         ]
 
-    def end_piece(self, fraction: float) -> None:
+    def end_micro_batch(self, fraction: float) -> None:
         for buffers, start, change in zip(self._kinds, self._starts, self._changes, strict=True):
             change.add_(_flat(buffers) - start, alpha=fraction)
             _fill(buffers, start)

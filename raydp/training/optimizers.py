@@ -12,18 +12,18 @@ from raydp.training.loaded_workload import LoadedWorkload
 _OWN_OPTIMIZER_SETTINGS = ("optimizer", "momentum", "nesterov", "weight_decay")
 
 
-def make_optimizer(model: nn.Module, task: LoadedWorkload, settings: Settings) -> torch.optim.Optimizer:
-    lr = settings.effective_lr
-    if task.workload.optimizer:
+def make_optimizer(model: nn.Module, workload: LoadedWorkload) -> torch.optim.Optimizer:
+    settings, lr = workload.settings, workload.settings.effective_lr
+    if workload.definition.optimizer:
         for name in _OWN_OPTIMIZER_SETTINGS:
             if getattr(settings, name) != getattr(Settings, name):
                 raise InputError(f"{name}: has no effect, as the workload makes its own optimizer. Pass it in args.")
-        own = task.workload.optimizer(model, lr)
+        own = workload.definition.optimizer(model, lr)
         if isinstance(own, torch.optim.SparseAdam | torch.optim.LBFGS):
             raise InputError(f"Workload: {type(own).__name__} cannot be used: a step has one dense gradient. Try Adam.")
         return own
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    fused = task.device.fused_optimizers and all(parameter.is_floating_point() for parameter in parameters)
+    fused = workload.device.fused_optimizers and all(parameter.is_floating_point() for parameter in parameters)
     if settings.optimizer == "sgd":
         # Fused SGD makes all momentum buffers at once, and so fails when a parameter first gets a gradient
         # later than the others. For the same reason it is wrong after a step that loss scaling skipped.
@@ -37,7 +37,9 @@ def make_optimizer(model: nn.Module, task: LoadedWorkload, settings: Settings) -
         )
     kind = torch.optim.Adam if settings.optimizer == "adam" else torch.optim.AdamW
     # Without `capturable`, Adam bakes its step count into XLA's graph.
-    return kind(parameters, lr, weight_decay=settings.weight_decay, fused=fused or None, capturable=task.device.lazy)
+    return kind(
+        parameters, lr, weight_decay=settings.weight_decay, fused=fused or None, capturable=workload.device.lazy
+    )
 
 
 def rate_factor(settings: Settings, step: int, steps_per_epoch: int) -> float:

@@ -3,13 +3,16 @@
 import math
 from collections.abc import Mapping
 
-from raydp.core.events import StepTimings, StopRule, TrialStarted
+from raydp.core.events import StepTimings, TrialStarted
 from raydp.core.settings import Settings
+from raydp.core.spec import StopRule
 
 
 class Stopping:
     def __init__(self, settings: Settings, started: TrialStarted, stop_rule: StopRule) -> None:
         self._settings, self._started, self._stop_rule = settings, started, stop_rule
+        assert started.train_samples and started.steps_per_epoch, "raydp's own loop trains in epochs."
+        self._train_samples, self._steps_per_epoch = started.train_samples, started.steps_per_epoch
         self._best, self._seconds, self._reached = -math.inf, 0.0, False
         self.pruned = False
 
@@ -18,19 +21,18 @@ class Stopping:
         return self.pruned or (self._reached and self._settings.stop_at_target)
 
     def evaluates_at(self, step: int) -> bool:
-        times, per_epoch = self._settings.evals_per_epoch, self._started.steps_per_epoch
+        times, per_epoch = self._settings.evals_per_epoch, self._steps_per_epoch
         due = step * times // per_epoch > (step - 1) * times // per_epoch or step == self._started.total_steps
         return due and not self._stop_rule.timing
 
-    def timed(self, stretch: StepTimings) -> None:
-        self._seconds += sum(seconds for seconds, steady in zip(stretch.seconds, stretch.steady, strict=True) if steady)
+    def timed(self, window: StepTimings) -> None:
+        self._seconds += sum(seconds for seconds, steady in zip(window.seconds, window.steady, strict=True) if steady)
 
     def evaluated(self, step: int, scores: Mapping[str, float]) -> None:
         started, quality = self._started, self._started.quality(scores)
         self._best = max(self._best, -math.inf if quality is None else quality)
         self._reached |= started.reaches(scores, self._settings.target_accuracy)
-        behind = any(
-            self._best < floor for epoch, floor in self._stop_rule.thresholds if step >= epoch * started.steps_per_epoch
-        )
+        samples = step * self._train_samples / self._steps_per_epoch
+        behind = any(self._best < quality for start, quality in self._stop_rule.thresholds if samples >= start)
         late = self._seconds > self._stop_rule.seconds
         self.pruned = (behind or late) and step < started.total_steps and not self._reached

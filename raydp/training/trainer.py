@@ -11,72 +11,105 @@ from torch import nn
 from raydp.collectives.protocol import Collective, copy_from_first, gather
 from raydp.core.errors import InputError
 from raydp.core.settings import Settings
-from raydp.training.batches import BatchSampler, LocalBatch, sample_order, seed_for
-from raydp.training.data import Batch
-from raydp.training.gradients import Gradients
+from raydp.training.backward_profile import BackwardProfile
+from raydp.training.batches import BatchSampler, LocalBatch, MicroBatch, sample_order, seed_for
+from raydp.training.devices import Device
+from raydp.training.gradient_sync import BucketedSync, GradientSync, accumulation_dtype
 from raydp.training.loaded_workload import LoadedWorkload
-from raydp.training.metrics import weighted
 from raydp.training.normalisation import PooledStatistics, batch_norms, lone_sample_rule
 from raydp.training.optimizers import make_optimizer, rate_factor
 from raydp.training.timer import StepTimer
 
 
 class Trainer:
-    def __init__(self, task: LoadedWorkload, settings: Settings, collective: Collective) -> None:
-        self.task, self.settings, self.collective, self.device = task, settings, collective, task.device
+    """One replica's model and optimizer for one trial. Every rank makes one, and makes the same calls on it."""
+
+    def __init__(
+        self,
+        workload: LoadedWorkload,
+        settings: Settings,
+        collective: Collective,
+        sync: Callable[[list[nn.Parameter], Collective, Device], GradientSync] = BucketedSync,
+    ) -> None:
+        self.settings, self.collective, self.device = settings, collective, workload.device
         self.device.begin_trial(settings)
-        samples = task.feeds["train"].samples
-        self.batches = BatchSampler(
-            samples, settings.global_batch, settings.micro_batch, collective.rank, collective.size
+        self.workload = workload.for_trial(settings)
+        self.sampler = BatchSampler(
+            samples=workload.loaders["train"].samples,
+            batch_size=settings.global_batch,
+            micro_batch=settings.micro_batch,
+            rank=collective.rank,
+            size=collective.size,
         )
-        self.model = task.new_model(settings)
+        self.model = self.workload.new_model()
+        self.parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         self._check_ranks_agree()
         self._check_lone_samples()
-        self._check_score()
+        self._check_workload()
+        self.loss_adds_up = self.workload.loss_adds_up(self.model)
         self.device.reset_peak_memory()
         copy_from_first(collective, [*self.model.parameters(), *self.model.buffers()])
-        self.forward = _compiled(self.model) if settings.compile else self.model
-        self.loss = task.measure(task.workload.loss, settings.precision)
-        self.gradients = Gradients(self.model, collective, self.device)
-        self.statistics = PooledStatistics(self.model, collective, enabled=settings.micro_batch is not None)
-        self.optimizer = make_optimizer(self.model, task, settings)
-        self._peak_rates = [group["lr"] for group in self.optimizer.param_groups]
-        self.scaler = torch.amp.GradScaler(self.device.data_target.type, enabled=settings.precision == "fp16")
-        self._start_scaler()
-        self.watch = StepTimer(self.device)
 
-    def step(self, share: LocalBatch, data: Iterator[Batch], signal: bool = False) -> tuple[torch.Tensor, bool]:
-        """One update. Returns the global batch's loss sum and weight, and whether any rank raised `signal`."""
-        precision, lap, samples = self.settings.precision, self.watch.lap, len(share.batch)
-        self.gradients.clear()
-        self.statistics.begin_step()
-        for piece in share.pieces:
+        self.forward = _compiled(self.model) if settings.compile else self.model
+        self.sync = sync(self.parameters, collective, self.device)
+        self.statistics = PooledStatistics(self.model, collective, enabled=settings.micro_batch is not None)
+        self.optimizer = make_optimizer(self.model, self.workload)
+        self._peak_rates = [group["lr"] for group in self.optimizer.param_groups]
+        self._totals_dtype = accumulation_dtype(self.parameters)
+        self.scaler = torch.amp.GradScaler(self.device.data_target.type, enabled=settings.precision == "fp16")
+        # The scaler makes its tensors on first use, which a replica with no samples would never reach.
+        self.scaler.scale(torch.zeros((), device=self.device.data_target))
+        self.timer, self.profile = StepTimer(self.device), BackwardProfile(self.parameters, self.device)
+
+    def step(self, local: LocalBatch, data: Iterator[MicroBatch], flag: bool = False) -> tuple[torch.Tensor, bool]:
+        """Makes one update. Returns the global batch's loss sum and weight, and whether any rank set `flag`."""
+        lap, samples = self.timer.lap, len(local.global_batch)
+        totals = self._begin_step()
+        for positions in local.micro_batches:
             batch = next(data)
-            self.task.seed(seed_for(self.settings.seed, share.step, piece.start))
-            inputs, targets = self.task.prepare(batch, precision, training=True)
             lap("data")
-            with lone_sample_rule(self.model) if len(piece) == 1 else contextlib.nullcontext():
-                with self.device.autocast(precision):
-                    outputs = self.forward(inputs)
-                    lap("forward")
-                    total, weight = weighted(self.loss(outputs, targets), len(piece))
-                self.gradients.count(total, weight)
+            with lone_sample_rule(self.model) if batch.size == 1 else contextlib.nullcontext():
+                result = self.workload.batch_loss(self.forward, batch, lap)
+                totals[0] += result.loss_sum.detach()
+                totals[1] += result.weight
                 lap("loss")
-                self.gradients.backward(self.scaler.scale(total / samples), last=piece is share.pieces[-1])
-            self.statistics.end_piece(len(piece) / samples)
+                self._backward(result.loss_sum / samples, last=positions is local.micro_batches[-1])
+            self.statistics.end_micro_batch(batch.size / samples)
             lap("backward")
-        result = self.gradients.allreduce(samples, signal)
+        totals, flag = self.sync.wait(totals, flag)
+        self._average_gradients(samples, weight=totals[1])
         self.statistics.end_step()
         lap("allreduce")
-        self._update(share.step)
+        self._update(local.step)
         lap("optimizer")
-        return result
+        return totals, flag
+
+    def _begin_step(self) -> torch.Tensor:
+        """Clears the gradients, and returns zeros for the step's loss sum and weight."""
+        for parameter in self.parameters:
+            parameter.grad = None
+        self.statistics.begin_step()
+        return torch.zeros(2, dtype=self._totals_dtype, device=self.device.target)
+
+    def _backward(self, loss: torch.Tensor, last: bool) -> None:
+        loss, profiled = self.scaler.scale(loss), self.profile.wanted and last and loss.requires_grad
+        with self.profile.measuring() if profiled else contextlib.nullcontext():
+            self.sync.backward(loss, last=last)
+
+    def _average_gradients(self, samples: int, weight: torch.Tensor) -> None:
+        """Turns gradients of `loss_sum / samples` into those of `loss_sum / weight`, which is known only now."""
+        for parameter in self.parameters:
+            if parameter.grad is not None and parameter.grad.is_sparse:
+                parameter.grad = parameter.grad.to_dense()
+        gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
+        if gradients and not (self.device.is_host and weight == samples):
+            torch._foreach_mul_(gradients, torch.where(weight != 0, samples / weight, 0.0))
 
     def _update(self, step: int) -> None:
-        factor = rate_factor(self.settings, step, self.batches.steps_per_epoch)
+        factor = rate_factor(self.settings, step, self.sampler.steps_per_epoch)
         for group, peak in zip(self.optimizer.param_groups, self._peak_rates, strict=True):
             group["lr"] = peak * factor
-        if any(parameter.grad is not None for parameter in self.gradients.parameters):
+        if any(parameter.grad is not None for parameter in self.parameters):
             if self.settings.grad_clip:
                 self.scaler.unscale_(self.optimizer)
                 trained = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
@@ -85,15 +118,20 @@ class Trainer:
             self.scaler.update()
         self.device.launch()
 
-    def shares(self, steps: range) -> Iterator[tuple[LocalBatch, Iterator[Batch]]]:
-        """This replica's share of each of `steps`, and where its data comes from."""
-        per_epoch, feed, seed = self.batches.steps_per_epoch, self.task.feeds["train"], self.settings.seed
+    def local_batches(self, steps: range) -> Iterator[tuple[LocalBatch, Iterator[MicroBatch]]]:
+        """Yields this replica's part of each of `steps`, with the iterator that its micro-batches come from."""
+        per_epoch, seed = self.sampler.steps_per_epoch, self.settings.seed
         for epoch in range(steps.start // per_epoch, -(-steps.stop // per_epoch)):
             within = range(max(steps.start, epoch * per_epoch), min(steps.stop, (epoch + 1) * per_epoch))
-            pieces = (piece for step in within for piece in self.batches.share(step).pieces)
-            data = feed.batches(sample_order(feed.samples, seed, epoch), pieces, seed_for(seed, epoch))
+            wanted = (
+                (positions, seed_for(seed, step, positions.start))
+                for step in within
+                for positions in self.sampler.local_batch(step).micro_batches
+            )
+            order = sample_order(self.sampler.samples, seed, epoch)
+            data = self.workload.batches("train", order, wanted, draws=seed_for(seed, epoch), augment=True)
             for step in within:
-                yield self.batches.share(step), data
+                yield self.sampler.local_batch(step), data
 
     def state(self) -> dict[str, Any]:
         return {name: part.state_dict() for name, part in self._stateful().items()}
@@ -105,13 +143,9 @@ class Trainer:
     def _stateful(self) -> dict[str, Any]:
         return {"model": self.model, "optimizer": self.optimizer, "scaler": self.scaler}
 
-    def _start_scaler(self) -> None:
-        """It makes its tensors on first use, which a replica with no samples would never reach."""
-        self.scaler.scale(torch.zeros((), device=self.device.data_target))
-
     def _check_ranks_agree(self) -> None:
-        feeds = self.task.feeds.items()
-        own = {f"{name} {kind}": value for name, feed in feeds for kind, value in feed.fingerprint.items()}
+        loaders = self.workload.loaders.items()
+        own = {f"{name} {kind}": value for name, loader in loaders for kind, value in loader.fingerprint.items()}
         own["model"] = sum(parameter.numel() for parameter in self.model.parameters())
         for name, column in zip(own, gather(self.collective, list(own.values())).T, strict=True):
             rounding = 1e-4 if name.endswith("values") else 0  # two kinds of node may compute them differently
@@ -122,28 +156,30 @@ class Trainer:
                 )
 
     def _check_lone_samples(self) -> None:
-        """The rule for a piece of one sample needs running statistics, and a backward pass that XLA lacks."""
-        layers = batch_norms(self.model) if self.batches.has_lone_sample else []
+        """The rule for a micro-batch of one sample needs running statistics, and a backward pass that XLA lacks."""
+        layers = batch_norms(self.model) if self.sampler.has_lone_sample else []
         if any(layer.running_mean is None or self.device.lazy for layer in layers):
             try:
                 with torch.no_grad():
-                    copy.deepcopy(self.model).train(self.device.lazy)(self.task.example(1, self.settings.precision)[0])
+                    self.workload.forward(copy.deepcopy(self.model).train(self.device.lazy), self.workload.example(1))
             except ValueError:
                 raise InputError(
-                    "batch_size: a replica would get a piece of one sample, which this BatchNorm cannot normalise. "
-                    "Change batch_size, micro_batch or train_samples."
+                    "batch_size: a replica would get a micro-batch of one sample, which this BatchNorm cannot "
+                    "normalise. Change batch_size, micro_batch or train_samples."
                 ) from None
 
-    def _check_score(self) -> None:
-        if "score" in self.task.not_additive(self.settings, self.model):
+    def _check_workload(self) -> None:
+        if not self.parameters:
+            raise InputError("Workload: the model has no parameters to train.")
+        if not self.workload.score_adds_up(self.model):
             raise InputError(
                 "Workload: score of a batch is not the mean over its parts, so it would change with the device "
                 "count. Return a mean over samples, or (sum, weight): MSE in place of RMSE, for example."
             )
 
     def close(self) -> None:
-        self.gradients.close()
-        self.task.end_trial()
+        self.sync.close()
+        self.workload.close()
 
 
 def _compiled(model: nn.Module) -> Callable[[Any], Any]:

@@ -13,11 +13,11 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from raydp.collectives.protocol import Collective, SingleProcess, gather
-from raydp.core.events import Cause, Difference, Equivalence, Progress
+from raydp.core.equivalence import Cause, Difference, Equivalence
+from raydp.core.events import Progress
 from raydp.core.settings import Settings
 from raydp.training.batches import even_part, sample_order
 from raydp.training.loaded_workload import LoadedWorkload
-from raydp.training.metrics import weighted
 from raydp.training.normalisation import batch_norms
 from raydp.training.trainer import Trainer
 
@@ -28,57 +28,64 @@ PARAMETER_TOLERANCES = {"fp64": 1e-6, "fp32": float("inf")}
 
 
 def verify(
-    task: LoadedWorkload, settings: Settings, collective: Collective, steps: int
+    workload: LoadedWorkload, settings: Settings, collective: Collective, steps: int
 ) -> Iterator[Progress | Equivalence]:
     """Compares the first `steps` steps, and the epoch's last, where the batch is short."""
-    precision = _exact_precision(task, settings, collective)
+    precision = _exact_precision(workload, settings, collective)
     settings = dataclasses.replace(settings, precision=precision, compile=False)
-    group = Trainer(task, settings, collective)
+    group = Trainer(workload, settings, collective)
     alone = None
     if collective.rank == 0:
         single = dataclasses.replace(settings, devices=1, batch_size=settings.global_batch, batch_per_device=None)
-        alone = Trainer(task, single, SingleProcess())
-    per_epoch = group.batches.steps_per_epoch
+        alone = Trainer(workload, single, SingleProcess())
+    per_epoch = group.sampler.steps_per_epoch
     tolerance = TOLERANCES[precision]
     differences: list[Difference] = []
-    fault = None
+    mismatch = None
     for step in sorted({*range(min(steps, settings.epochs * per_epoch)), per_epoch - 1}):
         found = _compare_step(group, alone, step)
         differences += found
         limits = {"parameter": PARAMETER_TOLERANCES[precision]}
-        fault = next((each for each in found if each.size > limits.get(each.kind, tolerance)), None)
-        if gather(collective, [alone is not None and (fault is not None or not found)]).any():
+        mismatch = next((each for each in found if each.size > limits.get(each.kind, tolerance)), None)
+        if gather(collective, [alone is not None and (mismatch is not None or not found)]).any():
             break
-        yield Progress(step)
+        yield Progress(first_step=step)
     kinds = dict.fromkeys(each.kind for each in differences)
     largest = (max((each for each in differences if each.kind == kind), key=lambda each: each.size) for kind in kinds)
-    causes = tuple(_causes(alone, collective.size, fault, tolerance)) if alone and fault else ()
+    causes = tuple(_causes(alone, collective.size, mismatch, tolerance)) if alone and mismatch else ()
     group.close()
-    yield Equivalence(precision, tolerance, len({each.step for each in differences}), tuple(largest), fault, causes)
+    yield Equivalence(
+        precision=precision,
+        tolerance=tolerance,
+        steps=len({each.step for each in differences}),
+        largest=tuple(largest),
+        mismatch=mismatch,
+        causes=causes,
+    )
 
 
 def _compare_step(group: Trainer, alone: Trainer | None, step: int) -> list[Difference]:
     """Empty on all ranks but the first, and there too if one replica's own step is not finite."""
     if alone:
         alone.load_state(copy.deepcopy(group.state()))
-    tally, _ = group.step(*next(group.shares(range(step, step + 1))))
+    totals, _ = group.step(*next(group.local_batches(range(step, step + 1))))
     if alone is None:
         return []
-    expected, _ = alone.step(*next(alone.shares(range(step, step + 1))))
+    expected, _ = alone.step(*next(alone.local_batches(range(step, step + 1))))
     if not all(value.isfinite().all() for value in (expected, *alone.model.parameters())):
         return []
-    return list(_differences(step, _tensors(alone, expected), _tensors(group, tally)))
+    return list(_differences(step, _tensors(alone, expected), _tensors(group, totals)))
 
 
-def _exact_precision(task: LoadedWorkload, settings: Settings, collective: Collective) -> Any:
+def _exact_precision(workload: LoadedWorkload, settings: Settings, collective: Collective) -> Any:
     """fp64, unless the device or the workload cannot run in it."""
-    failed = task.device.lazy
+    failed = workload.device.lazy
     if not failed:
         try:
-            model = task.new_model(dataclasses.replace(settings, precision="fp64")).eval()
-            inputs, targets = task.example(2, "fp64")
+            in_fp64 = workload.for_trial(dataclasses.replace(settings, precision="fp64"))
+            model, batch = in_fp64.new_model().eval(), in_fp64.example(2)
             with _NarrowFloats() as watcher:
-                task.measure(task.workload.loss, "fp64")(model(inputs), targets)
+                in_fp64.batch_loss(model, batch)
             failed = watcher.seen
         except Exception:  # a fault that is not fp64's will show again in fp32
             failed = True
@@ -97,10 +104,10 @@ class _NarrowFloats(torch.overrides.TorchFunctionMode):
         return result
 
 
-def _tensors(trainer: Trainer, tally: torch.Tensor) -> dict[str, dict[str, torch.Tensor | None]]:
+def _tensors(trainer: Trainer, totals: torch.Tensor) -> dict[str, dict[str, torch.Tensor | None]]:
     parameters = dict(reversed(list(trainer.model.named_parameters())))  # nearest the loss first
     return {
-        "loss": {"loss": tally[0] / tally[1] if tally[1] else tally[0]},
+        "loss": {"loss": totals[0] / totals[1] if totals[1] else totals[0]},
         "gradient": {name: parameter.grad for name, parameter in parameters.items()},
         "parameter": dict(parameters),
         "buffer": dict(trainer.model.named_buffers()),
@@ -116,10 +123,8 @@ def _differences(
         floor = 1e-3 * max((_norm(tensor) for tensor in tensors.values() if tensor is not None), default=0.0)
         for name, tensor in tensors.items():
             other = found[kind][name]
-            if tensor is None or other is None:
-                yield Difference(step, kind, name, float(tensor is not other))
-            else:
-                yield Difference(step, kind, name, _distance(tensor, other, floor))
+            size = float(tensor is not other) if tensor is None or other is None else _distance(tensor, other, floor)
+            yield Difference(step=step, kind=kind, tensor=name, size=size)
 
 
 def _norm(tensor: torch.Tensor) -> float:
@@ -138,42 +143,37 @@ def _distance(expected: torch.Tensor, found: torch.Tensor, floor: float = 0.0) -
 
 
 @torch.no_grad()
-def _causes(alone: Trainer, devices: int, fault: Difference, tolerance: float) -> Iterator[Cause]:
+def _causes(alone: Trainer, devices: int, mismatch: Difference, tolerance: float) -> Iterator[Cause]:
     """Small experiments on the batch at which the two parted."""
-    task, precision = alone.task, alone.settings.precision
-    feed, share = task.feeds["train"], alone.batches.share(fault.step)
-    order = sample_order(feed.samples, alone.settings.seed, fault.step // alone.batches.steps_per_epoch)
-    whole = share.pieces[0]
+    order = sample_order(alone.sampler.samples, alone.settings.seed, mismatch.step // alone.sampler.steps_per_epoch)
+    whole = alone.sampler.local_batch(mismatch.step).micro_batches[0]
 
-    def run(piece: range, seed: int, training: bool) -> tuple[torch.Tensor, torch.Tensor]:
-        (batch,) = feed.batches(order, [piece], 0)
-        task.seed(seed)
-        inputs, targets = task.prepare(batch, precision, training=training)
-        outputs = copy.deepcopy(alone.model).train(training)(inputs)
-        total, weight = weighted(alone.loss(outputs, targets), len(piece))
-        leaves = [leaf for leaf in tree_leaves(outputs) if torch.is_tensor(leaf) and leaf.dim() and leaf.numel()]
-        return torch.stack([_numbers(total), _numbers(torch.as_tensor(weight))]), torch.cat(
-            [leaf[0].flatten() for leaf in leaves] or [total[None]]
-        )
+    def run(positions: range, seed: int, training: bool) -> tuple[torch.Tensor, torch.Tensor]:
+        """Returns the loss sum with its weight, and the outputs for the first sample."""
+        (batch,) = alone.workload.batches("train", order, [(positions, seed)], augment=training)
+        result = alone.workload.batch_loss(copy.deepcopy(alone.model).train(training), batch)
+        leaves = [leaf for leaf in tree_leaves(result.outputs) if torch.is_tensor(leaf) and leaf.dim() and leaf.numel()]
+        totals = torch.stack([_numbers(result.loss_sum), _numbers(torch.as_tensor(result.weight))])
+        return totals, torch.cat([leaf[0].flatten() for leaf in leaves] or [result.loss_sum[None]])
 
     def differ(first: torch.Tensor, second: torch.Tensor) -> bool:
         return first.shape != second.shape or _distance(first, second) > tolerance / 10
 
-    fixed_pieces = alone.settings.micro_batch is not None
-    if batch_norms(alone.model) and not fixed_pieces:
+    fixed_micro_batches = alone.settings.micro_batch is not None
+    if batch_norms(alone.model) and not fixed_micro_batches:
         yield "batch_norm"
     if differ(run(whole, 0, True)[0][0], run(whole, 0, True)[0][0]):
         yield "unseeded"
         return
-    if not fixed_pieces and differ(run(whole, 0, True)[0][0], run(whole, 1, True)[0][0]):
+    if not fixed_micro_batches and differ(run(whole, 0, True)[0][0], run(whole, 1, True)[0][0]):
         yield "randomness"
-    if not fixed_pieces and len(whole) > 1 and not differ(run(whole, 0, False)[1], run(whole, 1, False)[1]):
+    if not fixed_micro_batches and len(whole) > 1 and not differ(run(whole, 0, False)[1], run(whole, 1, False)[1]):
         parts = [run(part, 0, False) for rank in range(devices) if (part := even_part(whole, rank, devices))]
-        tally, first_output = run(whole, 0, False)
+        totals, first_output = run(whole, 0, False)
         pooled = torch.stack([part for part, _ in parts]).sum(0)
         if differ(first_output, parts[0][1]):
             yield "mixed_samples"
-        elif differ(tally[0] / tally[1], pooled[0] / pooled[1]):
+        elif differ(totals[0] / totals[1], pooled[0] / pooled[1]):
             yield "loss"
-    if fault.kind == "buffer" and (fixed_pieces or not batch_norms(alone.model)):
+    if mismatch.kind == "buffer" and (fixed_micro_batches or not batch_norms(alone.model)):
         yield "state"

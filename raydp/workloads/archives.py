@@ -55,7 +55,14 @@ def _decode_cifar(files: list[bytes]) -> Arrays:
 def _idx_archive(name: str, url: str, checksums: tuple[str, ...], packaged: bool = False) -> Archive:
     files = [f"{split}-{kind}-ubyte" for split in ("train", "t10k") for kind in ("images-idx3", "labels-idx1")]
     downloads = tuple(f"{file}.gz" for file in files)
-    return Archive(name, dict(zip(files, checksums, strict=True)), _decode_idx, url, downloads, packaged)
+    return Archive(
+        name=name,
+        checksums=dict(zip(files, checksums, strict=True)),
+        decode=_decode_idx,
+        url=url,
+        downloads=downloads,
+        packaged=packaged,
+    )
 
 
 FASHION_MNIST = _idx_archive(
@@ -80,8 +87,8 @@ MNIST = _idx_archive(
     ),
 )
 CIFAR10 = Archive(
-    "cifar10",
-    {
+    name="cifar10",
+    checksums={
         "data_batch_1": "c99cafc152244af753f735de768cd75f",
         "data_batch_2": "d4bba439e000b95fd0a9bffe97cbabec",
         "data_batch_3": "54ebc095f3ab1f0389bbae665268c751",
@@ -89,9 +96,9 @@ CIFAR10 = Archive(
         "data_batch_5": "482c414d41f54cd18b22e5b47cb7c3cb",
         "test_batch": "40351d587109b95175f43aff81a1287e",
     },
-    _decode_cifar,
-    "https://www.cs.toronto.edu/~kriz/",
-    ("cifar-10-python.tar.gz",),
+    decode=_decode_cifar,
+    url="https://www.cs.toronto.edu/~kriz/",
+    downloads=("cifar-10-python.tar.gz",),
 )
 ARCHIVES = {archive.name: archive for archive in (FASHION_MNIST, MNIST, CIFAR10)}
 

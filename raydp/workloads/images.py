@@ -39,7 +39,9 @@ def load_images(data: str, size: int = 32) -> Images:
         return _image_folder(Path(data), size)
     tensors = [torch.from_numpy(array) for array in load_archive(archive, folder)]
     _, channels, height, width = tensors[0].shape
-    return Images(TensorDataset(*tensors[:2]), TensorDataset(*tensors[2:]), (channels, height, width), 10)
+    return Images(
+        train=TensorDataset(*tensors[:2]), test=TensorDataset(*tensors[2:]), shape=(channels, height, width), classes=10
+    )
 
 
 def synthetic_images(shape: tuple[int, int, int], classes: int, samples: int) -> Images:
@@ -49,7 +51,7 @@ def synthetic_images(shape: tuple[int, int, int], classes: int, samples: int) ->
     labels = torch.randint(classes, (768,), generator=generator)
     repeats: Any = torch.arange(samples) % 512
     train = Subset(TensorDataset(images[:512], labels[:512]), repeats)
-    return Images(train, TensorDataset(images[512:], labels[512:]), shape, classes)
+    return Images(train=train, test=TensorDataset(images[512:], labels[512:]), shape=shape, classes=classes)
 
 
 def _image_folder(folder: Path, size: int) -> Images:
@@ -70,7 +72,7 @@ def _image_folder(folder: Path, size: int) -> Images:
         raise InputError(f"data: {folder}: only one of train/ and {held_out.name}/ has {sorted(different)[0]}/.")
     for dataset in (train, test):  # listed class by class, the first `train_samples` would be of one class
         random.Random(0).shuffle(dataset.samples)
-    return Images(train, test, (3, size, size), len(train.classes))
+    return Images(train=train, test=test, shape=(3, size, size), classes=len(train.classes))
 
 
 def to_unit_range(images: torch.Tensor) -> torch.Tensor:

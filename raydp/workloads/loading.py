@@ -19,7 +19,7 @@ from torch.utils.data import Subset
 
 from raydp.core.errors import InputError
 from raydp.core.settings import Settings
-from raydp.workloads.source import Source
+from raydp.core.spec import Source
 from raydp.workloads.workload import Workload
 
 
@@ -69,14 +69,14 @@ def _seed_everything() -> None:
     random.seed(0)
 
 
-def load_workload(source: Source, settings: Settings) -> Workload:
+def load_workload(source: Source, settings: Settings, data: str | None) -> Workload:
     """Calls the workload's function under a fixed seed, so that every replica makes the same data."""
     _seed_everything()
     module = _import(source)
     if not callable(build := getattr(module, source.function, None)):
         raise InputError(f"workload: {source.module} has no function {source.function}.")
     _seed_everything()
-    workload = build(**settings.args, **({"data": settings.data} if settings.data else {}))
+    workload = build(**settings.args, **({"data": data} if data else {}))
     if not isinstance(workload, Workload):
         raise InputError(f"workload: {source.function}() returned {type(workload).__name__}, not a raydp.Workload.")
     return dataclasses.replace(
@@ -99,9 +99,19 @@ def explain(error: BaseException) -> str:
     package = str(Path(__file__).parents[1])
     frames = traceback.extract_tb(error.__traceback__)
     library = (package, str(Path(torch.__file__).parent), str(Path(importlib.__file__).parent), "<frozen")
-    theirs = [index for index, frame in enumerate(frames) if not frame.filename.startswith(library)]
+    # A function that the driver sent has the driver's path, so raydp's own frames are also told by their module.
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    theirs = [
+        n
+        for n, frame in enumerate(frames)
+        if not (frame.filename.startswith(library) or modules[n].startswith("raydp."))
+    ]
     if isinstance(error, InputError):
         return f"{frames[theirs[-1]].filename}:{frames[theirs[-1]].lineno}: {error}" if theirs else str(error)
     summary = "".join(traceback.format_exception_only(error)).strip()
-    shown = [frame for frame in frames[theirs[0] if theirs else 0 :] if not frame.name.endswith("_call_impl")]
+    shown = [
+        frame
+        for frame in frames[theirs[0] if theirs else 0 :]
+        if not frame.filename.endswith("torch/nn/modules/module.py")
+    ]
     return f"{summary}\n{''.join(traceback.format_list(shown))}".rstrip()

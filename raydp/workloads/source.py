@@ -7,59 +7,22 @@ import os
 import sys
 import tokenize
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 
-from raydp.core.errors import InputError, did_you_mean
+from raydp.core.errors import InputError, SettingError, did_you_mean
+from raydp.core.spec import Source, SourceFile
 
 BUILT_IN = {"lenet": "lenet:lenet", "resnet18": "resnet:resnet18", "resnet50": "resnet:resnet50"}
-DEFAULT_DATA = {"lenet": "fashion-mnist", "resnet18": "fashion-mnist", "resnet50": "synthetic"}
 # These are part of stored trial keys. Change one only when that model or its data changes.
 _BUILT_IN_DIGESTS = {"lenet": "c498d36cd5a96bb8", "resnet": "90f82eaabb8f7d35"}
 MAX_SHIPPED_BYTES = 32 * 2**20
-
-
-@dataclass(frozen=True)
-class SourceFile:
-    path: str
-    text: str
-
-
-@dataclass(frozen=True)
-class Source:
-    """Which function makes the workload, with the user's modules that travel to the replicas."""
-
-    module: str
-    function: str
-    digest: str  # changes when the code does
-    folder: str | None = None
-    files: dict[str, SourceFile] = field(default_factory=dict, compare=False)  # by module name
-    required: frozenset[str] = frozenset()
-    accepted: frozenset[str] | None = None  # None where the signature cannot be read, or takes any name
-    switches: frozenset[str] = frozenset()  # arguments whose default is true or false
-
-    def argument_fault(self, arguments: Mapping[str, object]) -> tuple[str, str] | None:
-        """The setting that does not fit the function's signature, and why."""
-        given = set(arguments)
-        for name in sorted(self.switches & given):
-            if isinstance(arguments[name], str):  # any text would count as true
-                return f"args.{name}", f"{arguments[name]!r} should be true or false."
-        for name in sorted(given - self.accepted) if self.accepted is not None else ():
-            if name == "data":
-                return "data", f"{self.function}() has no `data` argument to receive it."
-            advice = did_you_mean(name, (self.accepted or frozenset()) - {"data"})
-            return f"args.{name}", f"{self.function}() has no such argument. {advice}"
-        for name in sorted(self.required - given):
-            return "args", f"{self.function}() needs {name}. Set {'data' if name == 'data' else f'args.{name}'}."
-        return None
 
 
 def find_source(workload: str, folder: Path) -> Source:
     """`workload` is a built-in name, `file.py:function` relative to `folder`, or `package.module:function`."""
     if workload in BUILT_IN:
         module, function = BUILT_IN[workload].split(":")
-        text = _read(Path(__file__).with_name(f"{module}.py")).text
-        return _described(f"{__package__}.{module}", function, text, _BUILT_IN_DIGESTS[module])
+        return Source(module=f"{__package__}.{module}", function=function, digest=_BUILT_IN_DIGESTS[module])
     location, colon, function = workload.rpartition(":")
     if not colon or not function.isidentifier():
         if workload.endswith(".py"):
@@ -95,7 +58,10 @@ def _snapshot(module: str, function: str, folder: Path, files: dict[str, SourceF
     if module not in files:
         raise InputError(f"there is no module {module} in {folder}.")
     digest = _digest(f"{name}\n{files[name].text}" for name in sorted(files))
-    return _described(module, function, files[module].text, digest, str(folder), files)
+    source = Source(module=module, function=function, digest=digest, folder=str(folder), files=files)
+    if function not in files[module].text and "import *" not in files[module].text:
+        raise InputError(f"{module} has no function {function}. {did_you_mean(function, _definitions(source))}")
+    return source
 
 
 def _installed(module: str, function: str) -> Source:
@@ -104,7 +70,8 @@ def _installed(module: str, function: str) -> Source:
         raise InputError(f"the module {module} is neither installed nor beside the job file.")
     paths = [path for root in spec.submodule_search_locations or () for path in sorted(Path(root).rglob("*.py"))]
     paths = paths or [Path(spec.origin or "")]
-    return Source(module, function, _digest(repr(path.read_bytes()) for path in paths if path.is_file()))
+    digest = _digest(repr(path.read_bytes()) for path in paths if path.is_file())
+    return Source(module=module, function=function, digest=digest)
 
 
 def _closure(root: Path, imports: Iterable[str]) -> dict[str, SourceFile]:
@@ -140,7 +107,7 @@ def _module_paths(root: Path, name: str) -> list[Path]:
 def _read(path: Path) -> SourceFile:
     try:
         with tokenize.open(path) as file:
-            return SourceFile(str(path), file.read())
+            return SourceFile(path=str(path), text=file.read())
     except (OSError, SyntaxError, UnicodeDecodeError) as error:
         raise InputError(f"{path} cannot be read: {error}.") from None
 
@@ -159,30 +126,35 @@ def _imports(file: SourceFile, strict: bool = True) -> Iterator[str]:
             yield node.module
 
 
-def _described(
-    module: str,
-    function: str,
-    text: str,
-    digest: str,
-    folder: str | None = None,
-    files: dict[str, SourceFile] | None = None,
-) -> Source:
-    """Adds what the function's `def` says about its arguments, so that a wrong one is caught early."""
-    functions = {node.name: node for node in ast.parse(text).body if isinstance(node, ast.FunctionDef)}
-    definition = functions.get(function)
-    if definition is None and function not in text and "import *" not in text:
-        raise InputError(f"{module} has no function {function}. {did_you_mean(function, functions)}")
+def argument_error(source: Source, arguments: Mapping[str, object]) -> SettingError | None:
+    """Returns what is wrong with `arguments` for the workload's function, as far as its `def` shows."""
+    definition = _definitions(source).get(source.function)
     if definition is None or definition.decorator_list:
-        return Source(module, function, digest, folder, files or {})
-    signature = definition.args
-    positional = [argument.arg for argument in signature.args]
-    keywords = dict(zip((argument.arg for argument in signature.kwonlyargs), signature.kw_defaults, strict=True))
-    required = positional[: len(positional) - len(signature.defaults)]
-    required += [name for name, default in keywords.items() if default is None]
-    defaults = keywords | dict(zip(reversed(positional), reversed(signature.defaults), strict=False))
-    switches = frozenset(name for name, each in defaults.items() if isinstance(getattr(each, "value", None), bool))
-    accepted = None if signature.kwarg else frozenset([*positional, *keywords])
-    return Source(module, function, digest, folder, files or {}, frozenset(required), accepted, switches)
+        return None
+    signature, function = definition.args, source.function
+    defaults = dict(zip(reversed([each.arg for each in signature.args]), reversed(signature.defaults), strict=False))
+    defaults |= {each.arg: node for each, node in zip(signature.kwonlyargs, signature.kw_defaults, strict=True) if node}
+    accepted = {each.arg for each in (*signature.args, *signature.kwonlyargs)}
+    for name in sorted(defaults.keys() & arguments.keys()):
+        is_switch = isinstance(getattr(defaults[name], "value", None), bool)
+        if is_switch and isinstance(arguments[name], str):  # any text would count as true
+            return SettingError(f"args.{name}", f"{arguments[name]!r} should be true or false.")
+    for name in () if signature.kwarg else sorted(arguments.keys() - accepted):
+        if name == "data":
+            return SettingError("data", f"{function}() has no `data` argument to receive it.")
+        advice = did_you_mean(name, accepted - {"data"})
+        return SettingError(f"args.{name}", f"{function}() has no such argument. {advice}")
+    for name in sorted(accepted - defaults.keys() - arguments.keys()):
+        return SettingError("args", f"{function}() needs {name}. Set {'data' if name == 'data' else f'args.{name}'}.")
+    return None
+
+
+def _definitions(source: Source) -> dict[str, ast.FunctionDef]:
+    """Returns the functions that the workload's module defines. An installed package's are not read."""
+    file = source.files.get(source.module)
+    if source.module.startswith(f"{__package__}.") and source.digest in _BUILT_IN_DIGESTS.values():
+        file = _read(Path(__file__).with_name(f"{source.module.rpartition('.')[2]}.py"))
+    return {node.name: node for node in ast.parse(file.text if file else "").body if isinstance(node, ast.FunctionDef)}
 
 
 def _digest(texts: Iterable[str]) -> str:

@@ -67,7 +67,11 @@ def test_the_interval_covers_the_truth(trials, between):
 
 def stretch(first, seconds, warm=0, parts=()):
     return StepTimings(
-        first, tuple(seconds), (100,) * len(seconds), tuple(n >= warm for n in range(len(seconds))), parts
+        first_step=first,
+        seconds=tuple(seconds),
+        samples=(100,) * len(seconds),
+        steady=tuple(n >= warm for n in range(len(seconds))),
+        parts=parts,
     )
 
 

@@ -2,19 +2,22 @@ import pytest
 
 from raydp.cluster import inventory
 from raydp.cluster.inventory import AutoscalerLimits, Inventory, limits_from
-from raydp.cluster.placement import Node, ResourceRequest, place, shortfall
-from raydp.cluster.pool import _kinds
+from raydp.cluster.placement import place, shortfall
+from raydp.cluster.pool import _configs
 from raydp.core.errors import InputError
+from raydp.core.resources import Node, ResourceRequest
 from raydp.core.settings import Settings
 from raydp.training.tpu import part_of_host
 
 
 def gpus(name, count, model="A"):
-    return Node(name, name, {"CPU": 16, "GPU": count, f"accelerator_type:{model}": 1})
+    return Node(id=name, host=name, resources={"CPU": 16, "GPU": count, f"accelerator_type:{model}": 1})
 
 
 def hosts(nodes, devices, avoid=(), warm=None, **options):
-    layout = place(ResourceRequest("cuda", "GPU", devices, **options), nodes, avoid=avoid, warm=warm)
+    layout = place(
+        ResourceRequest(accelerator="cuda", resource="GPU", devices=devices, **options), nodes, avoid=avoid, warm=warm
+    )
     return layout and "".join(node.host for node in layout.nodes)
 
 
@@ -43,29 +46,38 @@ def test_occupied_nodes_and_mixed_models_are_last_resorts():
 
 def test_sharing_only_as_much_as_needed():
     node = gpus("a", 2)
-    layouts = [place(need := ResourceRequest("cuda", "GPU", count, may_share=True), [node]) for count in (2, 3, 6)]
+    layouts = [
+        place(need := ResourceRequest(accelerator="cuda", resource="GPU", devices=count, may_share=True), [node])
+        for count in (2, 3, 6)
+    ]
     assert [need.bundle(node, layout.sharing)["GPU"] for layout in layouts] == [1, 0.5, 0.3333]
 
 
 def test_cores_on_different_nodes_do_not_make_a_replica():
-    nodes, need = [Node(name, name, {"CPU": 1}) for name in "ab"], ResourceRequest("cpu", "CPU", 1, cpus_per_device=2)
+    nodes, need = (
+        [Node(id=name, host=name, resources={"CPU": 1}) for name in "ab"],
+        ResourceRequest(accelerator="cpu", resource="CPU", devices=1, cpus_per_device=2),
+    )
     assert place(need, nodes) is None and "2 CPU cores (a: 1, b: 1)" in shortfall(need, nodes)
 
 
 def test_auto_counts_the_nodes_that_can_be_started(monkeypatch):
-    monkeypatch.setattr(inventory, "live_nodes", lambda: [Node("head", "head", {"CPU": 4})])
+    monkeypatch.setattr(inventory, "live_nodes", lambda: [Node(id="head", host="head", resources={"CPU": 4})])
     types = {"gpu": {"max_workers": 5, "resources": {"CPU": 8, "GPU": 4}}}
     cluster = Inventory(limits_from({"max_workers": 2, "available_node_types": types}))
-    assert cluster.need(Settings()).accelerator == "cuda"
-    assert cluster.misfit(cluster.need(Settings(devices=8))) is None
-    assert "has 8 GPUs" in cluster.misfit(cluster.need(Settings(devices=9)))
+    assert cluster.request(Settings()).accelerator == "cuda"
+    assert cluster.shortfall(cluster.request(Settings(devices=8))) is None
+    assert "has 8 GPUs" in cluster.shortfall(cluster.request(Settings(devices=9)))
     with pytest.raises(InputError, match="auto cannot tell"):
-        Inventory(AutoscalerLimits(unknown=True)).need(Settings())
+        Inventory(AutoscalerLimits(unknown=True)).request(Settings())
 
 
 def test_each_tpu_count_is_a_mesh_of_its_own():
-    node = Node("a", "a", {"CPU": 16, "TPU": 4})
-    two, four = (_kinds(need := ResourceRequest("xla", "TPU", count), place(need, [node])) for count in (2, 4))
+    node = Node(id="a", host="a", resources={"CPU": 16, "TPU": 4})
+    two, four = (
+        _configs(need := ResourceRequest(accelerator="xla", resource="TPU", devices=count), place(need, [node]))
+        for count in (2, 4)
+    )
     assert [kind.mesh for kind in two] == [(0, 2, 1), (1, 2, 1)] and not set(two) & set(four)
     variables = part_of_host(1, 2)
     assert variables["TPU_PROCESS_ADDRESSES"].split(",")[1].endswith(variables["TPU_PROCESS_PORT"])

@@ -59,7 +59,7 @@ def test_results_open_after_they_are_moved(sweep, home, tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_doctor_names_a_node_that_claims_too_many_cores(warm, pool):
     findings = {each.check: each for each in run_doctor(None, None)}
-    assert (findings["devices"].fix is not None) == (pool._idle[0].seat.cores < 12)
+    assert (findings["devices"].fix is not None) == (pool._idle[0].info.cores < 12)
     assert findings["allreduce (gloo)"].fix is None and "2 ranks" in findings["allreduce (gloo)"].found
 
 

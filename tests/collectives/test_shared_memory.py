@@ -25,13 +25,13 @@ DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16, torch.int
 
 
 def any_calls_at_any_pace(collective, _):
-    calls, pace = random.Random(0), random.Random(collective.rank)
+    calls, block_rates = random.Random(0), random.Random(collective.rank)
     for _ in range(60):
         size, dtype, op = calls.choice(SIZES), calls.choice(DTYPES), calls.choice([*COMBINE, None])
         seeded = torch.Generator().manual_seed(calls.getrandbits(32))
         inputs = (torch.rand(collective.size, size // dtype.itemsize, generator=seeded) * 3).to(dtype)
         own = inputs[collective.rank].clone()
-        time.sleep(pace.choice([0] * 9 + [0.02]))
+        time.sleep(block_rates.choice([0] * 9 + [0.02]))
         collective.allreduce(own, op) if op else collective.broadcast(own)
         assert torch.equal(own, functools.reduce(COMBINE[op], inputs) if op else inputs[0])
     mapped = [line for line in Path("/proc/self/maps").read_text().splitlines() if "memfd:raydp-group" in line]
@@ -76,7 +76,17 @@ def test_a_rank_that_cannot_see_the_first_ones_memory(tmp_path, table, error, me
     store = dist.FileStore(f"{tmp_path}/raydp-group-shm", 2)
     store.set("path", f"{table} /proc/{os.getpid()}/fd/0")
     with pytest.raises(error, match=message):
-        SharedMemory(Rendezvous("group", "shm", 1, 2, "127.0.0.1", str(tmp_path), 5))
+        SharedMemory(
+            Rendezvous(
+                name="group",
+                collective="shm",
+                rank=1,
+                size=2,
+                own_address="127.0.0.1",
+                store=str(tmp_path),
+                timeout_seconds=5,
+            )
+        )
 
 
 def test_it_is_used_on_request_alone_and_only_on_one_nodes_cpus(sweep):
@@ -85,15 +95,16 @@ def test_it_is_used_on_request_alone_and_only_on_one_nodes_cpus(sweep):
         sweep(collective="shm", accelerator="cuda")
 
 
-def test_it_is_refused_across_nodes():
-    from raydp.cluster.inventory import AutoscalerLimits, Inventory
-    from raydp.cluster.placement import Node
+def test_it_is_refused_across_nodes(monkeypatch):
+    from raydp.cluster import inventory
+    from raydp.core.resources import Node
     from raydp.core.settings import Settings
-    from raydp.driver.resolver import Settler
+    from raydp.driver.resolver import fit_to_cluster
 
-    inventory = Inventory.__new__(Inventory)
-    inventory.limits, inventory.nodes = AutoscalerLimits(), [Node(name, name, {"CPU": 2}) for name in "ab"]
-    settle = Settler(inventory).settle
-    assert settle(Settings(collective="shm", devices=2)).fault is None
-    for keys in ({"devices": 3}, {"devices": 2, "devices_per_node": 1}):
-        assert "on one node" in settle(Settings(collective="shm", **keys)).fault[1]
+    monkeypatch.setattr(
+        inventory, "live_nodes", lambda: [Node(id=name, host=name, resources={"CPU": 2}) for name in "ab"]
+    )
+    cluster = inventory.Inventory(inventory.AutoscalerLimits())
+    assert fit_to_cluster(Settings(collective="shm", devices=2), cluster)[2] is None
+    for layout in ({"devices": 3}, {"devices": 2, "devices_per_node": 1}):
+        assert "on one node" in fit_to_cluster(Settings(collective="shm", **layout), cluster)[2].problem

@@ -10,6 +10,7 @@ import time
 import pytest
 
 import raydp
+from raydp.core.history import History
 from raydp.driver.checkpoints import Checkpoint, decode, encode
 from raydp.tracking.store import HEARTBEAT_TAG, HOME_TAG
 from tests.support.helpers import ROOT, TOY, history
@@ -127,7 +128,7 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(sweep, client, tmp_pa
 
 
 def test_any_damage_to_a_checkpoint_is_noticed():
-    content = encode(checkpoint := Checkpoint(7, b"notes\n", b"state"))
+    content = encode(checkpoint := Checkpoint(step=7, history=History(steps=7), state=b"the\nstate"))
     assert decode(content) == checkpoint
     for place in range(len(content)):
         assert decode(content[:place]) is None

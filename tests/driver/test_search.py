@@ -7,7 +7,7 @@ import pytest
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 
 import raydp
-from raydp.analysis.pruning import stop_rule
+from raydp.analysis.pruning import pruning_rule
 from raydp.job.job import load_job
 from raydp.training.stopping import Stopping
 from tests.support.helpers import ROOT, history
@@ -73,7 +73,7 @@ def test_hopeless_trials_are_pruned_and_never_chosen(sweep, client):
 def test_pruning_waits_out_a_plateau(accuracies, pruned_at):
     finished = [trial([0.1, 0.6, 0.75, 0.8], lr=lr) for lr in (0.1, 0.2, 0.3)]
     started = dataclasses.replace(finished[0].started, total_steps=40)
-    stopping, stopped = Stopping(finished[0].trial.settings, started, stop_rule(finished, "accuracy", None, 1)), None
+    stopping, stopped = Stopping(finished[0].trial.settings, started, pruning_rule(finished, "accuracy", None, 1)), None
     for step, accuracy in zip((10, 20, 30, 40), accuracies, strict=True):
         stopping.evaluated(step, {"test_accuracy": accuracy})
         stopped = stopped or (step if stopping.pruned else None)

@@ -107,7 +107,7 @@ def test_trials_that_cannot_run_are_skipped_with_the_reason(sweep):
     ).trials
     assert (fits.status, too_few_micro_batches.status, too_many.status) == ("finished", "skipped", "skipped")
     assert "64 needs 64 CPU cores, but the cluster has 12" in too_many.reason and too_many.metrics == {}
-    assert "70 pieces, fewer than the 71 devices" in too_few_micro_batches.reason
+    assert "70 parts, fewer than the 71 devices" in too_few_micro_batches.reason
 
 
 @pytest.mark.parametrize(
@@ -123,7 +123,7 @@ def test_nothing_fits(sweep, keys, message):
         sweep(**keys)
 
 
-def test_uneven_pieces_are_marked(sweep):
+def test_uneven_micro_batches_are_marked(sweep):
     assert "uneven" in sweep(devices=2, batch_size=12, micro_batch=4).trials[0].caveats
 
 

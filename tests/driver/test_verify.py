@@ -1,9 +1,8 @@
 import pytest
 
-from raydp.commands.verify import run_verify
+from raydp.commands.verify import run_verify, verdict_lines
 from raydp.driver.resolved_job import resolve_job
 from raydp.job.job import load_job
-from raydp.report.verdict import verdict_lines
 from tests.support.helpers import ROOT, TOY
 
 FLAWED = f"workload={ROOT}/tests/support/models/flawed.py:build"
@@ -33,7 +32,7 @@ def test_lenet_passes(warm):
 )
 def test_a_fault_gets_its_cause_and_a_remedy_that_works(warm, overrides, cause, cured):
     (check,) = verify("lenet", "batch_size=8", *overrides)
-    assert not check.equivalent and check.compared.causes == (cause,) and check.compared.fault.step == 0
+    assert not check.equivalent and check.compared.causes == (cause,) and check.compared.mismatch.step == 0
     assert ("micro_batch=4" in verdict_lines([check])[-1]) == bool(cured)
     if cured is not None:  # pieces would hide a wrong loss, and not mend it
         assert verify("lenet", "batch_size=8", "micro_batch=4", *overrides)[0].equivalent == cured

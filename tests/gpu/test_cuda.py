@@ -81,12 +81,12 @@ def test_a_step_does_not_wait_for_the_gpu():
         SingleProcess(),
     )
     try:
-        for share, data in trainer.shares(range(5)):
-            tally, _ = trainer.step(share, data)
+        for local, data in trainer.local_batches(range(5)):
+            totals, _ = trainer.step(local, data)
             torch.cuda.set_sync_debug_mode("error")
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert tally[1] == 4
+    assert totals[1] == 4
 
 
 def test_a_sweep_through_ray(tmp_path):

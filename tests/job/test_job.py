@@ -12,7 +12,7 @@ from tests.support.helpers import ROOT
 def load(tmp_path):
     def load(text, *overrides, encoding="utf-8"):
         (tmp_path / "a.yaml").write_bytes(text.encode(encoding))
-        return resolve_job(load_job(tmp_path / "a.yaml", overrides)).job
+        return resolve_job(load_job(tmp_path / "a.yaml", overrides)).spec
 
     (tmp_path / "m.py").write_text("def build(**args): ...\n")
     return load
@@ -20,7 +20,7 @@ def load(tmp_path):
 
 @pytest.mark.parametrize("path", sorted((ROOT / "jobs").glob("*.yaml")), ids=lambda path: path.stem)
 def test_shipped_jobs_load_by_name(path):
-    assert resolve_job(load_job(path.stem)).job.name == path.stem
+    assert resolve_job(load_job(path.stem)).spec.name == path.stem
 
 
 def test_numbers_are_numbers_and_text_is_text(load):

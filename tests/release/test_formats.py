@@ -1,5 +1,6 @@
 """Each stored format, field by field. In the files of `every-field`, no field has its default."""
 
+import contextlib
 import dataclasses
 import json
 import shutil
@@ -7,20 +8,25 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from ray.train import Checkpoint
 
 import raydp
 from raydp.analysis.findings import Findings
+from raydp.cluster.ray_train_worker import read_checkpoint
 from raydp.collectives.protocol import SingleProcess
+from raydp.core import formats
 from raydp.core.comparable import CollectiveResult, CollectiveTiming, ComparableRun
-from raydp.core.events import Evaluated, Progress, StepTimings, TrialStarted
-from raydp.core.records import Evaluation, RankInfo, Speed, SweepInfo, Trial, TrialRecord
+from raydp.core.events import Evaluated, Progress, RankInfo, StepTimings, TrialStarted
+from raydp.core.formats import decode, encode
+from raydp.core.history import History
+from raydp.core.records import Evaluation, Speed, SweepInfo, Trial, TrialRecord
+from raydp.core.run_update import Update
 from raydp.core.settings import Settings
-from raydp.driver import checkpoints, trial
+from raydp.driver import checkpoints
 from raydp.driver.resolved_job import resolve_job
 from raydp.job.job import as_spec
 from raydp.report.answer import command
-from raydp.tracking.outbox import Outbox, Update
-from raydp.tracking.store import decode, encode
+from raydp.tracking.outbox import Outbox
 from raydp.training.devices import Device
 from raydp.workloads.archives import Archive, load_archive
 from raydp.workloads.loading import load_workload
@@ -63,8 +69,9 @@ RECORD = TrialRecord(
         threads=4,
         notes=("A note.",),
         validation_samples=30,
+        metrics=tuple(f"{split}_{kind}" for split in ("validation", "test") for kind in ("score", "accuracy", "loss")),
     ),
-    seats=(RANK,),
+    ranks=(RANK,),
     steps=12,
     evaluations=(EVALUATION,),
     speed=Speed(
@@ -76,7 +83,7 @@ RECORD = TrialRecord(
         step_ms=({"data": 3.0},),
         busiest_rank=0,
         straggler_ms=1.25,
-        pace=(49.0, 51.0),
+        block_rates=(49.0, 51.0),
         buckets=((268, 1.0),),
     ),
     wall_seconds=8.5,
@@ -128,15 +135,15 @@ IMPORTED = ComparableRun(
     notes=("A note.",),
     failure="wrong",
 )
-HISTORY = trial.History(
+HISTORY = History(
     steps=12,
     progress=(Progress(first_step=10, losses=(0.5, None), learning_rates=(0.1, 0.2)),),
-    stretches=(
+    timing_windows=(
         StepTimings(first_step=10, seconds=(0.5, 0.25), samples=(10, 9), steady=(False, True), parts=((1.0,),)),
     ),
     first_attempt_steps=11,
     evaluations=(EVALUATION,),
-    seats=(RANK,),
+    ranks=(RANK,),
     simulated=True,
     contended=True,
     wall_seconds=8.5,
@@ -148,7 +155,7 @@ UPDATE = Update(
     params={"lr": "0.1"},
     tags={"status": "finished"},
     points=[("train_loss", 0.5, 3)],
-    figures={"speedup": 2.0},
+    metrics={"speedup": 2.0},
     status="FINISHED",
     links={"derived_from": ["one"]},
     withdrawn=["time_to_target"],
@@ -180,8 +187,7 @@ def test_a_real_trial_of_lenet():
 
 def test_a_checkpoint():
     checkpoint = checkpoints.decode(stored("step.ckpt"))
-    assert (checkpoint.step, checkpoint.state) == (12, b"the state")
-    assert trial._histories().validate_python(json.loads(checkpoint.notes)) == HISTORY
+    assert checkpoint == checkpoints.Checkpoint(step=12, history=HISTORY, state=b"the state")
     assert checkpoints.encode(checkpoint) == stored("step.ckpt")
 
 
@@ -193,15 +199,16 @@ def test_the_outbox(old_home):
     outbox.put(UPDATE)
     old, new = outbox.entries(9)
     outbox.close()
-    assert json.dumps(dataclasses.asdict(old.update)) == json.dumps(dataclasses.asdict(UPDATE))
+    assert old.update == UPDATE
     assert_written_with_every_field(json.loads(new.path.read_bytes()), json.loads(stored("outbox.json")))
 
 
 def test_a_ray_train_checkpoint_trains_on_to_the_weights_that_the_release_reached(project):
-    plan = resolve_job(as_spec("one.yaml"))
-    workload = load_workload(plan.source, plan.grid[0])
-    state = (RELEASE / "ray-train/step-20/state.pt").read_bytes()
-    trainer, events = contract.run(SingleProcess(), Device(1), workload, plan.grid[0], state)
+    job = resolve_job(as_spec("one.yaml"))
+    workload = load_workload(job.source, job.spec.grid[0], None)
+    state, last = (read_checkpoint(Checkpoint(str(RELEASE / f"ray-train/step-{step}"))) for step in (20, 30))
+    assert last == b""
+    trainer, events = contract.run(SingleProcess(), Device(1), workload, job.spec.grid[0], state)
     assert len(contract.losses_of(events)) == 10
     assert contract.last(events, Evaluated).metrics["test_loss"] == pytest.approx(
         EXPECTED["ray_train"]["test_loss"], abs=1e-5
@@ -218,3 +225,13 @@ def test_the_data_cache_is_used_as_it_is(old_home):
     shutil.rmtree(old_home / "data")
     with pytest.raises(pytest.fail.Exception):
         load_archive(archive)
+
+
+@pytest.mark.parametrize("kind", formats.SCHEMAS, ids=lambda kind: kind.__name__)
+def test_a_field_that_is_renamed_without_its_schema_is_refused(kind, monkeypatch):
+    first, *others = (field.name for field in dataclasses.fields(kind))
+    for names in ([first, *others], [f"new_{first}", *others]):
+        changed = dataclasses.make_dataclass(kind.__name__, names)
+        monkeypatch.setitem(formats.SCHEMAS, changed, formats.SCHEMAS[kind])
+        with contextlib.nullcontext() if first in names else pytest.raises(TypeError, match=f"new_{first}"):
+            assert formats.to_json(changed(*[None] * len(names)))

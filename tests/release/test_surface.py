@@ -5,6 +5,7 @@ import dataclasses
 import pytest
 
 import raydp
+from raydp.core.identity import identify
 from raydp.core.settings import Settings
 from raydp.driver.resolved_job import resolve_job
 from raydp.job.job import as_spec
@@ -33,8 +34,8 @@ def test_settings_keep_their_names_and_defaults():
 
 @pytest.mark.parametrize("case", EXPECTED["trial_keys"], ids=lambda case: str(case["job"]))
 def test_trial_keys_and_names(project, case):
-    plan = resolve_job(as_spec(raydp.Job(**case["job"])))
-    trials = [kind(settings) for settings in plan.grid for kind in (plan.trial, plan.timing)]
+    job = resolve_job(as_spec(raydp.Job(**case["job"])))
+    trials = [identify(each, job.spec.axes, job.source, timing) for each in job.spec.grid for timing in (False, True)]
     assert [[trial.key, trial.name] for trial in trials] == case["trials"]
 
 

@@ -109,7 +109,7 @@ def test_where_scaling_stops_paying():
 
 def test_different_devices_have_no_cheapest():
     other = trial([0.9], 5, devices=2)
-    other = dataclasses.replace(other, seats=(dataclasses.replace(other.seats[0], device="B"),) * 2)
+    other = dataclasses.replace(other, ranks=(dataclasses.replace(other.ranks[0], device="B"),) * 2)
     assert "one price cannot tell" in said(findings(trial([0.9]), other, target=0.8, price=1.0))
 
 

@@ -58,5 +58,5 @@ def test_users_text_stays_text():
 
 
 def test_a_sweep_in_which_nothing_ran_has_a_report():
-    failed = dataclasses.replace(trial([0.5], status="failed"), started=None, speed=None, seats=(), reason="it broke")
+    failed = dataclasses.replace(trial([0.5], status="failed"), started=None, speed=None, ranks=(), reason="it broke")
     assert "it broke" in files(failed)["report.html"]

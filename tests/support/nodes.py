@@ -41,7 +41,7 @@ def serve(cpus):
     stop_calls_home()
     from ray.cluster_utils import Cluster
 
-    from raydp.cluster.connection import loopback_only
+    from raydp.cluster.ray_private import loopback_only
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the end of stdin is what ends this
     with loopback_only():

@@ -1,27 +1,39 @@
 import dataclasses
 
 from raydp.analysis.findings import Findings
-from raydp.core.events import STEP_PARTS, TrialStarted
-from raydp.core.records import Evaluation, RankInfo, Speed, SweepInfo, Trial, TrialRecord
+from raydp.core.events import STEP_PARTS, RankInfo, TrialStarted
+from raydp.core.records import Evaluation, Speed, SweepInfo, Trial, TrialRecord
 from raydp.core.settings import Settings
 
 
 def started(samples=1000, steps_per_epoch=10, **changes):
     facts = dict.fromkeys(("batch_norm", "uneven", "channels_last"), False) | {"higher_is_better": True}
     facts |= {"parameters": 10, "gradient_bytes": 40, "data_feed": "resident", "threads": 1}
-    return TrialStarted(samples, 100, steps_per_epoch, 3 * steps_per_epoch, **facts | changes)
+    facts |= {"train_samples": samples, "test_samples": 100, "steps_per_epoch": steps_per_epoch}
+    facts |= {"metrics": ("test_score", "test_accuracy", "test_loss"), "total_steps": 3 * steps_per_epoch}
+    return TrialStarted(**facts | changes)
 
 
 def record(seconds=10.0, scores=None, status="finished", caveats=(), device="A", repeats=None, **settings):
     settings = Settings(**settings)
     repeats = repeats or (seconds * 0.99, seconds, seconds * 1.01)
     return TrialRecord(
-        Trial(repr((settings, device, caveats)), "name", settings),
-        status,
+        trial=Trial(key=repr((settings, device, caveats)), name="name", settings=settings),
+        status=status,
         started=started(),
-        seats=(RankInfo("host", "127.0.0.1", "node", device, 1, 8),) * settings.devices,
-        evaluations=(Evaluation(30, scores or {"test_accuracy": 0.5}),),
-        speed=Speed(1000 / seconds, seconds, repeats, repeats, 0.1, (), 0, 0.0),
+        ranks=(RankInfo(host="host", address="127.0.0.1", node_id="node", device=device, threads=1, cores=8),)
+        * settings.devices,
+        evaluations=(Evaluation(step=30, metrics=scores or {"test_accuracy": 0.5}),),
+        speed=Speed(
+            samples_per_sec=1000 / seconds,
+            sec_per_epoch=seconds,
+            epoch_seconds=repeats,
+            repeats=repeats,
+            warmup_seconds=0.1,
+            step_ms=(),
+            busiest_rank=0,
+            straggler_ms=0.0,
+        ),
         caveats=caveats,
     )
 
@@ -29,7 +41,9 @@ def record(seconds=10.0, scores=None, status="finished", caveats=(), device="A",
 def trial(accuracies, seconds=10.0, parts=None, status="finished", **settings):
     """With one evaluation after each epoch of ten steps. `parts` are each rank's milliseconds, by part."""
     plain = record(seconds, status=status, **{"batch_size": 100} | settings)
-    evaluations = (Evaluation(10 * (epoch + 1), {"test_accuracy": value}) for epoch, value in enumerate(accuracies))
+    evaluations = (
+        Evaluation(step=10 * (epoch + 1), metrics={"test_accuracy": value}) for epoch, value in enumerate(accuracies)
+    )
     ranks = tuple(dict.fromkeys(STEP_PARTS, 0.0) | rank for rank in parts or ())
     own = [sum(rank.values()) - rank["allreduce"] for rank in ranks] or [0]
     speed = dataclasses.replace(

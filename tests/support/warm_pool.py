@@ -10,10 +10,11 @@ class WarmPool(ReplicaPool):
     def close(self):
         pass
 
-    def keep_only(self, needs):
+    def keep_only(self, requests):
         pass
 
-    keep_at_most = keep_only
+    def keep_warm(self, pending, slots, busy):
+        pass
 
 
 @contextlib.contextmanager

@@ -11,9 +11,11 @@ import time
 import pytest
 
 import raydp
+from raydp.core.messages import show_messages
+from raydp.core.run_update import SWEEP, Update
 from raydp.core.secrets import without_passwords
 from raydp.tracking import recovery
-from raydp.tracking.outbox import SWEEP, Outbox, OutboxLocked, Update
+from raydp.tracking.outbox import Outbox, OutboxLocked
 from raydp.tracking.store import HOME_TAG, Store
 from raydp.tracking.uploader import Uploader
 from tests.support.helpers import TOY, history, until
@@ -28,12 +30,13 @@ def parent(client):
 
 
 def deliver(sweep_id, *updates, drains=True):
-    said, outbox = [], until(lambda: free_outbox(sweep_id))
+    show_messages()
+    outbox = until(lambda: free_outbox(sweep_id))
     for update in updates:
         outbox.put_files(*update) if isinstance(update, tuple) else outbox.put(update)
-    with contextlib.closing(Uploader(Store(), outbox, said.append)) as uploader:
+    with contextlib.closing(Uploader(Store(), outbox)) as uploader:
         assert uploader.drain(patience=0.5) == drains
-        return uploader.run_ids, said
+        return uploader.run_ids
 
 
 def free_outbox(sweep_id):
@@ -41,14 +44,18 @@ def free_outbox(sweep_id):
         return Outbox(sweep_id)
 
 
-def test_an_upload_that_is_refused_holds_up_no_figure(client, sweep, tmp_path):
+def test_an_upload_that_is_refused_holds_up_no_metric(client, sweep, tmp_path, capfd):
     (tmp_path / "file").touch()
     experiment = client.create_experiment("no artifacts", (tmp_path / "file").as_uri())
     parent = client.create_run(experiment).info.run_id
-    updates = [Update("a", "a", status="FINISHED"), ("a", {"weights.pt": b"1"}), Update("b", "b", figures={"x": 1.0})]
-    ids, said = deliver(parent, *updates, drains=False)
+    updates = [
+        Update(run="a", name="a", status="FINISHED"),
+        ("a", {"weights.pt": b"1"}),
+        Update(run="b", name="b", metrics={"x": 1.0}),
+    ]
+    ids = deliver(parent, *updates, drains=False)
     assert client.get_run(ids["a"]).info.status == "FINISHED" and client.get_run(ids["b"]).data.metrics == {"x": 1}
-    assert "not taking updates" in said[0]
+    assert "not taking updates" in capfd.readouterr().err
     with pytest.raises(raydp.InputError, match="cannot use"):
         sweep(name="no artifacts")
 
@@ -56,12 +63,12 @@ def test_an_upload_that_is_refused_holds_up_no_figure(client, sweep, tmp_path):
 def test_an_old_outbox_does_not_overwrite_what_another_machine_finished(client, parent, home):
     client.set_tag(parent, HOME_TAG, "another machine's")
     client.set_terminated(parent)
-    deliver(parent, Update(SWEEP, status="KILLED"))
+    deliver(parent, Update(run=SWEEP, status="KILLED"))
     assert client.get_run(parent).info.status == "FINISHED" and list((home / "undelivered" / parent).iterdir())
 
 
 def test_a_sweep_that_ends_leaves_no_trial_running(client, parent):
-    ids, _ = deliver(parent, Update("key", "name", status="RUNNING"), Update(SWEEP, status="FAILED"))
+    ids = deliver(parent, Update(run="key", name="name", status="RUNNING"), Update(run=SWEEP, status="FAILED"))
     assert client.get_run(ids["key"]).info.status == "KILLED"
 
 
@@ -83,19 +90,23 @@ def test_passwords_are_hidden(uri):
 def test_delivering_again_doubles_nothing(client, parent):
     def update(steps, speed):
         return Update(
-            "key", "name", {"a": "1"}, points=[("loss", 0.5, step) for step in steps], figures={"speed": speed}
+            run="key",
+            name="name",
+            params={"a": "1"},
+            points=[("loss", 0.5, step) for step in steps],
+            metrics={"speed": speed},
         )
 
-    first, _ = deliver(parent, update(range(2500), 1.0))
-    second, _ = deliver(parent, update(range(2500), 1.0), update(range(2000, 2600), 2.0))
+    first = deliver(parent, update(range(2500), 1.0))
+    second = deliver(parent, update(range(2500), 1.0), update(range(2000, 2600), 2.0))
     assert first == second and len(history(client, first["key"], "loss")) == 2600
     assert history(client, first["key"], "speed") == {0: 1.0, 1: 2.0}
 
 
-def test_an_update_that_can_never_be_taken_holds_up_no_other(client, parent, home):
-    _, said = deliver(parent, Update(SWEEP, figures={"bad(name)": 1.0}), Update(SWEEP, figures={"good": 1.0}))
+def test_an_update_that_can_never_be_taken_holds_up_no_other(client, parent, home, capfd):
+    deliver(parent, Update(run=SWEEP, metrics={"bad(name)": 1.0}), Update(run=SWEEP, metrics={"good": 1.0}))
     assert client.get_run(parent).data.metrics == {"good": 1.0}
-    assert "refused" in said[0] and list((home / "undelivered" / parent).iterdir())
+    assert "refused" in capfd.readouterr().err and list((home / "undelivered" / parent).iterdir())
 
 
 @pytest.mark.parametrize("status", [401, None])

@@ -190,13 +190,13 @@ CASES = {
     "nested": Case(nested),
     "tied embeddings and a token mean": Case(tokens),
     "sparse embeddings": Case(lambda: tokens(sparse=True)),
-    "token mean in pieces": Case(tokens, lambda devices: 15, {"micro_batch": 2}),
+    "token mean in micro-batches": Case(tokens, lambda devices: 15, {"micro_batch": 2}),
     "class weights": Case(class_weights),
     "mixed dtypes": Case(lambda: workload(Mixed), precisions=("fp32",)),
     "clipping": Case(settings={"grad_clip": 0.05}),
     "accumulation": Case(batch=lambda devices: 15, settings={"micro_batch": 2}),
     "unused parameters": Case(sometimes),
-    "unused parameters in pieces": Case(sometimes, settings={"micro_batch": 2}),
+    "unused parameters in micro-batches": Case(sometimes, settings={"micro_batch": 2}),
     "not contiguous": Case(strided),
     "view of a convolution": Case(lambda: dataclasses.replace(strided(), model=Viewing)),
     "lazy, collated, per-sample loss": Case(ragged),
@@ -257,9 +257,9 @@ def assert_identical_on_ranks(collective, model):
     assert (rows == rows[0]).all(), "the replicas differ"
 
 
-def follow_plain(collective, device, work, settings, tolerance):
+def follow_plain(collective, device, work, settings, tolerance, **options):
     """Compares only when all steps are done, so that a rank that fails leaves no peer waiting."""
-    trainer = Trainer(LoadedWorkload(work, device), settings, collective)
+    trainer = Trainer(LoadedWorkload(work, device), settings, collective, **options)
 
     def snapshot(loss, model):
         named = list(model.named_parameters())
@@ -269,8 +269,8 @@ def follow_plain(collective, device, work, settings, tolerance):
         return {"loss": loss} | gradients | {name: each.detach().cpu().clone() for name, each in named}
 
     found = []
-    for share, data in trainer.shares(range(settings.max_steps)):
-        total, weight = trainer.step(share, data)[0].cpu()
+    for local, data in trainer.local_batches(range(settings.max_steps)):
+        total, weight = trainer.step(local, data)[0].cpu()
         found.append(snapshot(total / (weight or 1), trainer.model))
     trainer.close()
     assert_identical_on_ranks(collective, trainer.model)
@@ -279,13 +279,13 @@ def follow_plain(collective, device, work, settings, tolerance):
             assert_close(ours[name], expected, tolerance, f"step {step}, {name}")
 
 
-def check_case(collective, device, name):
+def check_case(collective, device, name, **options):
     case = CASES[name]
     for precision in case.precisions:
         torch.manual_seed(1)
         batch = case.batch(collective.size)
         settings = dataclasses.replace(NESTEROV, batch_size=batch, precision=precision, **case.settings)
-        follow_plain(collective, device, case.build(), settings, TOLERANCE[precision])
+        follow_plain(collective, device, case.build(), settings, TOLERANCE[precision], **options)
 
 
 def run(collective, device, work, settings, checkpoint=None):
@@ -409,7 +409,7 @@ class Residual(nn.Module):
         return self.head((hidden + self.block(hidden)).relu().mean((2, 3)))
 
 
-def check_pieces_make_batch_norm_and_dropout_exact(collective, device, model=Residual, steps=STEPS):
+def check_micro_batches_make_batch_norm_and_dropout_exact(collective, device, model=Residual, steps=STEPS):
     torch.manual_seed(1)
     work = workload(model, TensorDataset(torch.rand(31, 1, 10, 10), torch.randint(3, (31,))), augment=crop_and_flip)
     settings = dataclasses.replace(NESTEROV, batch_size=14, micro_batch=3, precision="fp64", max_steps=steps, lr=0.01)
@@ -438,12 +438,12 @@ class Drawing:
 
 def check_random_draws(collective, device):
     def seen(group, workers):
-        task = LoadedWorkload(workload(lambda: nn.Linear(4, 2), Drawing()), device, workers)
-        trainer = Trainer(task, Settings(batch_size=10, precision="fp64"), group)
+        loaded = LoadedWorkload(workload(lambda: nn.Linear(4, 2), Drawing()), device, workers)
+        trainer = Trainer(loaded, Settings(batch_size=10, precision="fp64"), group)
         rows = torch.zeros(2, 20, 4, dtype=torch.float64)
-        for share, data in trainer.shares(range(4)):
-            for inputs, _ in (next(data) for _ in share.pieces):
-                rows[share.step // 2, inputs[:, 0].long().cpu()] = inputs.cpu()
+        for local, data in trainer.local_batches(range(4)):
+            for inputs in (next(data).inputs for _ in local.micro_batches):
+                rows[local.step // 2, inputs[:, 0].long().cpu()] = inputs.cpu()
         trainer.close()
         group.host.allreduce(rows)
         return rows[..., 1:]

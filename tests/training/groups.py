@@ -41,17 +41,26 @@ def on_replicas(pool, size, collective, function, *arguments, device=None, accel
             replica.leave_group()
 
     pool.cancelled.clear()
-    need = pool.inventory.need(Settings(accelerator=accelerator, devices=size))
+    need = pool.inventory.request(Settings(accelerator=accelerator, devices=size))
     if collective == "auto":
         collective = "xla" if need.resource == "TPU" else "gloo"
-    with pool.team(need, 120) as team:
-        name, store = uuid.uuid4().hex, team.members[0].store
+    with pool.group(need, 120) as group:
+        name, store = uuid.uuid4().hex, group.replicas[0].store
         calls = []
-        for rank, member in enumerate(team.members):
-            member.group = None
+        for rank, member in enumerate(group.replicas):
+            member.last_group = None
             calls.append(
                 member.actor.__ray_call__.remote(
-                    work, Rendezvous(name, collective, rank, size, member.seat.address, store, 120)
+                    work,
+                    Rendezvous(
+                        name=name,
+                        collective=collective,
+                        rank=rank,
+                        size=size,
+                        own_address=member.info.address,
+                        store=store,
+                        timeout_seconds=120,
+                    ),
                 )
             )
         return list(filter(None, ray.get(calls)))
@@ -81,7 +90,15 @@ class Processes:
         self._members = []
         for rank, gpu in enumerate(gpus):
             ours, theirs = context.Pipe()
-            rendezvous = Rendezvous(name, collective, rank, len(gpus), "127.0.0.1", self._folder.name, timeout)
+            rendezvous = Rendezvous(
+                name=name,
+                collective=collective,
+                rank=rank,
+                size=len(gpus),
+                own_address="127.0.0.1",
+                store=self._folder.name,
+                timeout_seconds=timeout,
+            )
             process = context.Process(target=_serve, args=(theirs, rendezvous, accelerator, gpu))
             process.start()
             theirs.close()

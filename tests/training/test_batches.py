@@ -8,7 +8,9 @@ cuts = given(st.integers(1, 300), st.integers(1, 70), st.none() | st.integers(1,
 
 
 def ranks(samples, batch, micro, size):
-    return [BatchSampler(samples, batch, micro, rank, size) for rank in range(size)]
+    return [
+        BatchSampler(samples=samples, batch_size=batch, micro_batch=micro, rank=rank, size=size) for rank in range(size)
+    ]
 
 
 @seeded
@@ -16,7 +18,7 @@ def ranks(samples, batch, micro, size):
 def test_an_epoch_takes_each_sample_once_in_order(samples, batch, micro, size):
     group = ranks(samples, batch, micro, size)
     steps = [
-        [place for each in group for piece in each.share(step).pieces for place in piece]
+        [place for each in group for positions in each.local_batch(step).micro_batches for place in positions]
         for step in range(group[0].steps_per_epoch)
     ]
     assert [place for step in steps for place in step] == list(range(samples))
@@ -25,28 +27,36 @@ def test_an_epoch_takes_each_sample_once_in_order(samples, batch, micro, size):
 
 @seeded
 @cuts
-def test_shares_differ_by_one_sample_or_one_piece(samples, batch, micro, size):
-    shares = [each.share(0).pieces for each in ranks(samples, batch, micro, size)]
-    loads = [len(pieces) if micro else sum(map(len, pieces)) for pieces in shares]
+def test_local_batches_differ_by_one_sample_or_one_micro_batch(samples, batch, micro, size):
+    local_batches = [each.local_batch(0).micro_batches for each in ranks(samples, batch, micro, size)]
+    loads = [len(micro_batches) if micro else sum(map(len, micro_batches)) for micro_batches in local_batches]
     assert loads == sorted(loads, reverse=True) and loads[0] - loads[-1] <= 1
-    assert all(shares_piece for pieces in shares for shares_piece in pieces)
-    assert ranks(samples, batch, micro, size)[0].uneven == (len({sum(map(len, pieces)) for pieces in shares}) > 1)
+    assert all(positions for micro_batches in local_batches for positions in micro_batches)
+    assert ranks(samples, batch, micro, size)[0].uneven == (
+        len({sum(map(len, micro_batches)) for micro_batches in local_batches}) > 1
+    )
 
 
 @seeded
 @cuts
-def test_pieces_do_not_depend_on_the_device_count(samples, batch, micro, size):
+def test_micro_batches_do_not_depend_on_the_device_count(samples, batch, micro, size):
     (alone,) = ranks(samples, batch, micro or 1, 1)
     for step in (0, alone.steps_per_epoch - 1, alone.steps_per_epoch):
-        pieces = [piece for each in ranks(samples, batch, micro or 1, size) for piece in each.share(step).pieces]
-        assert pieces == list(alone.share(step).pieces)
+        micro_batches = [
+            positions
+            for each in ranks(samples, batch, micro or 1, size)
+            for positions in each.local_batch(step).micro_batches
+        ]
+        assert micro_batches == list(alone.local_batch(step).micro_batches)
 
 
 @seeded
 @cuts
 def test_evaluation_takes_each_sample_once(samples, batch, micro, size):
-    pieces = [piece for each in ranks(10, batch, micro, size) for piece in each.evaluation_pieces(samples)]
-    assert [place for piece in pieces for place in piece] == list(range(samples))
+    micro_batches = [
+        positions for each in ranks(10, batch, micro, size) for positions in each.evaluation_batches(samples)
+    ]
+    assert [place for positions in micro_batches for place in positions] == list(range(samples))
 
 
 def test_order_depends_on_seed_and_epoch():

@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
-from raydp.training import trainer
+from raydp.training import loaded_workload, trainer
 from tests.training import contract
 from tests.training.groups import LikeAGpu, Processes, on_replicas
 
@@ -45,7 +45,7 @@ def without_allreduce(collective, device):
 
 def without_weighting(collective, device):
     """Averages the replicas' means, as DDP does."""
-    with mock.patch.object(trainer, "weighted", lambda loss, samples: (loss, 1)):
+    with mock.patch.object(loaded_workload, "weighted", lambda loss, samples: (loss, 1)):
         contract.check_case(collective, device, "batch of 9")
 
 
@@ -101,16 +101,18 @@ def test_lenet_gradients(pool):
     assert not (failures := on_replicas(pool, 2, "gloo", lenet_follows_plain_pytorch)), failures[0]
 
 
-def resnet_in_pieces(collective, device):
+def resnet_in_micro_batches(collective, device):
     from raydp.workloads.resnet import resnet18_model
 
-    contract.check_pieces_make_batch_norm_and_dropout_exact(collective, device, lambda: resnet18_model(1, 3, 0.2), 3)
+    contract.check_micro_batches_make_batch_norm_and_dropout_exact(
+        collective, device, lambda: resnet18_model(1, 3, 0.2), 3
+    )
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("size", [2, 3])
 def test_resnet18_with_dropout_and_augmentation(pool, size):
-    assert not (failures := on_replicas(pool, size, "gloo", resnet_in_pieces)), failures[0]
+    assert not (failures := on_replicas(pool, size, "gloo", resnet_in_micro_batches)), failures[0]
 
 
 def different_data(collective, device):

@@ -68,9 +68,9 @@ def test_which_path_data_takes():
         (part, Small(1), "streamed"),
         (Doubling(*data.tensors), Device(1), "lazy"),
     ]:
-        feed = open_loader(dataset, None, device, 0)
-        ((inputs, _),) = feed.batches(torch.tensor([7, 3, 11]), [range(1, 3)], 0)
-        assert feed.path == path and torch.equal(inputs, torch.stack([dataset[3][0], dataset[11][0]]))
+        loader = open_loader(dataset, None, device, 0)
+        ((inputs, _),) = loader.batches(torch.tensor([7, 3, 11]), [range(1, 3)], 0)
+        assert loader.kind == path and torch.equal(inputs, torch.stack([dataset[3][0], dataset[11][0]]))
 
 
 def test_small_shared_memory_falls_back_and_names_the_flag(monkeypatch):
@@ -125,7 +125,7 @@ def test_the_exported_model_is_the_trained_one():
 
     work, settings = contract.workload(model), Settings(batch_size=8, seed=3)
     trainer, events = contract.run(SingleProcess(), Device(1), work, settings)
-    exported = pickle.loads(export_model(trainer.task, settings, events[-1].weights, ()))
+    exported = pickle.loads(export_model(trainer.workload, events[-1].weights, ()))
     assert torch.equal(exported.shift, trainer.model.shift)
     assert torch.allclose(exported(torch.ones(6)), trainer.model(torch.ones(6)))
 
@@ -139,10 +139,10 @@ def test_a_model_that_would_carry_over_is_refused():
     from raydp.training.loaded_workload import LoadedWorkload
 
     net = contract.mlp()
-    task = LoadedWorkload(contract.workload(lambda: net), Device(1))
-    task.new_model(Settings())
+    loaded = LoadedWorkload(contract.workload(lambda: net), Device(1)).for_trial(Settings())
+    loaded.new_model()
     with pytest.raises(InputError, match="returned before"):
-        task.new_model(Settings())
+        loaded.new_model()
 
 
 def test_settings_that_an_own_optimizer_would_ignore_are_refused():

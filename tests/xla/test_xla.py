@@ -34,7 +34,7 @@ def test_compilation_is_counted_and_kept_out_of_the_timing(sweep, client, optimi
 
 def test_cpu_and_xla_compare_as_a_match(sweep):
     ids = [sweep(accelerator=accelerator, epochs=5).trials[0].run_id for accelerator in ("cpu", "xla")]
-    loss = compare(load_sides(ids, None, print), 0.01, 0.02, range(2**62)).worst_loss.result
+    loss = compare(load_sides(ids, None), 0.01, 0.02, range(2**62)).worst_loss.result
     assert (loss.verdict, loss.steps) == ("match", 50)
 
 
@@ -59,7 +59,7 @@ def test_evaluation(pool):
 
 def test_batch_norm_with_a_lone_sample_is_refused_before_training(sweep):
     (trial,) = sweep(accelerator="xla", train_samples=17, args={"batch_norm": True}).trials
-    assert trial.status == "failed" and "piece of one sample" in trial.reason and "restarts" not in trial.metrics
+    assert trial.status == "failed" and "micro-batch of one sample" in trial.reason and "restarts" not in trial.metrics
 
 
 def test_a_killed_replica_goes_on_from_its_checkpoint(sweep, client, tmp_path):

@@ -1,17 +1,16 @@
-"""What MLflow is told once all trials have ended: the figures that join them, and the parent run's answer."""
+"""Makes the last updates of a sweep's runs: the metrics that compare trials, and the parent run's answer."""
 
 import hashlib
 from collections.abc import Iterator
 
-from mlflow.entities import Run
-
 from raydp.analysis.best import best_trial
 from raydp.analysis.findings import Findings
+from raydp.core.run_update import SWEEP, MetricPoint, Update
 from raydp.report.answer import curve_name
 from raydp.report.files import PAGE, answer_in_markdown
 from raydp.tracking.location import run_page, runs_page
 from raydp.tracking.names import MAX_TEXT, safe_name
-from raydp.tracking.outbox import SWEEP, MetricPoint, Update
+from raydp.tracking.store import Run
 
 CURVES_TAG = "raydp.curves"
 MAX_CURVES = 12
@@ -19,20 +18,20 @@ _OF_THE_TARGET = ("time_to_target", "device_seconds_to_target", "cost_to_target"
 
 
 def conclusions(findings: Findings, sweep: Run) -> Iterator[Update]:
-    """`sweep` is the parent run as this driver found it."""
+    """Yields an update for each trial, and then one for `sweep`, the parent run as this driver found it."""
     for record in findings.records:
-        scaling, figures = findings.scaling(record), findings.joint_metrics(record)
+        scaling, metrics = findings.scaling(record), findings.joint_metrics(record)
         tags = {"scaling_efficiency_interval": ",".join(f"{end:.4f}" for end in (scaling and scaling.interval) or ())}
         links = {"baseline_run_ids": list(scaling.baseline_keys if scaling else ()), "derived_from": [*record.sources]}
-        withdrawn = [name for name in _OF_THE_TARGET if name not in figures and CURVES_TAG in sweep.data.tags]
-        yield Update(record.trial.key, tags=tags, figures=figures, links=links, withdrawn=withdrawn)
+        withdrawn = [name for name in _OF_THE_TARGET if name not in metrics and CURVES_TAG in sweep.data.tags]
+        yield Update(run=record.trial.key, tags=tags, metrics=metrics, links=links, withdrawn=withdrawn)
     named = {"best": best_trial(findings.trials), "recommended": findings.recommended}
     links = {f"{role}_run_id": [record.trial.key] if record else [] for role, record in named.items()}
     tags = {f"{role}_trial": record.trial.name if record else "" for role, record in named.items()}
     points, tags[CURVES_TAG] = _revised(_curves(findings), sweep.data.tags.get(CURVES_TAG))
     tags["mlflow.note.content"] = _description(findings, sweep.info.experiment_id, sweep.info.run_id)
-    figures = {"device_seconds": findings.device_seconds} | ({"cost": findings.cost} if findings.cost else {})
-    yield Update(SWEEP, tags=tags, points=points, figures=figures, links=links)
+    metrics = {"device_seconds": findings.device_seconds} | ({"cost": findings.cost} if findings.cost else {})
+    yield Update(run=SWEEP, tags=tags, points=points, metrics=metrics, links=links)
 
 
 def _description(findings: Findings, experiment_id: str, sweep_id: str) -> str:
@@ -48,7 +47,7 @@ def _description(findings: Findings, experiment_id: str, sweep_id: str) -> str:
 
 
 def _curves(findings: Findings) -> list[MetricPoint]:
-    """With the device count as the step. The recommended trial's curve has the plain names."""
+    """Returns the scaling curves with the device count as the step. The recommended trial's has the plain names."""
     chosen = findings.curve_of(findings.recommended)
     named = {"": chosen}
     for curve in findings.curves[:MAX_CURVES] if len(findings.curves) > 1 else ():
@@ -63,7 +62,7 @@ def _curves(findings: Findings) -> list[MetricPoint]:
 
 
 def _revised(points: list[MetricPoint], stored: str | None) -> tuple[list[MetricPoint], str]:
-    """MLflow cannot take a point back, so curves that a resumed sweep has changed get new names."""
+    """Returns the points and their tag. MLflow cannot take a point back, so changed curves are renamed."""
     digest = hashlib.sha256(repr([(name, f"{value:.6g}", step) for name, value, step in points]).encode()).hexdigest()
     number, _, before = (stored or "0 ").partition(" ")
     revision = int(number) + (digest[:12] != before)

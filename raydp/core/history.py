@@ -1,0 +1,58 @@
+"""Folds a trial's events into its history."""
+
+from dataclasses import dataclass, field, replace
+
+from raydp.core import events
+from raydp.core.records import Evaluation
+
+
+@dataclass(frozen=True, kw_only=True)
+class History:
+    """What a trial has shown so far. It is saved with each checkpoint, and a restart goes back to that copy."""
+
+    steps: int = 0
+    progress: tuple[events.Progress, ...] = ()  # to be sent again, as MLflow may have missed it when a node was lost
+    timing_windows: tuple[events.StepTimings, ...] = ()
+    first_attempt_steps: int | None = None
+    evaluations: tuple[Evaluation, ...] = ()
+    ranks: tuple[events.RankInfo, ...] = ()
+    simulated: bool = False
+    contended: bool = False
+    wall_seconds: float = 0.0
+    restarts: int = 0
+
+    # Each attempt reports these anew, so they are not stored.
+    versions: dict[str, str] = field(default_factory=dict)
+    started: events.TrialStarted | None = None
+    paused_at: float = 0.0  # the wall time at which the last timing window ended
+    outcome: events.TrialFinished | events.TrialFailed | None = None
+
+
+def fold(history: History, event: events.Event, wall_seconds: float) -> History:
+    """Returns `history` with `event` added, which came `wall_seconds` after the trial began."""
+    history = replace(history, wall_seconds=wall_seconds)
+    match event:
+        case events.RanksPlaced():
+            if _conditions(history.ranks) != _conditions(event.ranks):  # the timings so far are of other hardware
+                history = replace(history, timing_windows=(), first_attempt_steps=None)
+                history = replace(history, simulated=False, contended=False)
+            simulated = history.simulated or event.simulated
+            return replace(history, ranks=event.ranks, versions=event.versions, simulated=simulated)
+        case events.Contended():
+            return replace(history, contended=True)
+        case events.TrialStarted():
+            return replace(history, started=event)
+        case events.Progress() if event.losses:
+            return replace(history, steps=event.first_step + len(event.losses), progress=(*history.progress, event))
+        case events.StepTimings():
+            return replace(history, timing_windows=(*history.timing_windows, event), paused_at=wall_seconds)
+        case events.Evaluated():
+            evaluation = Evaluation(step=event.step, metrics=event.metrics, seconds=wall_seconds - history.paused_at)
+            return replace(history, evaluations=(*history.evaluations, evaluation))
+        case events.TrialFinished() | events.TrialFailed():
+            return replace(history, outcome=event)
+    return history
+
+
+def _conditions(ranks: tuple[events.RankInfo, ...]) -> object:
+    return [(rank.device, rank.threads) for rank in ranks], len({rank.node_id for rank in ranks})
