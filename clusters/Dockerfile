@@ -3,6 +3,6 @@ FROM python:3.11-bookworm
 COPY . /raydp
 RUN pip install --no-cache-dir -c /raydp/constraints.txt /raydp
 ENV RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=http://127.0.0.1:9/
-# Without this file, Ray's head asks the cloud metadata addresses where it runs.
+# Without this file, Ray's head queries the cloud metadata addresses to learn which cloud it runs on.
 RUN echo 'provider: {type: kuberay}' > /root/ray_bootstrap_config.yaml
 WORKDIR /raydp

@@ -1,12 +1,13 @@
 # AWS: a small head, and up to two nodes of eight A100 GPUs joined by EFA, started on demand.
+# This file has never been launched. See "What has run where" in docs/clusters.md.
 # Fill in the CAPITALISED values, and run `ray up` from the checkout's root.
 # IMAGE_ID is the Deep Learning Base GPU AMI for Ubuntu 24.04 in your region:
 #   aws ssm get-parameter --query Parameter.Value --output text --name \
 #     /aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id
-# PLACEMENT_GROUP: made with `aws ec2 create-placement-group --strategy cluster --group-name NAME`.
-# SECURITY_GROUP_ID: allows ssh from you, and all traffic from and to itself. EFA needs that outbound rule too.
+# Create PLACEMENT_GROUP with `aws ec2 create-placement-group --strategy cluster --group-name NAME`.
+# SECURITY_GROUP_ID must allow ssh from you, and all traffic from and to itself. EFA needs that outbound rule too.
 # HEAD_SUBNET_ID is public. WORKER_SUBNET_ID is in the same zone and has a NAT gateway, because an instance with
-# several interfaces gets no public address. Ray still insists on this for both subnets:
+# several interfaces gets no public address. Ray still requires this attribute on both subnets:
 #   aws ec2 modify-subnet-attribute --subnet-id ID --map-public-ip-on-launch
 cluster_name: raydp-efa
 auth_mode: token
@@ -54,7 +55,7 @@ rsync_exclude: ["**/.git", "**/.git/**"]
 setup_commands:
   - sudo apt-get -o DPkg::Lock::Timeout=600 update -q && sudo apt-get -o DPkg::Lock::Timeout=600 install -qy python3-venv
   - sh ~/raydp-src/clusters/install.sh
-# Ray's defaults would install a nightly build and open the dashboard to the network.
+# The commands below replace Ray's defaults, which would install a nightly build and open the dashboard to the network.
 head_setup_commands:
   - ~/raydp-env/bin/pip install -q -c ~/raydp-src/constraints.txt boto3
 worker_setup_commands:

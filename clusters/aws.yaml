@@ -1,4 +1,5 @@
 # AWS: a small head, and up to two nodes of four A10G GPUs over Ethernet, started on demand.
+# This file has never been launched. See "What has run where" in docs/clusters.md.
 # Fill in IMAGE_ID, and run `ray up` from the checkout's root.
 # IMAGE_ID is the Deep Learning Base GPU AMI for Ubuntu 24.04 in your region:
 #   aws ssm get-parameter --query Parameter.Value --output text --name \
@@ -10,7 +11,7 @@ idle_timeout_minutes: 5
 provider:
   type: aws
   region: us-west-2
-  availability_zone: us-west-2a  # one zone, so that timings do not cross zones
+  availability_zone: us-west-2a  # all nodes are in one zone, so no timing includes traffic between zones
   cache_stopped_nodes: false
 auth:
   ssh_user: ubuntu
@@ -42,7 +43,7 @@ rsync_exclude: ["**/.git", "**/.git/**"]
 setup_commands:
   - sudo apt-get -o DPkg::Lock::Timeout=600 update -q && sudo apt-get -o DPkg::Lock::Timeout=600 install -qy python3-venv
   - sh ~/raydp-src/clusters/install.sh
-# Ray's defaults would install a nightly build and open the dashboard to the network.
+# The commands below replace Ray's defaults, which would install a nightly build and open the dashboard to the network.
 head_setup_commands:
   - ~/raydp-env/bin/pip install -q -c ~/raydp-src/constraints.txt boto3
 worker_setup_commands: []

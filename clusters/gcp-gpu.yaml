@@ -1,4 +1,5 @@
 # Google Cloud: a small head, and up to two nodes of four L4 GPUs, started on demand.
+# This file has never been launched. See "What has run where" in docs/clusters.md.
 # Fill in PROJECT_ID, and run `ray up` from the checkout's root.
 cluster_name: raydp
 auth_mode: token
@@ -51,7 +52,7 @@ rsync_exclude: ["**/.git", "**/.git/**"]
 setup_commands:
   - sudo apt-get -o DPkg::Lock::Timeout=600 update -q && sudo apt-get -o DPkg::Lock::Timeout=600 install -qy python3-venv
   - sh ~/raydp-src/clusters/install.sh
-# Ray's defaults would install a nightly build and open the dashboard to the network.
+# The commands below replace Ray's defaults, which would install a nightly build and open the dashboard to the network.
 head_setup_commands:
   - ~/raydp-env/bin/pip install -q -c ~/raydp-src/constraints.txt google-api-python-client cryptography
 worker_setup_commands:

@@ -1,4 +1,5 @@
 # Google Cloud: a small head, and one host of four TPU v5e chips, started on demand.
+# This file has never been launched. See "What has run where" in docs/clusters.md.
 # Fill in PROJECT_ID, and run `ray up` from the checkout's root.
 cluster_name: raydp-tpu
 auth_mode: token
@@ -43,7 +44,7 @@ setup_commands:
   - sudo add-apt-repository -y ppa:deadsnakes/ppa
   - sudo apt-get -o DPkg::Lock::Timeout=600 install -qy python3.11-venv libpython3.11
   - sh ~/raydp-src/clusters/install.sh tpu
-# Ray's defaults would install a nightly build and open the dashboard to the network.
+# The commands below replace Ray's defaults, which would install a nightly build and open the dashboard to the network.
 head_setup_commands:
   - ~/raydp-env/bin/pip install -q -c ~/raydp-src/constraints.txt google-api-python-client cryptography
 worker_setup_commands: []

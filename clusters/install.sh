@@ -14,9 +14,9 @@ if [ ! -x "$env/bin/pip" ]; then
   done
   [ -n "$python" ] || { echo "raydp needs Python 3.11 or later, with venv, on $(hostname)." >&2; exit 1; }
   "$python" -m venv "$env"
-  # Where the machine's own environment has every pinned package, use those and download nothing.
+  # If the machine's own Python already has every pinned package, reuse those packages and download nothing.
   if "$python" -m pip install -q --dry-run --no-index --no-build-isolation -c "$pins" "$package" 2>/dev/null; then
-    "$env/bin/pip" uninstall -qy setuptools  # the one that venv brings would hide the machine's
+    "$env/bin/pip" uninstall -qy setuptools  # venv's own setuptools would hide the machine's version
     where='import sys, sysconfig; print(sysconfig.get_path(sys.argv[1]))'
     "$python" -c "$where" purelib >"$("$env/bin/python" -c "$where" purelib)/machine.pth"
     sed "1s|.*|#!$env/bin/python|" "$("$python" -c "$where" scripts)/ray" >"$env/bin/ray"
@@ -26,7 +26,7 @@ fi
 "$env/bin/pip" install -q --no-index --no-build-isolation -c "$pins" "$package" 2>/dev/null ||
   "$env/bin/pip" install -q -c "$pins" "$package"
 
-# `ray up`, `ray exec` and `ray down` run their commands in a login shell.
+# `ray up`, `ray exec` and `ray down` run their commands in a login shell, so ~/.bashrc must put raydp on PATH.
 line='export PATH="$HOME/raydp-env/bin:$PATH" RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=http://127.0.0.1:9/'
 grep -qsxF "$line" "$HOME/.bashrc" || echo "$line" >>"$HOME/.bashrc"
 

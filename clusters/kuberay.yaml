@@ -1,5 +1,6 @@
 # KubeRay 1.6 or later: one sweep on two pods of two GPUs. Build clusters/Dockerfile, fill in IMAGE, and
 # `kubectl apply -f` this file. The results stay in the volume claim after the pods have gone.
+# This file has never been launched. See "What has run where" in docs/clusters.md.
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:

@@ -1,6 +1,7 @@
 # For a cluster that has Ray 2.61 but not raydp. From the checkout's root:
 #   ray job submit --working-dir . --runtime-env clusters/runtime-env.yaml -- raydp sweep jobs/lenet.yaml
-# From your own project, keep one line under `pip`: raydp-runner @ git+URL_OF_THIS_REPOSITORY@COMMIT
+# To submit from your own project, replace both lines under `pip` with this one:
+#   - raydp-runner @ git+URL_OF_THIS_REPOSITORY@COMMIT
 pip:
   - -c ${RAY_RUNTIME_ENV_CREATE_WORKING_DIR}/constraints.txt
   - ${RAY_RUNTIME_ENV_CREATE_WORKING_DIR}

@@ -19,8 +19,8 @@ setup_commands:
   - sh ~/raydp-src/clusters/install.sh
 head_setup_commands: []
 worker_setup_commands: []
-# With autoscaler v2, `ray up` succeeds and never starts a worker on one's own machines.
-# Each node takes the address that ssh reached it on. With no default route, Ray would choose 127.0.1.1.
+# Autoscaler v2 is turned off, because with it `ray up` succeeds but never starts a worker on your own machines.
+# Each node uses the address that ssh reached it on, because Ray would choose 127.0.1.1 on a node with no default route.
 head_start_ray_commands:
   - ray stop
   - >-

@@ -1,4 +1,4 @@
-# A user's own workload, from the file beside this one. Sized for two CPU cores.
+# An example of sweeping your own workload, which is defined in language_model.py. Sized for two CPU cores.
 name: language-model
 workload: language_model.py:build
 args: {width: 64}

@@ -1,4 +1,4 @@
-# Searches for LeNet's quickest way to 70% on Fashion-MNIST. Sized for two CPU cores.
+# Searches for the settings that train LeNet to 70% accuracy on Fashion-MNIST fastest. Sized for two CPU cores.
 name: lenet-search
 workload: lenet
 epochs: 2

@@ -1,4 +1,4 @@
-# The reference LeNet on Fashion-MNIST. Sized for two CPU cores.
+# Sweeps device count, batch size and learning rate for LeNet on Fashion-MNIST. Sized for two CPU cores.
 name: lenet
 workload: lenet
 epochs: 3

@@ -11,7 +11,7 @@ lr_scaling: linear
 base_batch_size: 256
 warmup_epochs: 1
 schedule: cosine
-micro_batch: 128  # BatchNorm then sees the same pieces on any number of devices
+micro_batch: 128  # BatchNorm then sees the same micro-batches on any number of devices
 sweep:
   devices: [1, 2, 4]
   batch_size: [512, 1024]
