@@ -72,7 +72,7 @@ class TrialRecord:
     restarts: int = 0
     caveats: tuple[Caveat, ...] = ()
     versions: dict[str, str] = field(default_factory=dict)
-    sources: tuple[str, ...] = ()  # of a derived trial: the keys of those that gave its scores and its speed
+    sources: tuple[str, ...] = ()  # for a derived trial, the keys of the trials that gave its scores and its speed
 
     @property
     def scores(self) -> dict[str, float]:

@@ -2,6 +2,7 @@
 
 import enum
 import json
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
@@ -92,7 +93,7 @@ class Settings:
     @property
     def local_batch(self) -> int:
         """The largest per-device batch when the global batch is divided evenly."""
-        return -(-self.global_batch // self.devices)
+        return math.ceil(self.global_batch / self.devices)
 
     @property
     def effective_lr(self) -> float:
@@ -102,14 +103,14 @@ class Settings:
 
     def steps(self, train_samples: int) -> int:
         """Returns the number of optimizer steps that the trial takes on a training set of that size."""
-        whole = self.epochs * -(-train_samples // self.global_batch)
+        whole = self.epochs * math.ceil(train_samples / self.global_batch)
         return min(whole, self.max_steps or whole)
 
     def samples_by(self, step: int, train_samples: int | None) -> int:
         """Returns the number of samples trained on by `step`. An epoch's last batch may be short."""
         if train_samples is None:
             return step * self.global_batch
-        epochs, within = divmod(step, -(-train_samples // self.global_batch))
+        epochs, within = divmod(step, math.ceil(train_samples / self.global_batch))
         return epochs * train_samples + within * self.global_batch
 
     def params(self) -> dict[str, Any]:

@@ -20,7 +20,7 @@ from raydp.core.secrets import without_passwords
 from raydp.job.job import JobSpec
 from raydp.tracking.sweep_log import SweepLog
 
-KEPT = 2  # so that a damaged one has one before it
+KEPT = 2  # for each trial, so that it can go back one further if the latest is damaged
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,9 +73,9 @@ class Checkpoints:
             else:
                 self._files, self._root = fs.LocalFileSystem(), str(job.path(storage))
             self._local = isinstance(self._files, fs.LocalFileSystem)
-            probe = f"{self._root}/probe-{uuid.uuid4().hex}"
-            self._write(probe, b"raydp")
-            self._files.delete_file(probe)
+            test_file = f"{self._root}/probe-{uuid.uuid4().hex}"
+            self._write(test_file, b"raydp")
+            self._files.delete_file(test_file)
         except (OSError, ArrowException) as error:
             problem = f"cannot write to {self._shown}: {without_passwords(str(error))}"
             raise (job.error("storage", problem) if job.storage else InputError(f"RAYDP_HOME: {problem}")) from None
@@ -104,9 +104,7 @@ class Checkpoints:
                 logger.warning(f"The checkpoint {path} is damaged, so the trial goes back further.")
                 self._files.delete_file(path)
         except OSError as error:
-            raise StorageError(
-                f"Cannot read checkpoints from {self._shown}: {without_passwords(str(error))}."
-            ) from None
+            raise StorageError(without_passwords(f"Cannot read checkpoints from {self._shown}: {error}.")) from None
         return None
 
     def remove(self, key: str) -> None:

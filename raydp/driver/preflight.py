@@ -1,4 +1,4 @@
-"""Finds the faults of a job that show only on the cluster, before anything is trained or recorded."""
+"""Finds the errors in a job that show only on the cluster, before anything is trained or recorded."""
 
 from collections.abc import Container, Sequence
 

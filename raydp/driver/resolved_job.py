@@ -1,5 +1,6 @@
 """Checks a job against its workload's code. This needs neither Ray nor torch, so a bad job fails at once."""
 
+import math
 import os
 import sys
 from dataclasses import dataclass
@@ -62,7 +63,7 @@ def resolve_job(spec: JobSpec, address: str | None = None) -> ResolvedJob:
 
 def too_few_micro_batches(settings: Settings) -> str | None:
     """Returns the problem if `micro_batch` would leave a device with nothing to do."""
-    count = -(-settings.global_batch // (settings.micro_batch or 1))
+    count = math.ceil(settings.global_batch / (settings.micro_batch or 1))
     if settings.micro_batch is None or count >= settings.devices:
         return None
     cut = f"{settings.micro_batch} cuts a batch of {settings.global_batch} into {counted(count, 'part')}"

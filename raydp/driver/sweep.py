@@ -60,10 +60,7 @@ def run_sweep(
             earlier = planner.ask(state).records(state)
             state.seconds = sum(record.wall_seconds or 0 for record in earlier) / job.spec.max_concurrent
             plan = planner.ask(state)
-            if (
-                any(isinstance(each, TrialRecord) or not each.skip_reason for each in plan.waiting(state))
-                or plan.expected
-            ):
+            if plan.pending_resources(state) or any(isinstance(each, TrialRecord) for each in plan.waiting(state)):
                 try_loading(job, planner.grid, state.records, pool)
             log = log or SweepLog.begin(store, job.spec.name)
             log.describe(sweep_tags(job), sweep_files(job, pool.inventory), list(job.spec.axes), HEADLINE_METRICS)

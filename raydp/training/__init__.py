@@ -1,1 +1,1 @@
-"""One replica, in plain PyTorch. Start at `trainer.py` for the step, and `loop.py` for what surrounds it."""
+"""Trains one replica in plain PyTorch. `trainer.py` has the step, and `loop.py` has what surrounds it."""

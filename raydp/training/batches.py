@@ -1,6 +1,7 @@
-"""Which samples each replica takes at each step. Nothing is padded or dropped, for any device count."""
+"""Decides which samples each replica takes at each step. Nothing is padded or dropped, for any device count."""
 
 import hashlib
+import math
 import random
 import struct
 from collections.abc import Callable, Iterator
@@ -13,22 +14,23 @@ from torch.utils._pytree import tree_map_only
 
 
 def seed_for(*key: int) -> int:
-    """A 32-bit seed that depends on `key` alone, so no generator's state has to be carried or saved."""
+    """Returns a 32-bit seed that depends on `key` alone, so that no generator's state has to be saved."""
     return int.from_bytes(hashlib.blake2b(struct.pack(f"<{len(key)}q", *key), digest_size=4).digest(), "little")
 
 
 def seed_numpy_and_random(seed: int) -> None:
+    """Seeds the global generators of NumPy and of Python's `random`."""
     np.random.seed(seed ^ 0x5BD1E995)  # with the same number as torch, it would draw the same bits
     random.seed(seed)
 
 
 def sample_order(samples: int, seed: int, epoch: int) -> torch.Tensor:
-    # NumPy promises that RandomState's streams never change.
+    """Returns the shuffled sample indices of an epoch. NumPy promises that `RandomState`'s streams never change."""
     return torch.from_numpy(np.random.RandomState([seed, epoch]).permutation(samples))
 
 
 def even_part(whole: range, rank: int, size: int) -> range:
-    """One of `size` consecutive parts of `whole`. Lower ranks get the remainder."""
+    """Cuts `whole` into `size` consecutive parts, and returns that of `rank`. Lower ranks get the remainder."""
     each, remainder = divmod(len(whole), size)
     start = rank * each + min(rank, remainder)
     return whole[start : start + each + (rank < remainder)]
@@ -68,6 +70,8 @@ class BatchResult:
 
 @dataclass(frozen=True, kw_only=True)
 class BatchSampler:
+    """Divides each global batch among the `size` replicas, and gives the positions that belong to `rank`."""
+
     samples: int
     batch_size: int
     micro_batch: int | None
@@ -76,9 +80,11 @@ class BatchSampler:
 
     @property
     def steps_per_epoch(self) -> int:
-        return -(-self.samples // self.batch_size)
+        """Returns the number of steps in an epoch. The last one may have a short batch."""
+        return math.ceil(self.samples / self.batch_size)
 
     def local_batch(self, step: int) -> LocalBatch:
+        """Returns this replica's part of the global batch of `step`."""
         start = step % self.steps_per_epoch * self.batch_size
         batch = range(start, min(start + self.batch_size, self.samples))
         return LocalBatch(step=step, global_batch=batch, micro_batches=self._micro_batches(batch, self.rank))
@@ -92,14 +98,14 @@ class BatchSampler:
 
     @property
     def uneven(self) -> bool:
-        """Whether some replicas get more of a full batch than others."""
+        """Returns whether some replicas get more of a full batch than others."""
         batch = self.local_batch(0).global_batch
         first, last = (sum(map(len, self._micro_batches(batch, rank))) for rank in (0, self.size - 1))
         return first != last
 
     @property
     def has_lone_sample(self) -> bool:
-        """Whether any replica ever gets a piece of one sample."""
+        """Returns whether any replica ever gets a micro-batch of one sample."""
         batches = (self.local_batch(step).global_batch for step in (0, self.steps_per_epoch - 1))
         return any(
             len(positions) == 1
@@ -109,7 +115,7 @@ class BatchSampler:
         )
 
     def evaluation_batches(self, samples: int) -> Iterator[range]:
-        """This replica's part of a held-out set, in pieces no larger than training's."""
-        length = min(self.micro_batch or -(-self.batch_size // self.size), self.batch_size)
+        """Yields this replica's part of a held-out set, in micro-batches that are no larger than those of training."""
+        length = min(self.micro_batch or math.ceil(self.batch_size / self.size), self.batch_size)
         for start in even_part(range(0, samples, length), self.rank, self.size):
             yield range(start, min(start + length, samples))

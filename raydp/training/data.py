@@ -1,4 +1,4 @@
-"""Gets samples to the device: by index from resident tensors, or through prefetching workers."""
+"""Gets samples to the device, either by indexing tensors that stay in memory or through a `DataLoader`'s workers."""
 
 import shutil
 import zlib
@@ -19,32 +19,39 @@ MIN_SHARED_MEMORY = 512 * 2**20
 
 
 class BatchLoader(Protocol):
+    """Loads micro-batches of one data set onto the device."""
+
     samples: int
     kind: str  # resident, streamed or lazy
     fingerprint: dict[str, float]  # the same on every replica that has the same data
     note: str | None
 
     def batches(self, order: torch.Tensor, micro_batches: Iterable[range], draws: int) -> Iterator[Batch]:
-        """`(input, target)` of the samples `order[piece]`, for each piece. `draws` keys random choices."""
+        """Yields `(inputs, targets)` of the samples `order[positions]`, for each range in `micro_batches`.
 
-    def close(self) -> None: ...
+        `draws` seeds what the data set draws at random.
+        """
+
+    def close(self) -> None:
+        """Ends any worker processes. The loader can be used again afterwards."""
 
 
 def open_loader(
     dataset: Any, collate: Callable[[list[Any]], Batch] | None, device: Device, workers: int
 ) -> BatchLoader:
+    """Returns a loader that indexes tensors if the data set consists of nothing else, or one that uses workers."""
     whole, indices = dataset, None
     while type(whole) is Subset:
         inner = torch.as_tensor(whole.indices, dtype=torch.int64)
         whole, indices = whole.dataset, inner if indices is None else inner[indices]
     tensors = None if collate else _as_tensors(whole)
     if tensors is None:
-        return _Lazy(dataset, collate or default_collate, device, workers)
-    return _Indexed(_pair(tensors), indices, device)
+        return _WorkerLoader(dataset, collate or default_collate, device, workers)
+    return _TensorLoader(_pair(tensors), indices, device)
 
 
 def _as_tensors(dataset: Any) -> Any:
-    """The whole data set as nested tensors, or None if indexing it may do more than index them."""
+    """Returns the whole data set as nested tensors, or None if indexing it may do more than index them."""
     if isinstance(dataset, torch.Tensor):
         return dataset
     if type(dataset) is TensorDataset:
@@ -65,13 +72,16 @@ def _as_tensors(dataset: Any) -> Any:
 
 
 def _pair(batch: Any) -> Batch:
+    """Returns a batch as `(inputs, targets)`, and refuses one of any other form."""
     if not isinstance(batch, tuple | list) or len(batch) != 2:
         found = f"{len(batch)} members" if isinstance(batch, tuple | list) else f"a {type(batch).__name__}"
         raise InputError(f"Workload: a sample must be (input, target), not {found}. Nest inputs as ((a, b), target).")
     return batch[0], batch[1]
 
 
-class _Indexed:
+class _TensorLoader:
+    """A `BatchLoader` for tensors. They are kept on the device if they fit, and a micro-batch is one indexing."""
+
     note: str | None = None
 
     def __init__(self, tensors: Batch, indices: torch.Tensor | None, device: Device) -> None:
@@ -83,33 +93,34 @@ class _Indexed:
         self._leaves = [leaf.detach().to(self._place) for leaf in leaves]
         self._nesting = None if all(map(torch.is_tensor, tensors)) else tree_structure(tensors)
         self._indices, self._device = indices, device
+        self.fingerprint = self._fingerprint(leaves)
+
+    def _fingerprint(self, leaves: list[torch.Tensor]) -> dict[str, float]:
+        """Returns a checksum of the integers in 64 samples, and a sum of their floats that depends on their order."""
         rows = torch.linspace(0, self.samples - 1, 64, dtype=torch.float64).long()
-        rows = rows if indices is None else indices[rows]
-        exact, values = zlib.crc32(rows.numpy().tobytes(), self.samples), 0.0
+        rows = rows if self._indices is None else self._indices[rows]
+        checksum, values = zlib.crc32(rows.numpy().tobytes(), self.samples), 0.0
         for sample in (leaf.detach()[rows].cpu() for leaf in leaves):
             if sample.is_floating_point() or sample.is_complex():
-                values += float(
-                    sample.abs().double().nan_to_num(0, 0).reshape(64, sample[0].numel()).sum(1).cumsum(0).sum()
-                )
+                magnitudes = sample.abs().double().nan_to_num(0, 0).reshape(64, sample[0].numel())
+                values += float(magnitudes.sum(1).cumsum(0).sum())
             else:
-                exact = zlib.crc32(sample.numpy().tobytes(), exact)
-        self.fingerprint: dict[str, float] = {"data": exact, "values": values}
+                checksum = zlib.crc32(sample.numpy().tobytes(), checksum)
+        return {"data": checksum, "values": values}
 
     def batches(self, order: torch.Tensor, micro_batches: Iterable[range], draws: int) -> Iterator[Batch]:
         order = (order if self._indices is None else self._indices[order]).to(self._place)
         for positions in micro_batches:
-            yield self._take(order[positions.start : positions.stop])
-
-    def _take(self, rows: torch.Tensor) -> Batch:
-        taken = [self._device.upload(leaf[rows]) for leaf in self._leaves]
-        return _pair(self._nesting.unflatten(taken) if self._nesting else taken)
+            rows = order[positions.start : positions.stop]
+            taken = [self._device.upload(leaf[rows]) for leaf in self._leaves]
+            yield _pair(self._nesting.unflatten(taken) if self._nesting else taken)
 
     def close(self) -> None:
         pass
 
 
 class _MicroBatches(Dataset[Batch]):
-    """Makes one piece in a worker. A sample's random draws do not depend on which worker or replica that is."""
+    """Makes one micro-batch in a worker. A sample's random draws do not depend on the worker or the replica."""
 
     def __init__(self, dataset: Any, collate: Callable[[list[Any]], Batch]) -> None:
         self.dataset, self.collate = dataset, collate
@@ -134,11 +145,9 @@ class _Requests:
         yield from self.current
 
 
-def _unchanged(batch: Any) -> Any:
-    return batch
+class _WorkerLoader:
+    """A `BatchLoader` for any map-style data set. The workers of a `DataLoader` fetch its samples ahead of time."""
 
-
-class _Lazy:
     kind = "lazy"
 
     def __init__(self, dataset: Any, collate: Callable[[list[Any]], Batch], device: Device, workers: int) -> None:
@@ -153,15 +162,13 @@ class _Lazy:
         self._loader: DataLoader[Any] | None = None
 
     def batches(self, order: torch.Tensor, micro_batches: Iterable[range], draws: int) -> Iterator[Batch]:
-        self._requests.current = (
-            (draws, order[positions.start : positions.stop].tolist()) for positions in micro_batches
-        )
+        self._requests.current = ((draws, order[each.start : each.stop].tolist()) for each in micro_batches)
         if self._loader is None:
             self._loader = DataLoader(
                 self._micro_batches,
                 batch_size=None,
                 sampler=self._requests,
-                collate_fn=_unchanged,
+                collate_fn=lambda batch: batch,
                 num_workers=self._workers,
                 persistent_workers=self._workers > 0,
                 multiprocessing_context="fork" if self._workers else None,  # users' data sets need not pickle

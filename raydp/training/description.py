@@ -1,4 +1,4 @@
-"""What a trial turns out to be once its data and model are there, and what that rules out."""
+"""Finds out what can be known of a trial only once its data and model are loaded."""
 
 import torch
 
@@ -13,6 +13,7 @@ from raydp.training.trainer import Trainer
 
 
 def describe(trainer: Trainer, timing: bool) -> TrialStarted:
+    """Returns the event that starts a trial, with notes on whatever may surprise the user."""
     workload, settings, sampler = trainer.workload, trainer.settings, trainer.sampler
     batch_norm = bool(batch_norms(trainer.model))
     notes = [loader.note for loader in workload.loaders.values() if loader.note]
@@ -51,7 +52,10 @@ def describe(trainer: Trainer, timing: bool) -> TrialStarted:
 
 
 def dependence_on_devices(workload: LoadedWorkload) -> str | None:
-    """Why, without `micro_batch`, the device count would change this training by more than its random draws."""
+    """Returns why the device count would change this training by more than its random draws, or None.
+
+    The answer is for a trial without `micro_batch`.
+    """
     workload.device.begin_trial(workload.settings)
     model = workload.new_model()
     if batch_norms(model):
@@ -60,6 +64,7 @@ def dependence_on_devices(workload: LoadedWorkload) -> str | None:
 
 
 def check_target(workload: LoadedWorkload) -> None:
+    """Raises `InputError` if the job has a target accuracy that this workload can never report or reach."""
     settings = workload.settings
     if settings.target_accuracy is None or workload.definition.score:
         return

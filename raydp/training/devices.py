@@ -1,4 +1,4 @@
-"""All that differs between a CPU core, a CUDA GPU and an XLA device."""
+"""Holds all that differs between a CPU core, a CUDA GPU and an XLA device."""
 
 import contextlib
 import ctypes
@@ -22,11 +22,11 @@ _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX = -1, -2, -4
 
 
 class Device:
-    """A CPU. The others override what they do differently."""
+    """The CPU cores of one replica. `Cuda` and `Xla` override what they do differently."""
 
     target = torch.device("cpu")
     data_target = torch.device("cpu")  # where batches are gathered and transformed
-    is_host = True  # reading a result costs nothing
+    is_host = True  # the host can read a result without waiting for a device
     bucket_bytes = 4 * 2**20
     fused_optimizers = False
     lazy = False  # operations are traced and run later, so a step has no parts to time
@@ -37,10 +37,11 @@ class Device:
 
     @property
     def name(self) -> str:
-        found = _from_proc("/proc/cpuinfo", r"model name\s*: (.*)")
-        return found or platform.processor() or platform.machine()
+        """Returns the model name of the processor."""
+        return _from_proc("/proc/cpuinfo", r"model name\s*: (.*)") or platform.processor() or platform.machine()
 
     def begin_trial(self, settings: Settings) -> None:
+        """Sets the options of this process that a trial depends on, whatever an earlier trial left them at."""
         torch.set_num_threads(self.threads)
         if _GLIBC:
             # By default glibc returns each step's activations to the kernel and faults them back in.
@@ -49,51 +50,60 @@ class Device:
             _GLIBC.mallopt(_M_TOP_PAD, 16 * 2**20)
 
     def reset_peak_memory(self) -> None:
+        """Makes `peak_memory` count from now on."""
         return_freed_memory()  # what the last trial kept is not this trial's memory
         with contextlib.suppress(OSError):
             Path("/proc/self/clear_refs").write_text("5")
 
     def peak_memory(self) -> int | None:
+        """Returns the most bytes that were in use since the last reset, or None if that cannot be known."""
         kibibytes = _from_proc("/proc/self/status", r"VmHWM:\s*(\d+)")
         return int(kibibytes) * 1024 if kibibytes else None
 
     def holds(self, data_bytes: int) -> bool:
-        """Whether a data set of this size may stay on the device."""
+        """Returns whether a data set of this size may stay on the device."""
         return True
 
     def prefers_channels_last(self, precision: Precision) -> bool:
+        """Returns whether convolutions are faster here in the `channels_last` memory format."""
         return precision != "fp64"
 
     def autocast(self, precision: Precision) -> contextlib.AbstractContextManager[Any]:
+        """Returns the context in which the model runs at this precision."""
         if precision in HALF:
             return torch.autocast(self.target.type, HALF[precision])
         return contextlib.nullcontext()
 
     def upload(self, tensor: torch.Tensor) -> torch.Tensor:
-        """From the host to `data_target`, without waiting."""
+        """Returns a host tensor's copy on `data_target`, without waiting for it to arrive."""
         return tensor
 
     def seed(self, seed: int) -> None:
+        """Seeds torch's generators for the host and for this device."""
         torch.default_generator.manual_seed(seed)
 
     def mark(self) -> Any:
-        """A point in the device's work, for `seconds`."""
+        """Returns a marker of this point in the device's work, to be passed to `seconds`."""
         return time.perf_counter()
 
     def seconds(self, start: Any, end: Any) -> float:
+        """Returns the time between two markers. The device must have reached both."""
         return float(end - start)
 
     def launch(self) -> None:
-        """Starts the work traced so far."""
+        """Starts the work that has been traced so far. Only XLA traces work."""
 
     def synchronize(self) -> None:
-        """Waits for all work."""
+        """Waits until the device has finished all of its work."""
 
     def compilations(self) -> int | None:
+        """Returns the number of graphs that this process has compiled, or None if the device compiles none."""
         return None
 
 
 class Cuda(Device):
+    """One CUDA GPU. The host queues work on it, and reading any result makes the host wait."""
+
     is_host = False
     bucket_bytes = 25 * 2**20
     fused_optimizers = True
@@ -112,9 +122,11 @@ class Cuda(Device):
 
     @property
     def name(self) -> str:
+        """Returns the model name of the GPU."""
         return torch.cuda.get_device_name(self.target)
 
     def begin_trial(self, settings: Settings) -> None:
+        """Also sets TF32, cuDNN's tuning and determinism as the trial asks, and empties the memory cache."""
         super().begin_trial(settings)
         torch.set_float32_matmul_precision("high" if settings.precision == "tf32" else "highest")
         torch.backends.cudnn.allow_tf32 = settings.precision == "tf32"  # torch's default is not true fp32
@@ -124,39 +136,48 @@ class Cuda(Device):
         torch.cuda.empty_cache()
 
     def reset_peak_memory(self) -> None:
+        """Resets the statistics of torch's GPU allocator."""
         torch.cuda.reset_peak_memory_stats(self.target)
 
     def peak_memory(self) -> int | None:
+        """Returns the most bytes that tensors have taken on the GPU."""
         return torch.cuda.max_memory_allocated(self.target)
 
     def holds(self, data_bytes: int) -> bool:
+        """Returns whether the data takes at most an eighth of the GPU's memory."""
         return bool(data_bytes <= torch.cuda.get_device_properties(self.target).total_memory // 8)
 
     def prefers_channels_last(self, precision: Precision) -> bool:
-        return precision in ("tf32", "bf16", "fp16")  # it pays on tensor cores alone
+        """Returns whether this precision runs on tensor cores, where alone the format is faster."""
+        return precision in ("tf32", "bf16", "fp16")
 
     def upload(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Starts a copy from pinned memory, and returns the tensor on the GPU."""
         return tensor.pin_memory().to(self.target, non_blocking=True) if tensor.is_cpu else tensor
 
     def seed(self, seed: int) -> None:
+        """Seeds the generators of the host and of the GPU."""
         super().seed(seed)
         torch.cuda.manual_seed(seed)
 
     def mark(self) -> Any:
+        """Returns a CUDA event that is recorded after the work queued so far."""
         event = torch.cuda.Event(enable_timing=True)
         event.record()
         return event
 
     def seconds(self, start: Any, end: Any) -> float:
+        """Returns the time between two CUDA events."""
         return float(start.elapsed_time(end) / 1000)
 
-    @waiting_for_peers()  # the device may be in an allreduce
+    @waiting_for_peers()
     def synchronize(self) -> None:
+        """Waits for the GPU, which may itself be waiting for other ranks in an allreduce."""
         torch.cuda.synchronize(self.target)
 
 
 class Xla(Device):
-    """Batches are made on the host, so that every step is the same graph."""
+    """One XLA device, such as a TPU chip. Batches are made on the host, so that every step is the same graph."""
 
     is_host = False
     bucket_bytes = 2**62
@@ -178,49 +199,58 @@ class Xla(Device):
 
     @property
     def name(self) -> str:
+        """Returns the kind of chip, or the processor's name for XLA's CPU device."""
         kind = self._xla.core.xla_model.xla_device_kind(self.target)
         return f"XLA on {super().name}" if self._xla.runtime.device_type() == "CPU" else str(kind)
 
     def begin_trial(self, settings: Settings) -> None:
+        """Also asks for true fp32 where the trial does. By default, a TPU multiplies fp32 values in bf16."""
         super().begin_trial(settings)
-        # A TPU's default multiplies fp32 in bf16.
         self._xla._XLAC._xla_set_mat_mul_precision("highest" if settings.precision == "fp32" else "default")
 
     def peak_memory(self) -> int | None:
-        return None  # XLA's peak cannot be reset, so it may be an earlier trial's
+        """Returns None. XLA's peak cannot be reset, so it may be that of an earlier trial."""
+        return None
 
     def prefers_channels_last(self, precision: Precision) -> bool:
+        """Returns False, because XLA's compiler chooses the memory formats."""
         return False
 
     def seed(self, seed: int) -> None:
+        """Seeds the generators of the host and of the XLA device."""
         super().seed(seed)
         self._xla.manual_seed(seed, str(self.target))
 
     def launch(self) -> None:
+        """Ends the traced graph, and starts to run it."""
         self._xla.sync()
 
     @waiting_for_peers()
     def synchronize(self) -> None:
+        """Runs the traced graph and waits for it, which may mean waiting for other ranks in an allreduce."""
         self._xla.sync(wait=True)
         self._xla.core.xla_model.wait_device_ops()
 
     def compilations(self) -> int | None:
+        """Returns the number of graphs that were not found in XLA's cache."""
         return int(self._xla.debug.metrics.counter_value("UncachedCompile") or 0)
 
 
 def return_freed_memory() -> None:
-    """To the kernel, which `begin_trial` has told the allocator never to do by itself."""
+    """Gives freed memory back to the kernel, which `begin_trial` has told the allocator never to do by itself."""
     if _GLIBC:
         _GLIBC.malloc_trim(0)
 
 
 def open_device(accelerator: Accelerator, threads: int, gpu: int = 0) -> Device:
+    """Returns this process's device. `gpu` is its index among the GPUs that the process can see."""
     if accelerator == "cuda":
         return Cuda(threads, gpu)
     return Xla(threads) if accelerator == "xla" else Device(threads)
 
 
 def _from_proc(path: str, pattern: str) -> str | None:
+    """Returns the first group that `pattern` matches in a file of Linux's `/proc`, or None."""
     try:
         found = re.search(pattern, Path(path).read_text())
     except OSError:

@@ -1,4 +1,4 @@
-"""A trained model as a pickle that opens with neither raydp nor the user's files."""
+"""Turns a trained model into a pickle that opens with neither raydp nor the user's files."""
 
 import io
 import sys
@@ -12,6 +12,7 @@ from raydp.training.loaded_workload import LoadedWorkload
 
 
 def export_model(workload: LoadedWorkload, weights: bytes, own_modules: Iterable[str]) -> bytes:
+    """Returns the pickle of a model with these `weights`. The code of `own_modules` is stored inside it."""
     model = workload.fresh_model()  # under the trial's seed, for random tensors outside the state dict
     model = model.double() if workload.settings.precision == "fp64" else model
     model.load_state_dict(torch.load(io.BytesIO(weights), weights_only=True))

@@ -50,7 +50,7 @@ def group_into_buckets(
 
 
 class _Bucket:
-    """A stretch of a flat buffer, seen as the gradients of some parameters and then `extra` more values."""
+    """A slice of a flat buffer. It holds the gradients of some parameters, followed by `extra` values."""
 
     def __init__(self, parameters: list[nn.Parameter], flat: torch.Tensor) -> None:
         self.parameters, self.flat = parameters, flat
@@ -65,6 +65,7 @@ class _Bucket:
 
     @torch.no_grad()
     def pack(self, extra: torch.Tensor | None = None) -> None:
+        """Copies the gradients and the extra values into the buffer. A missing gradient counts as zero."""
         for parameter, view in zip(self.parameters, self.views, strict=True):
             if parameter.grad is None:
                 view.zero_()
@@ -75,11 +76,12 @@ class _Bucket:
             self.extra.copy_(extra)
 
     def unpack(self) -> list[torch.Tensor]:
+        """Returns the buffer's content as one tensor for each parameter."""
         return self.views
 
 
 class _TracedBucket(_Bucket):
-    """For XLA, where writing to a view rewrites the whole buffer."""
+    """A bucket for XLA. It makes a new buffer at each step, because there a write to a view rewrites all of it."""
 
     def __init__(self, parameters: list[nn.Parameter], flat: torch.Tensor) -> None:
         self.parameters, self.flat, self.waiting = parameters, flat, len(parameters)
@@ -151,6 +153,7 @@ class BucketedSync:
         self._sent = []
 
     def _make_buckets(self, device: Device) -> list[_Bucket]:
+        """Allocates the buffers. The last bucket has room for the caller's two values, and on a CPU for the flags."""
         groups = group_into_buckets(self._parameters, device)
         lengths = [sum(parameter.numel() for parameter in group) for _, group in groups]
         lengths[-1] += 2 + (1 + len(self._parameters) if self._flags_in_bucket else 0)
@@ -162,6 +165,7 @@ class BucketedSync:
         return [kind(group, next(slices[dtype])) for dtype, group in groups]
 
     def _on_gradient(self, parameter: torch.Tensor) -> None:
+        """Counts a gradient that backward has finished, and sends any buckets that are now due."""
         if not self._sending:
             return
         bucket = self._bucket_of[id(parameter)]

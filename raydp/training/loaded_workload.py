@@ -1,4 +1,4 @@
-"""A workload that is ready on one device. This is the only module that calls the user's model."""
+"""Readies a workload on one device. This is the only module that calls the user's model."""
 
 import copy
 import dataclasses
@@ -153,6 +153,7 @@ class LoadedWorkload:
         seed_numpy_and_random(seed)
 
     def _prepare(self, inputs: Any, targets: Any, size: int, augment: bool) -> MicroBatch:
+        """Augments and transforms loaded samples, and returns them as a micro-batch."""
         if augment and self.definition.augment:
             inputs = self.definition.augment(inputs)
         if self.definition.transform:
@@ -166,6 +167,7 @@ class LoadedWorkload:
         return self._placed(copy.deepcopy(function)) if isinstance(function, nn.Module) else function
 
     def _placed(self, module: nn.Module) -> nn.Module:
+        """Returns the module on the device, in the trial's precision, with its tied parameters still tied."""
         owners = [(owner, *each) for owner in module.modules() for each in owner.named_parameters(recurse=False)]
         module = (module.double() if self.settings.precision == "fp64" else module).to(self.device.target)
         moved: dict[int, Any] = {}

@@ -1,4 +1,4 @@
-"""A whole trial on one replica: steps, with evaluation and checkpoints off the clock between them."""
+"""Runs a whole trial on one replica. The clock stops between steps for evaluation and checkpoints."""
 
 import io
 import math
@@ -21,19 +21,19 @@ from raydp.training.trainer import Trainer
 CHECK_EVERY_STEPS = 10  # reading the losses makes the host wait for the device
 REPORT_EVERY_SECONDS = 1.0
 MAX_WARMUP_STEPS = 10
-BLOWN_UP = 1e6  # times the first loss; dead ReLUs can keep a ruined model's loss finite
+DIVERGENCE_FACTOR = 1e6  # times the first loss; dead ReLUs can keep a ruined model's loss finite
 NO_STOP_RULE = StopRule()
 
 
 def train(trainer: Trainer, checkpoint: bytes | None = None, stop_rule: StopRule = NO_STOP_RULE) -> Iterator[Event]:
-    """Trains to the end, or on from `checkpoint`. Every rank yields the same events, `Progress` aside."""
+    """Trains from the start or from `checkpoint`, and yields events. All ranks yield the same, except `Progress`."""
     settings, collective, timer = trainer.settings, trainer.collective, trainer.timer
     started = describe(trainer, stop_rule.timing)
     yield started
     losses, stopping = _Losses(trainer), Stopping(settings, started, stop_rule)
     done = losses.restore(checkpoint) if checkpoint else 0
     steps = range(done, started.total_steps)
-    warmup, peak = _Warmup(trainer, steps), _Peak(trainer.device)
+    warmup, peak = _Warmup(trainer, steps), _PeakMemory(trainer.device)
     barrier(collective)
     timer.start(done)
     saved_at = time.monotonic()
@@ -42,16 +42,17 @@ def train(trainer: Trainer, checkpoint: bytes | None = None, stop_rule: StopRule
             trainer.profile.wanted = not trainer.device.lazy
         save_due = collective.rank == 0 and time.monotonic() - saved_at >= settings.checkpoint_seconds
         totals, save = trainer.step(local, data, save_due)
-        timer.end_step(len(local.global_batch), steady := warmup.is_over(local.step, len(local.global_batch)))
+        steady = warmup.is_steady(local.step, len(local.global_batch))
+        timer.end_step(len(local.global_batch), steady)
         losses.add(totals)
         done = local.step + 1
         save = (save or done % trainer.sampler.steps_per_epoch == 0) and not stop_rule.timing
         evaluates = stopping.evaluates_at(done)
         pause = evaluates or save or done == steps.stop
-        if pause or done % CHECK_EVERY_STEPS == 0:
-            timer.settle()
+        if read := pause or done % CHECK_EVERY_STEPS == 0:
+            timer.read_laps()
             losses.read()
-        peak.after_step(steady, read=pause or done % CHECK_EVERY_STEPS == 0)
+        peak.after_step(steady, read)
         if not (pause or losses.diverged):
             yield from losses.report_if_due()
             continue
@@ -83,7 +84,7 @@ def train(trainer: Trainer, checkpoint: bytes | None = None, stop_rule: StopRule
 
 
 class _Losses:
-    """The losses that have not been reported yet, and whether they show divergence. All ranks see the same."""
+    """Holds the losses that have not been reported yet, and notices divergence. All ranks see the same losses."""
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
@@ -96,22 +97,26 @@ class _Losses:
         self.diverged = False
 
     def add(self, totals: torch.Tensor) -> None:
+        """Keeps a step's loss sum and weight, which may still be on the device."""
         self._unread.append(totals)
         self._rates.append(float(self._trainer.optimizer.param_groups[0]["lr"]))
 
     def read(self) -> None:
+        """Brings the kept losses to the host, and checks each of them."""
         for total, weight in (totals.tolist() for totals in self._unread):
             self._losses.append(total / weight if weight else None)
             if weight:
-                self.judge(total / weight)
+                self.check(total / weight)
         self._unread = []
 
-    def judge(self, loss: float) -> None:
+    def check(self, loss: float) -> None:
+        """Sets `diverged` if the loss is not finite, or has grown far beyond the first one."""
         if self._first_loss is None:
             self._first_loss = loss
-        self.diverged |= not math.isfinite(loss) or loss > BLOWN_UP * max(1.0, abs(self._first_loss))
+        self.diverged |= not math.isfinite(loss) or loss > DIVERGENCE_FACTOR * max(1.0, abs(self._first_loss))
 
     def report(self) -> Progress:
+        """Returns the losses that have been read since the last report."""
         count = len(self._losses)
         progress = Progress(
             first_step=self._next_step, losses=tuple(self._losses), learning_rates=tuple(self._rates[:count])
@@ -126,10 +131,11 @@ class _Losses:
             yield self.report()
 
     def state(self, step: int) -> dict[str, Any]:
-        """The step stands for the schedule, the place in the data and every random generator."""
+        """Returns a checkpoint's content. The schedule, the data order and all seeds are computed from `step`."""
         return {"step": step, "first_loss": self._first_loss, **self._trainer.state()}
 
     def restore(self, checkpoint: bytes) -> int:
+        """Loads a checkpoint into the trainer, and returns the number of steps that it had done."""
         state = torch.load(io.BytesIO(checkpoint), weights_only=True)
         self._trainer.load_state(state)
         self._next_step, self._first_loss = int(state["step"]), state["first_loss"]
@@ -137,7 +143,7 @@ class _Losses:
 
 
 class _Warmup:
-    """Tells steady steps from the first few, and from those that compiled or tuned something."""
+    """Decides which steps are steady: all but the first few, and those that compiled or tuned something."""
 
     def __init__(self, trainer: Trainer, steps: range) -> None:
         self._device = trainer.device
@@ -147,7 +153,8 @@ class _Warmup:
         self._count = self._device.compilations()
         self.compilations = None if self._count is None else 0
 
-    def is_over(self, step: int, samples: int) -> bool:
+    def is_steady(self, step: int, samples: int) -> bool:
+        """Returns whether the step that has just ended was steady."""
         new_shape = self._per_shape and samples not in self._sizes_seen
         self._sizes_seen.add(samples)
         compiled = self.skip_compilations()
@@ -156,13 +163,13 @@ class _Warmup:
         return step > self.last_step and not new_shape and not compiled
 
     def skip_compilations(self) -> int:
-        """How many there have been since the last call."""
+        """Returns the number of compilations since the last call, so that they count against no later step."""
         before, self._count = self._count, self._device.compilations()
         return (self._count or 0) - (before or 0)
 
 
-class _Peak:
-    """The most memory in use. On a GPU only steady steps count, as cuDNN's tuning tries workspaces of gigabytes."""
+class _PeakMemory:
+    """Tracks peak memory. On a GPU only steady steps count, as cuDNN's tuning tries workspaces of gigabytes."""
 
     def __init__(self, device: Device) -> None:
         self._device, self._tunes, self._steady_bytes = device, device.tunes_per_shape and not device.lazy, 0
@@ -174,28 +181,30 @@ class _Peak:
             self._steady_bytes = max(self._steady_bytes, self._device.peak_memory() or 0)
 
     def bytes(self) -> int:
-        """0 if it is not known."""
+        """Returns the peak, or 0 if it is not known."""
         return self._steady_bytes if self._tunes else self._device.peak_memory() or 0
 
 
 def _evaluate(trainer: Trainer, step: int, losses: _Losses) -> Generator[Event, None, dict[str, float]]:
+    """Evaluates the model, yields the event, and returns the metrics."""
     metrics = yield from evaluate(trainer, keep_alive=losses.report_if_due)
     if "test_loss" in metrics:
-        losses.judge(metrics["test_loss"])  # the last update has shown in no training loss yet
+        losses.check(metrics["test_loss"])  # the last update has shown in no training loss yet
     yield Evaluated(step=step, metrics=metrics)
     return metrics
 
 
 def _weights(trainer: Trainer) -> bytes:
+    """Returns the model's saved state dict, in the default memory format."""
     state = trainer.model.state_dict()
     state.update((name, value.contiguous()) for name, value in list(state.items()) if torch.is_tensor(value))
     return _serialised(state)
 
 
-def _serialised(state: Any) -> bytes:
+def _serialised(state: dict[str, Any]) -> bytes:
+    """Returns what `torch.save` writes for `state`, with every tensor moved to the host."""
     content = io.BytesIO()
-    if isinstance(state, dict):
-        for name, value in state.items():  # in place, as a state dict carries its layers' versions
-            state[name] = tree_map_only(torch.Tensor, torch.Tensor.cpu, value)
+    for name, value in state.items():  # in place, as a state dict carries its layers' versions
+        state[name] = tree_map_only(torch.Tensor, torch.Tensor.cpu, value)
     torch.save(state, content)
     return content.getvalue()

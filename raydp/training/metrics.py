@@ -1,4 +1,4 @@
-"""Losses and scores as `(sum, weight)`, the one form that adds up exactly over pieces and replicas."""
+"""Expresses losses and scores as `(sum, weight)`, which adds up exactly over micro-batches and replicas."""
 
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -45,7 +45,7 @@ class MeanMetric:
 
 
 def weighted(value: Any, samples: int, name: str = "loss") -> Weighted:
-    """Takes a batch's mean, one value per sample, or `(sum, weight)`."""
+    """Returns `(sum, weight)` for a `value` that is a batch's mean, one value per sample, or such a pair already."""
     if isinstance(value, tuple | list) and len(value) == 2 and _is_number(value[0]) and _is_number(value[1]):
         total, weight = value
         return _wide(total).reshape(()), weight.detach().reshape(()) if torch.is_tensor(weight) else weight
@@ -59,16 +59,15 @@ def weighted(value: Any, samples: int, name: str = "loss") -> Weighted:
 
 
 def accuracy(outputs: Any, targets: Any) -> Weighted | None:
-    """Right answers and answers counted, or None unless these are one row of class scores and one index per sample.
+    """Returns the number of right answers and the number counted, or None if this is not plain classification.
 
-    With more dimensions, only the user knows how they line up. Negative targets, PyTorch's `ignore_index`
-    among them, are not counted.
+    That means one row of class scores and one class index per sample. With more dimensions, only the user knows how
+    they line up. Negative targets, such as PyTorch's `ignore_index`, are not counted.
     """
     if not (torch.is_tensor(outputs) and outputs.is_floating_point() and outputs.dim() == 2 and outputs.shape[1] > 1):
         return None
-    if not (
-        torch.is_tensor(targets) and targets.dtype in (torch.int64, torch.uint8) and targets.shape == outputs.shape[:1]
-    ):
+    is_index = torch.is_tensor(targets) and targets.dtype in (torch.int64, torch.uint8)
+    if not is_index or targets.shape != outputs.shape[:1]:
         return None
     return (outputs.argmax(1) == targets).sum(), (targets >= 0).sum()
 
@@ -78,5 +77,6 @@ def _is_number(value: Any) -> bool:
 
 
 def _wide(value: torch.Tensor | float) -> torch.Tensor:
+    """Returns the value as a tensor of at least 32 bits, because a sum overflows in half precision."""
     tensor = value if isinstance(value, torch.Tensor) else torch.tensor(value, dtype=torch.float64)
     return tensor if tensor.dtype in (torch.float32, torch.float64) else tensor.float()

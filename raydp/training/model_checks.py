@@ -45,7 +45,7 @@ def survives_channels_last(workload: "LoadedWorkload", model: nn.Module) -> bool
             before, after = outputs_of(candidate), outputs_of(to_channels_last(candidate))
             workload.batch_loss(candidate.train(), example.map(torch.clone)).loss_sum.backward()
         return bool((after - before).norm() <= 0.05 * before.norm())
-    except Exception:  # a fault that has another cause shows again in the first step
+    except Exception:  # an error with another cause shows again in the first step
         return False
 
 
@@ -61,6 +61,7 @@ def score_adds_up(workload: "LoadedWorkload", model: nn.Module) -> bool:
 
 @torch.no_grad()
 def _adds_up(workload: "LoadedWorkload", model: nn.Module, function: BatchFunction) -> bool:
+    """Applies `function` to a few samples, whole and in two parts, and returns False if the results differ."""
     settings = workload.settings
     batch = workload.example(min(max(2, settings.micro_batch or settings.global_batch // settings.devices), 16))
     with workload.device.autocast(settings.precision):
@@ -78,6 +79,6 @@ def _adds_up(workload: "LoadedWorkload", model: nn.Module, function: BatchFuncti
     cut = max(1, batch.size // 3)
     try:
         whole, parts = sum_and_weight(0, batch.size), sum_and_weight(0, cut) + sum_and_weight(cut, batch.size)
-    except Exception:  # it shows again in training, with its traceback
+    except Exception:  # the error shows again in training, with its traceback
         return True
     return not (whole[0] / whole[1] - parts[0] / parts[1]).abs() > 1e-3 * (whole[0] / whole[1]).abs() + 1e-5

@@ -1,4 +1,4 @@
-"""BatchNorm's running statistics, which gradients do not carry from replica to replica."""
+"""Keeps BatchNorm's running statistics right, as the allreduce of gradients does not carry them between replicas."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,14 +12,14 @@ from raydp.collectives.protocol import Collective
 
 
 def batch_norms(model: nn.Module) -> list[_BatchNorm]:
-    """The layers that normalise with the statistics of whatever batch they are given."""
+    """Returns the layers that normalise with the statistics of whatever batch they are given."""
     layers = (module for module in model.modules() if isinstance(module, _BatchNorm))
     return [layer for layer in layers if layer.training or layer.running_mean is None]
 
 
 @contextmanager
 def lone_sample_rule(model: nn.Module) -> Iterator[None]:
-    """One value per channel has no variance, so a layer that gets that uses its running statistics."""
+    """Makes a layer use its running statistics when it gets one value per channel, which has no variance."""
 
     def use_running_statistics(layer: nn.Module, inputs: tuple[Any, ...]) -> None:
         layer.training = inputs[0].numel() > inputs[0].shape[1]
@@ -35,41 +35,43 @@ def lone_sample_rule(model: nn.Module) -> Iterator[None]:
 
 
 class PooledStatistics:
-    """Makes running statistics the same for any device count, under `micro_batch`.
+    """Makes running statistics the same for any device count, when `micro_batch` is set.
 
-    Every piece starts from the step's statistics. The step ends with the pieces' results averaged by
-    sample count, and counts as one batch.
+    Every micro-batch starts from the statistics that the step began with. At the end of the step their changes are
+    averaged by sample count, so the step counts as one batch.
     """
 
     def __init__(self, model: nn.Module, collective: Collective, enabled: bool) -> None:
         layers = [module for module in model.modules() if enabled and isinstance(module, _NormBase)]
-        kinds: dict[torch.dtype, list[torch.Tensor]] = {}
+        by_dtype: dict[torch.dtype, list[torch.Tensor]] = {}
         for buffer in (buffer for layer in layers for buffer in layer.buffers(recurse=False)):
-            kinds.setdefault(buffer.dtype, []).append(buffer)
-        self._kinds = list(kinds.values())  # each is worked on as one flat tensor, in few kernels
+            by_dtype.setdefault(buffer.dtype, []).append(buffer)
+        self._groups = list(by_dtype.values())  # each is handled as one flat tensor, which takes few kernels
         self._collective = collective
         self._starts: list[torch.Tensor] = []
         self._changes: list[torch.Tensor] = []
 
     def begin_step(self) -> None:
-        self._starts = [_flat(buffers) for buffers in self._kinds]
+        """Remembers the statistics as they are now."""
+        self._starts = [_flat(buffers) for buffers in self._groups]
         self._changes = [
             torch.zeros_like(each, dtype=torch.promote_types(each.dtype, torch.float32)) for each in self._starts
         ]
 
     def end_micro_batch(self, fraction: float) -> None:
-        for buffers, start, change in zip(self._kinds, self._starts, self._changes, strict=True):
+        """Notes the change made by a micro-batch that is `fraction` of the global batch, and undoes it."""
+        for buffers, start, change in zip(self._groups, self._starts, self._changes, strict=True):
             change.add_(_flat(buffers) - start, alpha=fraction)
             _fill(buffers, start)
 
     def end_step(self) -> None:
-        if not self._kinds:
+        """Sums the changes over all replicas, and applies them."""
+        if not self._groups:
             return
         flat = torch.cat(self._changes)
         self._collective.allreduce(flat)
-        for buffers, start, change in zip(
-            self._kinds, self._starts, flat.split([*map(len, self._starts)]), strict=True
-        ):
+        changes = flat.split([len(start) for start in self._starts])
+        for buffers, start, change in zip(self._groups, self._starts, changes, strict=True):
             _fill(buffers, start + (change if start.is_floating_point() else change > 0).to(start.dtype))
 
 

@@ -1,4 +1,4 @@
-"""The job's optimizer, and its learning rate at each step."""
+"""Makes the job's optimizer, and gives its learning rate at each step."""
 
 import math
 
@@ -13,7 +13,8 @@ _OWN_OPTIMIZER_SETTINGS = ("optimizer", "momentum", "nesterov", "weight_decay")
 
 
 def make_optimizer(model: nn.Module, workload: LoadedWorkload) -> torch.optim.Optimizer:
-    settings, lr = workload.settings, workload.settings.effective_lr
+    """Returns the workload's own optimizer if it has one, or else the one that the settings name."""
+    settings, lr, device = workload.settings, workload.settings.effective_lr, workload.device
     if workload.definition.optimizer:
         for name in _OWN_OPTIMIZER_SETTINGS:
             if getattr(settings, name) != getattr(Settings, name):
@@ -23,7 +24,7 @@ def make_optimizer(model: nn.Module, workload: LoadedWorkload) -> torch.optim.Op
             raise InputError(f"Workload: {type(own).__name__} cannot be used: a step has one dense gradient. Try Adam.")
         return own
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    fused = workload.device.fused_optimizers and all(parameter.is_floating_point() for parameter in parameters)
+    fused = device.fused_optimizers and all(parameter.is_floating_point() for parameter in parameters)
     if settings.optimizer == "sgd":
         # Fused SGD makes all momentum buffers at once, and so fails when a parameter first gets a gradient
         # later than the others. For the same reason it is wrong after a step that loss scaling skipped.
@@ -37,13 +38,14 @@ def make_optimizer(model: nn.Module, workload: LoadedWorkload) -> torch.optim.Op
         )
     kind = torch.optim.Adam if settings.optimizer == "adam" else torch.optim.AdamW
     # Without `capturable`, Adam bakes its step count into XLA's graph.
-    return kind(
-        parameters, lr, weight_decay=settings.weight_decay, fused=fused or None, capturable=workload.device.lazy
-    )
+    return kind(parameters, lr, weight_decay=settings.weight_decay, fused=fused or None, capturable=device.lazy)
 
 
 def rate_factor(settings: Settings, step: int, steps_per_epoch: int) -> float:
-    """The learning rate at `step`, as a part of its peak. `max_steps` cuts a schedule, and does not squeeze it."""
+    """Returns the learning rate at `step` as a fraction of its peak.
+
+    The schedule spans all epochs. `max_steps` cuts it short, and does not compress it.
+    """
     total = settings.epochs * steps_per_epoch
     warmup = round(settings.warmup_epochs * steps_per_epoch)
     if step < warmup:

@@ -1,4 +1,4 @@
-"""When a trial evaluates, and when it ends before its last step."""
+"""Decides when a trial evaluates, and whether it ends before its last step."""
 
 import math
 from collections.abc import Mapping
@@ -9,6 +9,8 @@ from raydp.core.spec import StopRule
 
 
 class Stopping:
+    """Follows one trial's timings and scores. Every rank sees the same ones, so all stop at the same step."""
+
     def __init__(self, settings: Settings, started: TrialStarted, stop_rule: StopRule) -> None:
         self._settings, self._started, self._stop_rule = settings, started, stop_rule
         assert started.train_samples and started.steps_per_epoch, "raydp's own loop trains in epochs."
@@ -18,17 +20,21 @@ class Stopping:
 
     @property
     def stops(self) -> bool:
+        """Returns whether the trial has been pruned, or has reached a target at which it should stop."""
         return self.pruned or (self._reached and self._settings.stop_at_target)
 
     def evaluates_at(self, step: int) -> bool:
+        """Returns whether the model is evaluated after `step` updates."""
         times, per_epoch = self._settings.evals_per_epoch, self._steps_per_epoch
         due = step * times // per_epoch > (step - 1) * times // per_epoch or step == self._started.total_steps
         return due and not self._stop_rule.timing
 
     def timed(self, window: StepTimings) -> None:
+        """Adds a timing window's steady steps to the time that the trial has trained."""
         self._seconds += sum(seconds for seconds, steady in zip(window.seconds, window.steady, strict=True) if steady)
 
     def evaluated(self, step: int, scores: Mapping[str, float]) -> None:
+        """Takes an evaluation's scores, and prunes the trial if it is behind a threshold or out of time."""
         started, quality = self._started, self._started.quality(scores)
         self._best = max(self._best, -math.inf if quality is None else quality)
         self._reached |= started.reaches(scores, self._settings.target_accuracy)

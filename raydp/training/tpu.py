@@ -9,7 +9,7 @@ _FIRST_PORT = 8476
 
 
 def part_of_host(local_rank: int, chips: int) -> dict[str, str]:
-    """libtpu's variables for a mesh of the first `chips` chips of one host, with a process on each."""
+    """Returns libtpu's variables for a mesh of the first `chips` chips of one host, with a process on each."""
     if chips not in _BOUNDS:
         raise InputError(f"devices: {chips} TPU chips do not form a mesh. Use 1, 2, 4, or the whole slice.")
     return {
@@ -22,6 +22,7 @@ def part_of_host(local_rank: int, chips: int) -> dict[str, str]:
 
 
 def join_mesh(local_rank: int, local_size: int, hosts: int) -> None:
+    """Gives this process one chip, in a mesh of `local_size` chips on each of `hosts` hosts."""
     from torch_xla._internal import pjrt, tpu
 
     if tpu.version() in (2, 3, 7):

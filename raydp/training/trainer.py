@@ -1,7 +1,8 @@
-"""A replica's model and optimizer, and the step that trains them."""
+"""Holds a replica's model and optimizer, and the step that trains them."""
 
 import contextlib
 import copy
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -59,6 +60,7 @@ class Trainer:
         self.scaler = torch.amp.GradScaler(self.device.data_target.type, enabled=settings.precision == "fp16")
         # The scaler makes its tensors on first use, which a replica with no samples would never reach.
         self.scaler.scale(torch.zeros((), device=self.device.data_target))
+        self._stateful: dict[str, Any] = {"model": self.model, "optimizer": self.optimizer, "scaler": self.scaler}
         self.timer, self.profile = StepTimer(self.device), BackwardProfile(self.parameters, self.device)
 
     def step(self, local: LocalBatch, data: Iterator[MicroBatch], flag: bool = False) -> tuple[torch.Tensor, bool]:
@@ -106,6 +108,7 @@ class Trainer:
             torch._foreach_mul_(gradients, torch.where(weight != 0, samples / weight, 0.0))
 
     def _update(self, step: int) -> None:
+        """Sets the step's learning rate, clips the gradients, and runs the optimizer."""
         factor = rate_factor(self.settings, step, self.sampler.steps_per_epoch)
         for group, peak in zip(self.optimizer.param_groups, self._peak_rates, strict=True):
             group["lr"] = peak * factor
@@ -121,7 +124,7 @@ class Trainer:
     def local_batches(self, steps: range) -> Iterator[tuple[LocalBatch, Iterator[MicroBatch]]]:
         """Yields this replica's part of each of `steps`, with the iterator that its micro-batches come from."""
         per_epoch, seed = self.sampler.steps_per_epoch, self.settings.seed
-        for epoch in range(steps.start // per_epoch, -(-steps.stop // per_epoch)):
+        for epoch in range(steps.start // per_epoch, math.ceil(steps.stop / per_epoch)):
             within = range(max(steps.start, epoch * per_epoch), min(steps.stop, (epoch + 1) * per_epoch))
             wanted = (
                 (positions, seed_for(seed, step, positions.start))
@@ -134,16 +137,16 @@ class Trainer:
                 yield self.sampler.local_batch(step), data
 
     def state(self) -> dict[str, Any]:
-        return {name: part.state_dict() for name, part in self._stateful().items()}
+        """Returns the state dicts of the model, the optimizer and the loss scaler."""
+        return {name: part.state_dict() for name, part in self._stateful.items()}
 
     def load_state(self, state: dict[str, Any]) -> None:
-        for name, part in self._stateful().items():
+        """Restores what `state` returned."""
+        for name, part in self._stateful.items():
             part.load_state_dict(state[name])
 
-    def _stateful(self) -> dict[str, Any]:
-        return {"model": self.model, "optimizer": self.optimizer, "scaler": self.scaler}
-
     def _check_ranks_agree(self) -> None:
+        """Raises `InputError` if the ranks have loaded different data or models."""
         loaders = self.workload.loaders.items()
         own = {f"{name} {kind}": value for name, loader in loaders for kind, value in loader.fingerprint.items()}
         own["model"] = sum(parameter.numel() for parameter in self.model.parameters())
@@ -156,7 +159,7 @@ class Trainer:
                 )
 
     def _check_lone_samples(self) -> None:
-        """The rule for a micro-batch of one sample needs running statistics, and a backward pass that XLA lacks."""
+        """Raises `InputError` where `lone_sample_rule` cannot work: without running statistics, or on XLA."""
         layers = batch_norms(self.model) if self.sampler.has_lone_sample else []
         if any(layer.running_mean is None or self.device.lazy for layer in layers):
             try:
@@ -178,6 +181,7 @@ class Trainer:
             )
 
     def close(self) -> None:
+        """Removes the gradient hooks, and ends the loader workers."""
         self.sync.close()
         self.workload.close()
 

@@ -1,11 +1,12 @@
 """Checks a group's steps against one replica's, and finds out why when they differ.
 
-Rank 0 also keeps a replica that trains alone. Before each step that one is given the group's weights, so
-rounding cannot build up, and what is left above it is a fault.
+Rank 0 also keeps a replica that trains alone. Before each step that one is given the group's weights, so rounding
+errors cannot build up, and any difference above rounding is a real mismatch.
 """
 
 import copy
 import dataclasses
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,16 +22,17 @@ from raydp.training.loaded_workload import LoadedWorkload
 from raydp.training.normalisation import batch_norms
 from raydp.training.trainer import Trainer
 
-# Of a tensor's size. In fp32, a ReLU input that rounds across zero changes a gradient by far more than an ulp.
+# Relative to a tensor's norm. In fp32, a ReLU input that rounds across zero changes a gradient by far more than an ulp.
 TOLERANCES = {"fp64": 1e-9, "fp32": 2e-3}
 # From equal gradients the update is the same code, but Adam blows up a gradient that is all rounding.
-PARAMETER_TOLERANCES = {"fp64": 1e-6, "fp32": float("inf")}
+PARAMETER_TOLERANCES = {"fp64": 1e-6, "fp32": math.inf}
+_TensorsByKind = dict[str, dict[str, torch.Tensor | None]]
 
 
 def verify(
     workload: LoadedWorkload, settings: Settings, collective: Collective, steps: int
 ) -> Iterator[Progress | Equivalence]:
-    """Compares the first `steps` steps, and the epoch's last, where the batch is short."""
+    """Compares the first `steps` steps and the epoch's last, whose batch may be short. Yields the result last."""
     precision = _exact_precision(workload, settings, collective)
     settings = dataclasses.replace(settings, precision=precision, compile=False)
     group = Trainer(workload, settings, collective)
@@ -65,7 +67,10 @@ def verify(
 
 
 def _compare_step(group: Trainer, alone: Trainer | None, step: int) -> list[Difference]:
-    """Empty on all ranks but the first, and there too if one replica's own step is not finite."""
+    """Takes one step on both sides, and returns how each tensor differs.
+
+    The list is empty on every rank but 0, and also there if the lone replica's step is not finite.
+    """
     if alone:
         alone.load_state(copy.deepcopy(group.state()))
     totals, _ = group.step(*next(group.local_batches(range(step, step + 1))))
@@ -78,7 +83,7 @@ def _compare_step(group: Trainer, alone: Trainer | None, step: int) -> list[Diff
 
 
 def _exact_precision(workload: LoadedWorkload, settings: Settings, collective: Collective) -> Any:
-    """fp64, unless the device or the workload cannot run in it."""
+    """Returns fp64, or fp32 if the device or the workload cannot run in fp64."""
     failed = workload.device.lazy
     if not failed:
         try:
@@ -87,7 +92,7 @@ def _exact_precision(workload: LoadedWorkload, settings: Settings, collective: C
             with _NarrowFloats() as watcher:
                 in_fp64.batch_loss(model, batch)
             failed = watcher.seen
-        except Exception:  # a fault that is not fp64's will show again in fp32
+        except Exception:  # an error with another cause will show again in fp32
             failed = True
     return "fp32" if gather(collective, [failed]).any() else "fp64"
 
@@ -104,7 +109,8 @@ class _NarrowFloats(torch.overrides.TorchFunctionMode):
         return result
 
 
-def _tensors(trainer: Trainer, totals: torch.Tensor) -> dict[str, dict[str, torch.Tensor | None]]:
+def _tensors(trainer: Trainer, totals: torch.Tensor) -> _TensorsByKind:
+    """Returns the tensors to compare, by kind and name."""
     parameters = dict(reversed(list(trainer.model.named_parameters())))  # nearest the loss first
     return {
         "loss": {"loss": totals[0] / totals[1] if totals[1] else totals[0]},
@@ -115,9 +121,7 @@ def _tensors(trainer: Trainer, totals: torch.Tensor) -> dict[str, dict[str, torc
 
 
 @torch.no_grad()
-def _differences(
-    step: int, expected: dict[str, dict[str, torch.Tensor | None]], found: dict[str, dict[str, torch.Tensor | None]]
-) -> Iterator[Difference]:
+def _differences(step: int, expected: _TensorsByKind, found: _TensorsByKind) -> Iterator[Difference]:
     for kind, tensors in expected.items():
         # A gradient that should be zero, such as that of a bias before a normalisation, is all rounding.
         floor = 1e-3 * max((_norm(tensor) for tensor in tensors.values() if tensor is not None), default=0.0)
@@ -137,14 +141,15 @@ def _numbers(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _distance(expected: torch.Tensor, found: torch.Tensor, floor: float = 0.0) -> float:
+    """Returns the norm of the difference, relative to that of `expected` or to `floor` if that is larger."""
     first, second = _numbers(expected), _numbers(found)
     gap = float(torch.linalg.vector_norm(torch.where(first == second, 0.0, first - second)))
-    return gap / max(_norm(expected), floor, 1e-30) if gap == gap else float("inf")
+    return math.inf if math.isnan(gap) else gap / max(_norm(expected), floor, 1e-30)
 
 
 @torch.no_grad()
 def _causes(alone: Trainer, devices: int, mismatch: Difference, tolerance: float) -> Iterator[Cause]:
-    """Small experiments on the batch at which the two parted."""
+    """Yields the causes of a mismatch, which it finds by small experiments on the batch where it appeared."""
     order = sample_order(alone.sampler.samples, alone.settings.seed, mismatch.step // alone.sampler.steps_per_epoch)
     whole = alone.sampler.local_batch(mismatch.step).micro_batches[0]
 
