@@ -7,7 +7,7 @@ from benchmarks import allreduce, factored, hosts, scale, steps, sweeps
 from benchmarks.measuring import accelerator, row
 from raydp.core.offline import stop_calls_home
 
-PEERS = ("work", "peer", "ours", "times as fast", "goal")
+PEERS = ("work", "peer", "ours", "times as fast")
 PARTS = {  # its columns, how it is run, and its turns, if it takes any
     "steps": (PEERS, steps.main, 10),
     "hosts": (PEERS, partial(hosts.in_namespaces, "ddp"), 6),

@@ -52,7 +52,7 @@ def against_ddp(repeats: int) -> None:
         lab.shape("1gbit")
         work = {"workload": "resnet18", "batch_size": 64, "max_steps": 8}
         seconds = steps.measure(ours, ("ddp", "auto"), hosts, "cpu", repeats, **work)
-    compare("ResNet-18 at batch 64, two hosts at 1 Gbit/s", seconds, "tuned DDP", "raydp", "1×")
+    compare("ResNet-18 at batch 64, two hosts at 1 Gbit/s", seconds, "tuned DDP", "raydp")
 
 
 def predicted_step(ours: Side, neighbour: psutil.Process, network: str, batch_size: int, **keys: object) -> float:

@@ -45,13 +45,13 @@ def data_cache() -> Path:
 
 
 def lend_data(other_home: Path) -> None:
-    """So that no side decodes or downloads on the clock."""
+    """Links the data cache into another home, so that no side decodes or downloads while it is timed."""
     other_home.mkdir(parents=True, exist_ok=True)
     (other_home / "data").symlink_to(data_cache())
 
 
 def sweep(*words: object, on: str = "cpu") -> dict[str, Any]:
-    """On this machine, and into a store of its own."""
+    """Runs `raydp sweep` on this machine, into a store of its own, and returns its JSON."""
     with tempfile.TemporaryDirectory() as folder:
         lend_data(Path(folder))
         fixed = [f"accelerator={on}", "--address", "local", "--json"]
@@ -59,7 +59,7 @@ def sweep(*words: object, on: str = "cpu") -> dict[str, Any]:
 
 
 def in_turns(sides: Mapping[str, Callable[[], T]], repeats: int) -> dict[str, list[T]]:
-    """The order goes back and forth, so that a machine that drifts favours no side."""
+    """Returns each side's results. The order alternates, so that a machine whose speed drifts favours no side."""
     results: dict[str, list[T]] = {name: [] for name in sides}
     for turn in range(repeats):
         for name in reversed(list(sides)) if turn % 2 else sides:
@@ -71,15 +71,15 @@ def row(*cells: object) -> None:
     print(f"| {' | '.join(map(str, cells))} |", flush=True)
 
 
-def compare(work: str, seconds: Mapping[str, Sequence[float]], peer: str, ours: str, goal: str = "") -> None:
-    """One row: how many times as fast `ours` is."""
+def compare(work: str, seconds: Mapping[str, Sequence[float]], peer: str, ours: str) -> None:
+    """Prints a row that says how many times as fast `ours` is as `peer`."""
     unit, scale = ("s", 1) if statistics.median(seconds[peer]) >= 2 else ("ms", 1000)
     medians = (f"{name}: {statistics.median(seconds[name]) * scale:.4g} {unit}" for name in (peer, ours))
-    row(work, *medians, ratio(seconds[peer], seconds[ours]), goal)
+    row(work, *medians, ratio(seconds[peer], seconds[ours]))
 
 
 def ratio(numerators: Sequence[float], denominators: Sequence[float]) -> str:
-    """The geometric mean of the pairs' ratios, with its 95% interval."""
+    """Returns the geometric mean of the pairs' ratios, with its 95% interval."""
     logs = [math.log(one / other) for one, other in zip(numerators, denominators, strict=True)]
     middle = statistics.fmean(logs)
     if len(logs) < 2:

@@ -79,7 +79,7 @@ def peer_step(peer: Side, **request: Any) -> float:
 
 
 def our_step(ours: Side, **keys: Any) -> float:
-    """Seconds, as the sweep reports them."""
+    """Returns the seconds of a step, as a sweep reports them."""
     (trial,) = ours.ask(words=["sweep", "lenet", *(f"{name}={value}" for name, value in keys.items())])["trials"]
     assert trial["status"] == "finished" and not {"simulated", "contended"} & set(trial["caveats"]), trial
     return trial["params"]["batch_size"] / trial["metrics"]["samples_per_sec"]

@@ -14,7 +14,7 @@ NAMES = {"stock": "stock DDP", "ddp": "tuned DDP", "bare": "bare loop", "auto": 
 def measure(
     ours: Side, sides: Sequence[str], hosts: Sequence[Host], on: str, repeats: int, **work: Any
 ) -> dict[str, list[float]]:
-    """Seconds a step, by the names of `sides`, which are loops and raydp's collectives."""
+    """Returns the seconds of a step in each turn, for each of `sides`, which name a plain loop or a collective."""
     variables = {
         "ACCELERATOR": on,
         "OMP_NUM_THREADS": "1",
@@ -37,20 +37,20 @@ def main(repeats: int) -> None:
     one, two, lenet = [THIS_HOST], [THIS_HOST] * 2, {"workload": "lenet", "batch_size": 256, "max_steps": 40}
     with contextlib.closing(Side("benchmarks.warm", one)) as ours:
         seconds = measure(ours, ("stock", "bare", "auto"), one, accelerator(1), repeats, **lenet)
-        compare("LeNet, 1 replica", seconds, "stock DDP", "raydp", "1.5×")
+        compare("LeNet, 1 replica", seconds, "stock DDP", "raydp")
         compare("… of that, data path, layout and allocator", seconds, "stock DDP", "bare loop")
-        compare("… and orchestration", seconds, "bare loop", "raydp", "0.95×")
+        compare("… and orchestration", seconds, "bare loop", "raydp")
 
         seconds = measure(ours, ("stock", "ddp", "auto"), two, accelerator(2), repeats, **lenet)
-        compare("LeNet, 2 replicas", seconds, "stock DDP", "raydp", "1.8×")
+        compare("LeNet, 2 replicas", seconds, "stock DDP", "raydp")
         compare("… of that, data path, layout and allocator", seconds, "stock DDP", "tuned DDP")
         compare("… and orchestration", seconds, "tuned DDP", "raydp")
 
         resnet = {"workload": "resnet18", "batch_size": 32, "max_steps": 8}
         seconds = measure(ours, ("bare", "auto"), one, accelerator(1), repeats, **resnet)
-        compare("ResNet-18 at batch 32, 1 replica", seconds, "bare loop", "raydp", "0.95×")
+        compare("ResNet-18 at batch 32, 1 replica", seconds, "bare loop", "raydp")
 
         seconds = measure(ours, ("ddp", "shm"), two, "cpu", repeats, **lenet | {"batch_size": 64, "max_steps": 200})
-        compare("LeNet at batch 64, 2 replicas", seconds, "tuned DDP", "raydp with shm", "1.25×")
+        compare("LeNet at batch 64, 2 replicas", seconds, "tuned DDP", "raydp with shm")
         seconds = measure(ours, ("bare", "shm"), two, "cpu", repeats, **lenet | {"max_steps": 80})
-        compare("LeNet, 2 replicas against two loops", seconds, "bare loop", "raydp with shm", "0.93×")
+        compare("LeNet, 2 replicas against two loops", seconds, "bare loop", "raydp with shm")

@@ -29,9 +29,8 @@ def against_tune(repeats: int) -> None:
         "raydp": lambda: timed(lambda notes: sweep(*job, f"args.folder={notes}", on=on)),
     }
     results = in_turns(sides, repeats)
-    goals = {"8 trials of 1 epoch": "3.5×", "between trials, median": "0.3 s", "… and longest": ""}
-    for index, (work, goal) in enumerate(goals.items()):
-        compare(work, {name: [each[index] for each in runs] for name, runs in results.items()}, "Tune", "raydp", goal)
+    for index, work in enumerate(("8 trials of 1 epoch", "between trials, median", "… and longest")):
+        compare(work, {name: [each[index] for each in runs] for name, runs in results.items()}, "Tune", "raydp")
 
 
 def quick_answers(repeats: int) -> None:
@@ -42,6 +41,6 @@ def quick_answers(repeats: int) -> None:
 
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "job.yaml").write_text("workload: lenet\nlr: fast\n")
-        cases = {"`--help`": ("0.3 s", 0, "--help"), "a bad job file": ("1 s", 2, "sweep", f"{folder}/job.yaml")}
-        for work, (goal, *command) in cases.items():
-            row(work, "", f"raydp: {statistics.median(seconds(*command) for _ in range(repeats)):.2f} s", "", goal)
+        cases = {"`--help`": (0, "--help"), "a bad job file": (2, "sweep", f"{folder}/job.yaml")}
+        for work, command in cases.items():
+            row(work, "", f"raydp: {statistics.median(seconds(*command) for _ in range(repeats)):.2f} s", "")

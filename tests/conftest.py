@@ -67,8 +67,11 @@ def warm(pool):
 def sweep(warm, request):
     """Sweeps `tests/support/models/toy.py`, or another workload, under the test's name."""
     import raydp
+    from raydp.driver.resolved_job import resolve_job
+    from raydp.driver.sweep import run_sweep
+    from raydp.job.job import as_spec
 
-    def run(resume=False, **keys):
+    def run(resume=False, executor=None, **keys):
         defaults = {
             "name": request.node.name,
             "accelerator": "cpu",
@@ -76,7 +79,10 @@ def sweep(warm, request):
             "lr": 0.1,
         }
         batch = {} if {"batch_per_device", "batch_size"} & {*keys, *keys.get("sweep", ())} else {"batch_size": 16}
-        return raydp.sweep(raydp.Job(**defaults | batch | keys), resume=resume)
+        job = raydp.Job(**defaults | batch | keys)
+        if executor:
+            return run_sweep(resolve_job(as_spec(job)), resume=resume, executor=executor)[0]
+        return raydp.sweep(job, resume=resume)
 
     return run
 

@@ -80,7 +80,7 @@ def run_sweep(
             executor=executor(pool),
             pool=pool,
             checkpoints=checkpoints,
-            listeners=[log, display, best_model, cleaner, *_study_writer(job, log)],
+            listeners=[log, display, best_model, cleaner, *_optional_listeners(job, log)],
             tags=provenance_tags(job),
         )
         try:
@@ -109,7 +109,8 @@ def _planner(job: ResolvedJob, pool: ReplicaPool) -> Planner:
     return PLANNERS[job.spec.planner](job=job.spec, grid=grid, resolve=resolve, resolve_timing=resolve_timing)
 
 
-def _study_writer(job: ResolvedJob, log: SweepLog) -> list[Listener]:
+def _optional_listeners(job: ResolvedJob, log: SweepLog) -> list[Listener]:
+    """Returns the listeners that only some jobs have."""
     if not job.spec.search:
         return []
     from raydp.planners.study import StudyWriter  # only a search imports Optuna

@@ -49,38 +49,42 @@ def marked_processes(mark):
     return [each for each in psutil.process_iter(["environ"]) if (each.info["environ"] or {}).get("TEST_MARK") == mark]
 
 
-def test_a_private_ray_from_start_to_end(tmp_path):
-    """Also with OMP_NUM_THREADS set, a workload that prints, and a trial that diverges."""
-    (tmp_path / "loud.py").write_text("from tests.support.models.toy import build\nprint('from a replica')\n")
-    (tmp_path / "job.yaml").write_text("workload: loud.py:build\nbatch_size: 16\nsweep: {lr: [0.1, 1e30]}\n")
-    mark, trace = uuid.uuid4().hex, tmp_path / "home.trace"
-    tracer = (
-        ["strace", "-f", "--seccomp-bpf", "-qq", "-e", "trace=connect", "-o", trace] if shutil.which("strace") else []
-    )
+@pytest.fixture(scope="module")
+def private_sweep(tmp_path_factory):
+    """One sweep on a Ray of its own, with OMP_NUM_THREADS set, a workload that prints, and a trial that diverges.
+
+    It runs with none of the variables that turn calls home off, so the product has to set them itself.
+    """
+    folder, mark = tmp_path_factory.mktemp("private"), uuid.uuid4().hex
+    (folder / "loud.py").write_text("from tests.support.models.toy import build\nprint('from a replica')\n")
+    (folder / "job.yaml").write_text("workload: loud.py:build\nbatch_size: 16\nsweep: {lr: [0.1, 1e30]}\n")
+    (folder / "user").mkdir()
+    strace = ["strace", "-f", "--seccomp-bpf", "-qq", "-e", "trace=connect", "-o", folder / "trace"]
     environment = {
         name: value for name, value in os.environ.items() if not re.match("RAY_(USAGE|ENABLE)|MLFLOW|DO_NOT|GLOO", name)
     }
-    environment |= {
-        "TEST_MARK": mark,
-        "OMP_NUM_THREADS": "8",
-        "RAYDP_HOME": str(tmp_path / "home"),
-        "HOME": str(tmp_path / "user"),
-    }
-    (tmp_path / "user").mkdir()
+    environment |= {"TEST_MARK": mark, "OMP_NUM_THREADS": "8", "RAYDP_HOME": folder / "home", "HOME": folder / "user"}
     words = command("sweep", "job.yaml", "devices=2", "share_devices=true", "accelerator=cpu", "--json")
-    done = subprocess.run([*tracer, *words], cwd=tmp_path, env=environment, capture_output=True, text=True)
+    words = [*strace, *words] if shutil.which("strace") else words
+    done = subprocess.run(words, cwd=folder, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+    return folder, mark, done
+
+
+def test_a_private_ray_from_start_to_end(private_sweep):
+    folder, mark, done = private_sweep
     result = json.loads(done.stdout, parse_constant=pytest.fail)
     assert [trial["status"] for trial in result["trials"]] == ["finished", "diverged"]
     assert "from a replica" in done.stderr and "sec/epoch" in done.stderr and "\x1b" not in done.stderr
-    assert all(json.loads(path.read_text())["started"]["threads"] == 1 for path in tmp_path.rglob("trial.json"))
-    assert {path.name for path in tmp_path.iterdir()} <= {"loud.py", "job.yaml", "home", "home.trace", "user"}
+    assert [json.loads(path.read_text())["started"]["threads"] for path in folder.rglob("trial.json")] == [1, 1]
+    assert {path.name for path in folder.iterdir()} <= {"loud.py", "job.yaml", "home", "trace", "user"}
     until(lambda: not marked_processes(mark), 10)
-    if tracer:
-        addresses = set(re.findall(r'(?:inet_addr\(|AF_INET6, )"([^"]+)"', trace.read_text()))
-        assert addresses and all(re.fullmatch(r"(::ffff:)?127\.0\.0\.1|::1", address) for address in addresses), (
-            addresses
-        )
+
+
+@pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
+def test_a_private_ray_connects_to_loopback_alone(private_sweep):
+    addresses = set(re.findall(r'(?:inet_addr\(|AF_INET6, )"([^"]+)"', (private_sweep[0] / "trace").read_text()))
+    assert addresses and addresses <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
 
 
 def test_every_trial_failing_exits_1(cluster):
@@ -125,8 +129,8 @@ def test_ui_serves_the_store_on_loopback(sweep):
     try:
 
         def listening():
-            family = [server, *server.children(recursive=True)]
-            return {each.laddr for process in family for each in process.net_connections() if each.status == "LISTEN"}
+            processes = [server, *server.children(recursive=True)]
+            return {each.laddr for member in processes for each in member.net_connections() if each.status == "LISTEN"}
 
         assert until(listening) == {("127.0.0.1", port)}
         with urllib.request.urlopen(

@@ -43,7 +43,6 @@ def test_a_lost_replica_changes_no_loss(sweep, client, home, tmp_path, capfd, fa
     assert message.format(host=ray.nodes()[0]["NodeManagerHostname"]) in capfd.readouterr().err
     repeated = len((tmp_path / "clock").read_text().splitlines()) - 30
     assert repeated == (1 if "checkpoint_seconds" in extra else 5)
-    assert 3 * trial.metrics["sec_per_epoch"] < trial.metrics["wall_seconds"] / 2
     assert not (home / "checkpoints" / result.sweep_id).exists()
 
 

@@ -1,4 +1,7 @@
+import contextlib
 import io
+import json
+import os
 import shutil
 
 import pytest
@@ -6,9 +9,9 @@ import torch
 
 import raydp
 from raydp.cluster import launch
-from raydp.commands.doctor import run_doctor
 from raydp.tracking.store import Store
-from tests.support.helpers import TOY, history
+from tests.support.helpers import TOY, cli, history
+from tests.support.nodes import Nodes
 
 PROBE = """\
 import os, torch, raydp
@@ -57,10 +60,15 @@ def test_results_open_after_they_are_moved(sweep, home, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_doctor_names_a_node_that_claims_too_many_cores(warm, pool):
-    findings = {each.check: each for each in run_doctor(None, None)}
-    assert (findings["devices"].fix is not None) == (pool._idle[0].info.cores < 12)
-    assert findings["allreduce (gloo)"].fix is None and "2 ranks" in findings["allreduce (gloo)"].found
+def test_doctor_names_the_node_that_claims_too_many_cores():
+    with contextlib.closing(Nodes(1, cpus=1)) as nodes:
+        nodes.add(cpus=os.cpu_count() + 1)
+        done = cli("doctor", "--json", RAY_ADDRESS=nodes.address)
+    findings = json.loads(done.stdout)["findings"]
+    fixes = {int(each["found"].split()[0]): each["fix"] for each in findings if each["check"] == "devices"}
+    assert done.returncode == 1 and fixes.pop(1) is None and "Start Ray with --num-cpus=" in fixes.popitem()[1]
+    (allreduce,) = (each for each in findings if each["check"] == "allreduce (gloo)")
+    assert allreduce["fix"] is None and "2 ranks" in allreduce["found"]
 
 
 @pytest.mark.slow

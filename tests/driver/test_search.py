@@ -33,17 +33,18 @@ def test_search_finds_the_known_best_learning_rate(sweep, client, seed):
     assert study.best_value == best.metrics["test_score"]
 
 
-def test_a_resumed_search_goes_on_as_if_it_had_not_stopped(sweep, client):
-    search = {"sampler": "random", "trials": 5}
-    whole = sweep(name="whole search", search=search, **BOWL)
-    first = sweep(search=search | {"trials": 2}, **BOWL)
-    rest = sweep(search=search, resume=True, **BOWL)
-    assert [each.run_id for each in rest.trials[:2]] == [each.run_id for each in first.trials]
+@pytest.mark.parametrize("sampler", [{}, {"sampler": "random"}], ids=["default", "random"])
+def test_a_resumed_search_goes_on_as_if_it_had_not_stopped(sweep, client, sampler):
+    """The default sampler draws four points at random. It stops after two guided ones, and goes on for three."""
+    whole = sweep(name=f"whole search {sampler}", search=sampler | {"trials": 9}, **BOWL)
+    first = sweep(search=sampler | {"trials": 6}, **BOWL)
+    rest = sweep(search=sampler | {"trials": 9}, resume=True, **BOWL)
+    assert [each.run_id for each in rest.trials[:6]] == [each.run_id for each in first.trials]
     assert [each.params["lr"] for each in rest.trials] == [each.params["lr"] for each in whole.trials]
-    assert len({each.params["lr"] for each in study_of(client, rest.sweep_id).trials}) == 5
+    assert len({each.params["lr"] for each in study_of(client, rest.sweep_id).trials}) == 9
 
 
-def test_a_trial_with_no_twin_gets_a_baseline_and_a_small_space_runs_out(sweep, capfd):
+def test_a_trial_with_no_baseline_gets_a_timing_run_and_a_small_space_runs_out(sweep, capfd):
     result = sweep(devices=2, epochs=2, search={"trials": 9}, sweep={"lr": [0.1, 0.2], "batch_size": [8, 16]})
     assert len(result.trials) == 4 and "tried every point" in capfd.readouterr().err
     timings = {each.params["batch_size"]: each for each in result.timings}

@@ -1,5 +1,4 @@
 import json
-import time
 
 import pytest
 import yaml
@@ -51,39 +50,14 @@ def test_weak_scaling_and_grids_of_nine(sweep):
     assert all("extrapolated" in trial.caveats and "scaling_efficiency" in trial.metrics for trial in trials)
 
 
-def test_sec_per_epoch_agrees_with_the_models_own_clock(sweep, tmp_path):
-    options = {"clock": str(tmp_path / "clock"), "slow_forward": 0.03, "slow_start": 1.5, "slow_evaluation": 0.2}
-    began = time.monotonic()
-    (trial,) = sweep(epochs=2, args={"samples": 480, **options}).trials
-    times = [float(line.split()[0]) for line in (tmp_path / "clock").read_text().splitlines()]
-    outside = ((times[29] - times[10]) * 30 / 19 + (times[59] - times[30]) * 30 / 29) / 2
-    assert trial.metrics["sec_per_epoch"] == pytest.approx(outside, rel=0.1)
-    assert trial.metrics["samples_per_sec"] == pytest.approx(480 / trial.metrics["sec_per_epoch"])
-    assert 1.5 < trial.metrics["warmup_seconds"] < trial.metrics["wall_seconds"] < time.monotonic() - began
-
-
-@pytest.mark.parametrize(
-    ("options", "part"),
-    [
-        ({"slow_data": 0.1}, "data"),
-        ({"slow_forward": 0.1}, "forward"),
-        ({"slow_loss": 0.1}, "loss"),
-        ({"slow_forward": 0.1, "on_rank": 1}, "forward"),
-    ],
-)
-def test_a_delay_shows_in_its_own_part(sweep, client, capsys, options, part):
-    (trial,) = sweep(devices=2, args=options).trials
-    parts = {
-        name.removeprefix("step_ms/"): value for name, value in trial.metrics.items() if name.startswith("step_ms/")
-    }
-    assert max(parts, key=parts.get) == part and parts[part] >= 100
-    assert sum(parts.values()) == pytest.approx(100 * trial.metrics["sec_per_epoch"], rel=0.1)
-    if "on_rank" in options:
-        with open(client.download_artifacts(trial.run_id, "trial.json")) as file:  # noqa: PTH123
-            speed = json.load(file)["speed"]
-        assert (
-            speed["busiest_rank"] == 1 and speed["step_ms"][0]["allreduce"] > 50 and trial.metrics["straggler_ms"] > 50
-        )
+def test_each_ranks_step_parts_are_stored(sweep, client):
+    """`tests/training/test_timing.py` has their values."""
+    (trial,) = sweep(devices=2).trials
+    with open(client.download_artifacts(trial.run_id, "trial.json")) as file:  # noqa: PTH123
+        speed = json.load(file)["speed"]
+    shown = {name.removeprefix("step_ms/"): value for name, value in trial.metrics.items() if "step_ms/" in name}
+    assert len(speed["step_ms"]) == 2 and shown == speed["step_ms"][speed["busiest_rank"]]
+    assert trial.metrics["straggler_ms"] == speed["straggler_ms"]
 
 
 def test_a_diverged_trial_is_a_result_and_never_the_best(sweep, client):

@@ -10,7 +10,7 @@ class Nodes:
     """A head with no CPUs, and `count` workers with `cpus` each."""
 
     def __init__(self, count, cpus=1):
-        words = [sys.executable, "-m", "tests.support.nodes", str(cpus)]
+        words = [sys.executable, "-m", "tests.support.nodes"]
         self._process = subprocess.Popen(
             words, cwd=Path(__file__).parents[2], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
         )
@@ -18,10 +18,10 @@ class Nodes:
         self.address = self._ask("address")
         self.ids = []
         for _ in range(count):
-            self.add()
+            self.add(cpus)
 
-    def add(self):
-        self.ids.append(self._ask("add"))
+    def add(self, cpus=1):
+        self.ids.append(self._ask(f"add {cpus}"))
 
     def kill(self, node_id):
         self._ask(node_id)
@@ -35,7 +35,7 @@ class Nodes:
         return next(answer for answer in self._process.stdout if answer.startswith("= "))[2:].strip()
 
 
-def serve(cpus):
+def serve():
     from raydp.core.offline import stop_calls_home
 
     stop_calls_home()
@@ -50,8 +50,8 @@ def serve(cpus):
         cluster, nodes = Cluster(initialize_head=True, head_node_args=head), {}
         for line in map(str.strip, sys.stdin):
             answer = cluster.address
-            if line == "add":
-                node = cluster.add_node(num_cpus=cpus, **small)
+            if line.startswith("add "):
+                node = cluster.add_node(num_cpus=int(line.split()[1]), **small)
                 nodes[answer := node.node_id] = node
             elif line in nodes:
                 cluster.remove_node(nodes.pop(line), allow_graceful=False)
@@ -60,4 +60,4 @@ def serve(cpus):
 
 
 if __name__ == "__main__":
-    serve(int(sys.argv[1]))
+    serve()

@@ -16,16 +16,16 @@ from pathlib import Path
 
 import numpy as np
 import ray
+from raydp.driver.plan import make_plan
+from raydp.events import Progress, Started, Timed
+from raydp.observations import Observed, Row, Timing
+from raydp.records import Brief, Evaluation, Seat, Speed, Trial, TrialRecord
+from raydp.settings import Settings
 
 import raydp
 from raydp.cluster.connection import loopback_only
 from raydp.driver import checkpoints, trial
-from raydp.driver.plan import make_plan
-from raydp.events import Progress, Started, Timed
 from raydp.job.job import as_spec
-from raydp.observations import Observed, Row, Timing
-from raydp.records import Brief, Evaluation, Seat, Speed, Trial, TrialRecord
-from raydp.settings import Settings
 from raydp.tracking import outbox
 from raydp.tracking.store import Store, encode
 from raydp.workloads.archives import Archive, load_archive

@@ -35,8 +35,6 @@ class Net(nn.Module):
             if self.options.get("on_rank") is None or self.options["on_rank"] == rank():
                 self.misbehave(**self.options)
             self.steps += 1
-        elif self.options.get("slow_evaluation"):
-            time.sleep(self.options["slow_evaluation"])
         return self.layers(inputs)
 
     def misbehave(self, slow_forward=0, slow_start=0, fault=None, at_step=3, once=None, clock=None, **_):
@@ -59,13 +57,9 @@ class Net(nn.Module):
         os.kill(os.getpid(), {"kill": signal.SIGKILL, "stop": signal.SIGSTOP}[fault])
 
 
-def build(width=16, samples=160, slow_data=0, slow_loss=0, validation=False, **options):
+def build(width=16, samples=160, slow_loss=0, validation=False, **options):
     inputs = torch.randn(samples + 120, 8)
     labels = (inputs @ torch.randn(8, 3)).argmax(1)
-
-    def augment(batch):
-        time.sleep(slow_data)
-        return batch
 
     def loss(outputs, targets):
         time.sleep(slow_loss)
@@ -78,5 +72,4 @@ def build(width=16, samples=160, slow_data=0, slow_loss=0, validation=False, **o
         # With wrong labels, so that what is best on the test set is worst here.
         validation=TensorDataset(inputs[-120:-60], (labels[-120:-60] + 1) % 3) if validation else None,
         loss=loss,
-        augment=augment,
     )
