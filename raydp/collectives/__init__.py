@@ -1,1 +1,1 @@
-"""How replicas exchange tensors: the `Collective` protocol and its back ends."""
+"""This package lets replicas exchange tensors. It has the `Collective` protocol and its back ends."""

@@ -13,25 +13,30 @@ _IDENTITY = {"sum": 0, "prod": 1, "max": 0, "min": 100}
 
 
 def measure(
-    collective: Collective, target: torch.device, wait: Callable[[], None], request: BenchmarkRequest, size_bytes: int
+    collective: Collective, device: torch.device, sync: Callable[[], None], request: BenchmarkRequest, size_bytes: int
 ) -> Generator[None, None, CollectiveResult]:
-    """Yields now and then, to show that it is alive. `wait` returns when the device has finished."""
+    """Times an allreduce of `size_bytes`, out of place and then in place, and returns both timings.
+
+    It is a generator, which yields every few seconds to show that it is alive. `sync` waits until the device has
+    finished its work. Each time is that of the slowest rank.
+    """
     dtype = getattr(torch, TYPES[request.type][0])
     count = size_bytes // dtype.itemsize
+    nbytes = count * dtype.itemsize
     op: Op = "sum" if request.op == "avg" else request.op
 
-    def filled(period: torch.Tensor) -> torch.Tensor:
-        return period.to(target, dtype).repeat(-(-count // len(period)))[:count]
+    def tiled(pattern: torch.Tensor) -> torch.Tensor:
+        return pattern.to(device, dtype).repeat(-(-count // len(pattern)))[:count]
 
     def averaged(tensor: torch.Tensor) -> torch.Tensor:
         if request.op == "avg":
             tensor.div_(collective.size, rounding_mode=None if dtype.is_floating_point else "trunc")
         return tensor
 
-    own, combined = _values(collective, op)
-    source, result = filled(own), filled(own)
+    own, expected = _patterns(collective, op)
+    source, result = tiled(own), tiled(own)
 
-    def once(in_place: bool) -> None:
+    def allreduce(in_place: bool) -> None:
         if not in_place:  # torch's collectives work in place, so this is what keeping the input costs
             result.copy_(source)
         collective.allreduce(result, op)
@@ -40,39 +45,39 @@ def measure(
     timings = []
     for in_place in (False, True):
         for _ in range(request.warmup):
-            once(in_place)
+            allreduce(in_place)
             yield
-        wait()
+        sync()
         barrier(collective)
-        began = said = time.perf_counter()
+        began = yielded_at = time.perf_counter()
         for _ in range(request.iterations):
-            once(in_place)
-            if time.perf_counter() - said > 5:
+            allreduce(in_place)
+            if time.perf_counter() - yielded_at > 5:
                 yield
-                said = time.perf_counter()
-        wait()
+                yielded_at = time.perf_counter()
+        sync()
         seconds = (time.perf_counter() - began) / request.iterations
         wrong = 0
         for _ in range(request.checks):
             result.copy_(source if in_place else torch.zeros_like(source))
-            once(in_place)
-            wrong += int(torch.count_nonzero(result != averaged(filled(combined))))
-        slowest, all_wrong = (ranks := gather(collective, [seconds, wrong]))[:, 0].max().item(), int(ranks[:, 1].sum())
-        algbw = count * dtype.itemsize / slowest / 1e9
+            allreduce(in_place)
+            wrong += int(torch.count_nonzero(result != averaged(tiled(expected))))
+        by_rank = gather(collective, [seconds, wrong])
+        slowest = by_rank[:, 0].max().item()
+        algbw = nbytes / slowest / 1e9
         busbw = algbw * 2 * (collective.size - 1) / collective.size
-        timings.append(
-            CollectiveTiming(
-                time_us=slowest * 1e6, algbw=algbw, busbw=busbw, wrong=all_wrong if request.checks else None
-            )
-        )
-    return CollectiveResult(count * dtype.itemsize, count, request.type, request.op, *timings)
+        total_wrong = int(by_rank[:, 1].sum()) if request.checks else None
+        timings.append(CollectiveTiming(time_us=slowest * 1e6, algbw=algbw, busbw=busbw, wrong=total_wrong))
+    return CollectiveResult(
+        bytes=nbytes, count=count, type=request.type, redop=request.op, out_of_place=timings[0], in_place=timings[1]
+    )
 
 
-def _values(collective: Collective, op: Op) -> tuple[torch.Tensor, torch.Tensor]:
-    """One period of this rank's input, and of the result.
+def _patterns(collective: Collective, op: Op) -> tuple[torch.Tensor, torch.Tensor]:
+    """Returns the repeating pattern of this rank's input, and that of the expected result.
 
-    Two ranks give each element a small value and the rest give none, so that the result is exact in every
-    type, in any order and for any number of ranks.
+    Two ranks give each element a small value and the others give the identity of `op`. So the result is exact in every
+    dtype, in any order and for any number of ranks.
     """
     index, size = torch.arange(15 * collective.size), collective.size
     first, second = index // size % 5 + 4, index // size % 3 + 1

@@ -1,4 +1,4 @@
-"""What training needs from a group of replicas."""
+"""Defines the operations that training needs from a group of replicas, and helpers that are built on them."""
 
 from collections.abc import Callable, Sequence
 from typing import Literal, Protocol
@@ -16,64 +16,70 @@ COMBINE: dict[Op, Callable[..., torch.Tensor]] = {
 
 
 class CollectiveError(RuntimeError):
-    """A peer is gone or late. The cause is on another rank, and this group cannot be used again."""
+    """Another rank has left or timed out. The cause is on that rank, and the group cannot be used again."""
 
 
 class Collective(Protocol):
-    """Every rank makes the same calls in the same order. Tensors are contiguous, and change in place."""
+    """A process group, as one of its ranks sees it.
+
+    Every rank must make the same calls in the same order. Tensors must be contiguous, and are changed in place.
+    """
 
     rank: int
     size: int
 
     @property
     def host(self) -> "Collective":
-        """The same ranks, for tensors in host memory. Using it never waits for the device."""
-
-    def allreduce(self, tensor: torch.Tensor, op: Op = "sum") -> None:
-        """Combines over the ranks, leaving the same bits on each."""
-
-    def start_allreduce(self, tensor: torch.Tensor) -> Wait:
-        """Sums in the background. Leave `tensor` alone until the returned function has been called."""
-
-    def broadcast(self, tensor: torch.Tensor) -> None:
-        """Copies rank 0's values to the others."""
-
-    def close(self) -> None: ...
-
-
-class SingleProcess:
-    """A group of one."""
-
-    rank, size = 0, 1
-
-    @property
-    def host(self) -> Collective:
+        """The same group, for tensors in host memory. Using it never waits for the device."""
         return self
 
     def allreduce(self, tensor: torch.Tensor, op: Op = "sum") -> None:
-        pass
+        """Reduces `tensor` over the ranks with `op`. Every rank gets exactly the same bits."""
 
     def start_allreduce(self, tensor: torch.Tensor) -> Wait:
-        return lambda: None
+        """Starts to sum `tensor` over the ranks, and returns a function that waits for the result.
+
+        The caller must not touch `tensor` in between. A back end that cannot work in the background keeps this
+        default, which does all of the work in the returned function.
+        """
+        return lambda: self.allreduce(tensor)
 
     def broadcast(self, tensor: torch.Tensor) -> None:
-        pass
+        """Copies rank 0's `tensor` to the other ranks."""
 
     def close(self) -> None:
-        pass
+        """Leaves the group and frees its resources."""
+
+
+class SingleProcess(Collective):
+    """A group of one rank, which has nothing to exchange."""
+
+    rank, size = 0, 1
+
+    def allreduce(self, tensor: torch.Tensor, op: Op = "sum") -> None:
+        """Leaves `tensor` as it is."""
+
+    def broadcast(self, tensor: torch.Tensor) -> None:
+        """Leaves `tensor` as it is."""
+
+    def close(self) -> None:
+        """Does nothing, as the group holds no resources."""
 
 
 def self_test(collective: Collective, device: torch.device) -> None:
-    """Some back ends, badly set up, hand each rank its own value back and report no error."""
-    probe = torch.tensor([1.0, collective.rank + 1.0], device=device)
-    collective.allreduce(probe)
+    """Checks a small allreduce, and raises if its sum is wrong.
+
+    Some back ends, when badly set up, give each rank its own value back and report no error.
+    """
+    total = torch.tensor([1.0, collective.rank + 1.0], device=device)
+    collective.allreduce(total)
     expected = [collective.size, collective.size * (collective.size + 1) / 2]
-    if probe.tolist() != expected:
-        raise RuntimeError(f"the collective does not add up: a test sum gave {probe.tolist()}, not {expected}.")
+    if total.tolist() != expected:
+        raise RuntimeError(f"the collective does not add up: a test sum gave {total.tolist()}, not {expected}.")
 
 
 def gather(collective: Collective, values: Sequence[float]) -> torch.Tensor:
-    """Every rank's `values`, one row per rank, on every rank."""
+    """Returns every rank's `values` on every rank, as a tensor with one row per rank."""
     rows = torch.zeros(collective.size, len(values), dtype=torch.float64)
     rows[collective.rank] = torch.tensor(values, dtype=torch.float64)
     collective.host.allreduce(rows)
@@ -81,11 +87,12 @@ def gather(collective: Collective, values: Sequence[float]) -> torch.Tensor:
 
 
 def barrier(collective: Collective) -> None:
+    """Waits until every rank has called it. It does not wait for the device."""
     collective.host.allreduce(torch.zeros(1))
 
 
 def copy_from_first(collective: Collective, tensors: Sequence[torch.Tensor]) -> None:
-    """Gives `tensors` rank 0's values, whatever their types and strides, with one call per dtype."""
+    """Copies rank 0's `tensors` to the other ranks, with one broadcast per dtype. They may have any strides."""
     if collective.size == 1:
         return
     for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):

@@ -1,4 +1,4 @@
-"""How the driver tells a replica which group to join. It needs no torch."""
+"""Describes the process group that a replica is to join. The driver uses this module, so it imports no torch."""
 
 from dataclasses import dataclass
 from datetime import timedelta
@@ -6,7 +6,10 @@ from datetime import timedelta
 
 @dataclass(frozen=True, kw_only=True)
 class Rendezvous:
-    """One rank's invitation. A `name` serves one group, so no group sees another's keys in the store."""
+    """What one rank needs to join a process group.
+
+    `name` is unique to the group, and prefixes its keys in the rendezvous store.
+    """
 
     name: str
     collective: str
@@ -18,4 +21,5 @@ class Rendezvous:
 
     @property
     def timeout(self) -> timedelta:
+        """The timeout in the form that torch.distributed takes."""
         return timedelta(seconds=self.timeout_seconds)

@@ -1,4 +1,4 @@
-"""What to benchmark, in all_reduce_perf's terms. It needs no torch."""
+"""Describes an allreduce benchmark. The command line uses this module, so it imports no torch."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -18,6 +18,8 @@ Reduction = Literal["sum", "prod", "max", "min", "avg"]
 
 @dataclass(frozen=True)
 class BenchmarkRequest:
+    """The options of an allreduce benchmark, as in nccl-tests' `all_reduce_perf`. `sizes` are in bytes."""
+
     sizes: tuple[int, ...]
     iterations: int = 20
     warmup: int = 5

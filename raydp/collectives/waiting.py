@@ -1,4 +1,4 @@
-"""Marks the times when this process waits for other ranks, which tells the rank that hangs from those it holds up."""
+"""Records when this process waits for other ranks, so that the driver can find the rank that hangs."""
 
 import contextlib
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ _waits: list[None] = []  # one entry for each wait in progress; appending and po
 
 @contextlib.contextmanager
 def waiting_for_peers() -> Iterator[None]:
-    """Marks a block or a function that cannot end until the other ranks have got as far."""
+    """Marks a block or a function that cannot end until the other ranks have reached the same point."""
     _waits.append(None)
     try:
         yield

@@ -25,13 +25,13 @@ DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16, torch.int
 
 
 def any_calls_at_any_pace(collective, _):
-    calls, block_rates = random.Random(0), random.Random(collective.rank)
+    calls, delays = random.Random(0), random.Random(collective.rank)
     for _ in range(60):
         size, dtype, op = calls.choice(SIZES), calls.choice(DTYPES), calls.choice([*COMBINE, None])
         seeded = torch.Generator().manual_seed(calls.getrandbits(32))
         inputs = (torch.rand(collective.size, size // dtype.itemsize, generator=seeded) * 3).to(dtype)
         own = inputs[collective.rank].clone()
-        time.sleep(block_rates.choice([0] * 9 + [0.02]))
+        time.sleep(delays.choice([0] * 9 + [0.02]))
         collective.allreduce(own, op) if op else collective.broadcast(own)
         assert torch.equal(own, functools.reduce(COMBINE[op], inputs) if op else inputs[0])
     mapped = [line for line in Path("/proc/self/maps").read_text().splitlines() if "memfd:raydp-group" in line]
