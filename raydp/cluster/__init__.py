@@ -1,1 +1,1 @@
-"""Ray: connecting, placing replicas, keeping them warm, and noticing when they fail."""
+"""This package runs replicas on Ray: it connects, places them, keeps them warm, and detects their failures."""

@@ -1,4 +1,4 @@
-"""The Ray actor around a replica. The driver imports this module, so torch is imported only inside the actor."""
+"""Defines the Ray actor that hosts a replica. The driver imports this module, so only the actor imports torch."""
 
 import sys
 import threading
@@ -42,7 +42,7 @@ class ReplicaActor:
             for item in work(self._replica, *arguments):  # noqa: UP028  (Ray sends values in)
                 yield item
         except (Exception, SystemExit) as error:
-            yield as_replica_error(error)  # first, so that it reaches the driver ahead of the peers' complaints
+            yield as_replica_error(error)  # before leaving the group, which makes the other ranks fail too
         else:
             return
         finally:

@@ -1,9 +1,8 @@
-"""Forms groups through ray.util.collective, on back ends of our own: Gloo, and shared memory.
+"""Forms process groups through ray.util.collective, with raydp's own back end over Gloo or shared memory.
 
-Ray's own Gloo has no timeout on operations and no asynchronous call, and takes over torch's default group.
+Ray's Gloo back end has no timeout on operations and no asynchronous call, and takes over torch's default group.
 """
 
-import abc
 from typing import Any
 
 import ray.util.collective as collective
@@ -18,26 +17,22 @@ from raydp.collectives.protocol import Collective, Op, Wait, barrier, self_test
 from raydp.collectives.rendezvous import Rendezvous
 from raydp.training.devices import Device
 
+BACKEND = "RAYDP"
 _OPS: dict[Op, Any] = {"sum": ReduceOp.SUM, "prod": ReduceOp.PRODUCT, "max": ReduceOp.MAX, "min": ReduceOp.MIN}
 _OP_NAMES = {op: name for name, op in _OPS.items()}
 _pending: dict[str, Rendezvous] = {}  # Ray gives a back end's constructor only the size, the rank and the name
 
 
 class _Backend(BaseGroup):
-    """The operations that raydp uses. Ray's other ones are refused."""
-
-    name: str
+    """Adapts a `Collective` to Ray's back-end interface. It refuses the operations that raydp does not use."""
 
     def __init__(self, world_size: int, rank: int, group_name: str) -> None:
         super().__init__(world_size, rank, group_name)
-        self.inner = self.open(_pending.pop(group_name))
-
-    @abc.abstractmethod
-    def open(self, rendezvous: Rendezvous) -> Collective: ...
+        self.inner = _open(_pending.pop(group_name))
 
     @classmethod
     def backend(cls) -> str:
-        return cls.name
+        return BACKEND
 
     @classmethod
     def check_backend_availability(cls) -> bool:
@@ -58,49 +53,36 @@ class _Backend(BaseGroup):
         barrier(self.inner)
 
     def _refuse(self, *_: Any, **__: Any) -> None:
-        raise NotImplementedError(
-            f"{self.backend()} allreduces, broadcasts from rank 0, and waits. It does nothing else."
-        )
+        raise NotImplementedError(f"{BACKEND} supports only allreduce, barrier, and broadcast from rank 0.")
 
     reduce = allgather = reducescatter = send = recv = _refuse
 
 
-class _Gloo(_Backend):
-    name = "RAYDP_GLOO"
-
-    def open(self, rendezvous: Rendezvous) -> Collective:
-        return Distributed(gloo_group(rendezvous))
+register_collective_backend(BACKEND, _Backend)
 
 
-class _Shm(_Backend):
-    name = "RAYDP_SHM"
-
-    def open(self, rendezvous: Rendezvous) -> Collective:
-        from raydp.collectives.shared_memory import SharedMemory  # it imports what only Unix has
+def _open(rendezvous: Rendezvous) -> Collective:
+    if rendezvous.collective == "shm":
+        from raydp.collectives.shared_memory import SharedMemory  # it imports modules that only Unix has
 
         return SharedMemory(rendezvous)
+    return Distributed(gloo_group(rendezvous))
 
 
-for _backend in (_Gloo, _Shm):
-    register_collective_backend(_backend.name, _backend)
+class _RayGroup(Collective):
+    """A `Collective` for CPU tensors, whose calls go through ray.util.collective."""
 
-
-class _RayGroup:
-    def __init__(self, rendezvous: Rendezvous, backend: Any) -> None:
+    def __init__(self, rendezvous: Rendezvous) -> None:
         self.rank, self.size, self._name = rendezvous.rank, rendezvous.size, rendezvous.name
         _pending[self._name] = rendezvous
-        collective.init_collective_group(self.size, self.rank, backend, self._name)
+        collective.init_collective_group(self.size, self.rank, BACKEND, self._name)  # type: ignore[arg-type]
         self._inner: Collective = collective.get_group_handle(self._name).inner
-
-    @property
-    def host(self) -> Collective:
-        return self
 
     def allreduce(self, tensor: torch.Tensor, op: Op = "sum") -> None:
         collective.allreduce(tensor, self._name, _OPS[op])
 
     def start_allreduce(self, tensor: torch.Tensor) -> Wait:
-        return self._inner.start_allreduce(tensor)  # ray.util.collective has no word for this
+        return self._inner.start_allreduce(tensor)  # ray.util.collective has no asynchronous call
 
     def broadcast(self, tensor: torch.Tensor) -> None:
         collective.broadcast(tensor, 0, self._name)
@@ -110,7 +92,8 @@ class _RayGroup:
 
 
 def join(rendezvous: Rendezvous, device: Device) -> Collective:
-    group: Collective = _RayGroup(rendezvous, _Shm.name if rendezvous.collective == "shm" else _Gloo.name)
+    """Joins the process group, checks it with a small allreduce, and returns the collective for `device`."""
+    group: Collective = _RayGroup(rendezvous)
     try:
         if rendezvous.collective == "nccl":
             group = nccl(rendezvous, host=group)

@@ -1,4 +1,4 @@
-"""Joins the user's cluster, or starts a private Ray that talks to nothing but loopback."""
+"""Connects to the user's Ray cluster, or starts a private Ray that uses only loopback."""
 
 import contextlib
 import logging
@@ -17,7 +17,7 @@ from raydp.core.errors import InputError
 from raydp.core.offline import stop_calls_home
 from raydp.core.secrets import without_passwords
 
-_PRIVATE = {
+_PRIVATE_RAY_CONFIG = {
     "enable_worker_prestart": False,  # no replica could use one, as each needs its own environment
     # These feed the dashboard, which is off, and would run on the replicas' cores.
     "enable_metrics_collection": False,
@@ -28,7 +28,10 @@ _PRIVATE = {
 
 @contextlib.contextmanager
 def connect(address: str | None) -> Iterator[bool]:
-    """Yields whether the cluster is private. A connection that the caller already has is used, and left open."""
+    """Connects to Ray, and yields whether the cluster is a private one that this call started.
+
+    If the caller is already connected, that connection is used and left open.
+    """
     stop_calls_home()
     if ray.is_initialized():
         yield False
@@ -40,7 +43,7 @@ def connect(address: str | None) -> Iterator[bool]:
         stack.callback(ray.shutdown)
         if address == "local":
             stack.enter_context(loopback_only())
-            _init("local", include_dashboard=False, _system_config=dict(_PRIVATE))
+            _init("local", include_dashboard=False, _system_config=dict(_PRIVATE_RAY_CONFIG))
         else:
             _check_reachable(address)
             try:
@@ -51,7 +54,7 @@ def connect(address: str | None) -> Iterator[bool]:
 
 
 def _init(address: str, **options: Any) -> None:
-    """Ray would replace the handler of SIGTERM with one that exits with no word to MLflow."""
+    """Calls `ray.init` and restores the SIGTERM handler, as Ray's would exit without closing the MLflow runs."""
     in_main_thread = threading.current_thread() is threading.main_thread()
     handler = signal.getsignal(signal.SIGTERM)
     try:
@@ -62,7 +65,7 @@ def _init(address: str, **options: Any) -> None:
 
 
 def _check_reachable(address: str) -> None:
-    """Left to itself, Ray retries a wrong address for minutes."""
+    """Raises at once if nothing listens at `address`. Ray itself would retry a wrong address for minutes."""
     if address == "auto":
         return
     host, _, port = address.rpartition(":")

@@ -1,4 +1,4 @@
-"""What `raydp doctor` and `raydp allreduce` measure inside a replica."""
+"""Takes the measurements of `raydp doctor` and `raydp allreduce` inside a replica."""
 
 import shutil
 from collections.abc import Iterator
@@ -18,6 +18,7 @@ COPIES = 6  # input, result, expected values, their comparison, and room for the
 
 
 def node_facts(interface: str | None) -> NodeFacts:
+    """Returns what `raydp doctor` checks on this node. `interface` is the one that has the node's Ray address."""
     try:
         shared_memory = shutil.disk_usage("/dev/shm").total
     except OSError:
@@ -29,7 +30,11 @@ def node_facts(interface: str | None) -> NodeFacts:
 def benchmark(
     collective: Collective, device: Device, request: BenchmarkRequest, on_host: int, on_device: int
 ) -> Iterator[CollectiveResult | TooLarge | None]:
-    """`on_host` and `on_device` are the most ranks that share one."""
+    """Yields the result for each size, and None now and then to show that it is alive.
+
+    It ends with `TooLarge` at the first size that does not fit in memory. `on_host` and `on_device` are the largest
+    numbers of ranks on one host and on one device.
+    """
     for size in request.sizes:
         free = estimate_available_memory() / on_host
         if device.target.type == "cuda":

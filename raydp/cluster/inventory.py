@@ -1,4 +1,4 @@
-"""The nodes that a cluster has, and those that its autoscaler could add."""
+"""Lists the nodes that a cluster has, and those that its autoscaler could add."""
 
 import functools
 import os
@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import psutil
 import ray
@@ -22,21 +22,23 @@ JOIN_SECONDS = 90
 
 
 def live_nodes() -> list[Node]:
+    """Returns the nodes that are alive. The head comes last, as it also runs the driver."""
     alive = (each for each in ray.nodes() if each["Alive"])
     nodes = [Node(id=each["NodeID"], host=each["NodeManagerHostname"], resources=each["Resources"]) for each in alive]
-    return sorted(nodes, key=lambda node: (_HEAD in node.resources, node.id))  # the head also runs the driver
+    return sorted(nodes, key=lambda node: (_HEAD in node.resources, node.id))
 
 
 @dataclass(frozen=True)
 class AutoscalerLimits:
-    """What the autoscaler's configuration allows."""
+    """How far the autoscaler's configuration lets the cluster grow."""
 
-    nodes: tuple[Node, ...] = ()  # at its largest, the head aside
+    nodes: tuple[Node, ...] = ()  # the worker nodes of the cluster at its largest
     unknown: bool = False  # it can grow, and does not say how far
     expected: int = 1  # nodes that it starts without being asked
 
 
 def limits_from(config: dict[str, Any]) -> AutoscalerLimits:
+    """Returns the limits in a Ray cluster configuration, as read from its YAML file."""
     types = config.get("available_node_types", {})
     if config.get("provider", {}).get("type") == "local":  # machines of unknown size, all started at once
         return AutoscalerLimits(expected=1 + sum(each.get("min_workers", 0) for each in types.values()))
@@ -45,15 +47,14 @@ def limits_from(config: dict[str, Any]) -> AutoscalerLimits:
         for name, each in types.items()
         for index in range(min(each.get("max_workers", 0), 4096))
     ]
-    nodes.sort(key=lambda node: [-node.resources.get(name, 0) for name in ("GPU", "TPU", "CPU")])
-    return AutoscalerLimits(
-        tuple(nodes[: config.get("max_workers")]), unknown=any(not node.resources for node in nodes)
-    )
+    nodes.sort(key=lambda node: [-node.devices[name] for name in ("GPU", "TPU", "CPU")])
+    unknown = any(not node.resources for node in nodes)
+    return AutoscalerLimits(nodes=tuple(nodes[: config.get("max_workers")]), unknown=unknown)
 
 
 def _limits_on_head(gcs_port: str) -> AutoscalerLimits:
-    """Ray has no API for its autoscaler's limits, so this reads the file that the autoscaler was given."""
-    if "--no-monitor" in os.environ.get("KUBERAY_GEN_RAY_START_CMD", ""):  # KubeRay's runs in a container apart
+    """Returns the limits in the file that this node's autoscaler was started with. Ray has no API for them."""
+    if "--no-monitor" in os.environ.get("KUBERAY_GEN_RAY_START_CMD", ""):  # KubeRay's has its own container
         return AutoscalerLimits(unknown=True)
     for process in psutil.process_iter(["cmdline"]):
         flags = dict(word.partition("=")[::2] for word in process.info["cmdline"] or () if word.startswith("--"))
@@ -66,21 +67,20 @@ def _limits_on_head(gcs_port: str) -> AutoscalerLimits:
 
 
 def find_autoscaler_limits() -> AutoscalerLimits:
+    """Returns the limits of the connected cluster. A task reads them if the driver is not on the head."""
     context = ray.get_runtime_context()
     port = context.gcs_address.rpartition(":")[2]
     if any(_HEAD in node.resources for node in live_nodes() if node.id == context.get_node_id()):
         return _limits_on_head(port)
+    on_head: Any = ray.remote(num_cpus=0, resources={_HEAD: 0.001})(_limits_on_head)
     try:
-        limits: AutoscalerLimits = ray.get(
-            ray.remote(num_cpus=0, resources={_HEAD: 0.001})(_limits_on_head).remote(port), timeout=60
-        )
+        return cast(AutoscalerLimits, ray.get(on_head.remote(port), timeout=60))
     except ray.exceptions.RayError:
         return AutoscalerLimits(unknown=True)
-    return limits
 
 
 class Inventory:
-    """The cluster at its largest, as it stood when the command began."""
+    """The nodes that were alive when the command began, together with those that the autoscaler could add."""
 
     def __init__(self, limits: AutoscalerLimits) -> None:
         self.limits = limits
@@ -93,25 +93,27 @@ class Inventory:
         self.place = functools.cache(functools.partial(place, nodes=self.nodes))
 
     def _not_started(self) -> list[Node]:
-        def size(node: Node) -> tuple[float, ...]:
-            return tuple(node.resources.get(name, 0) for name in ("CPU", "GPU", "TPU"))
-
-        running = Counter(size(node) for node in self.live if _HEAD not in node.resources)
+        """Returns the autoscaler's nodes that no running worker of the same size accounts for."""
+        running = Counter(tuple(node.devices.values()) for node in self.live if _HEAD not in node.resources)
         waiting = []
         for node in self.limits.nodes:
-            running[size(node)] -= 1
-            if running[size(node)] < 0:
+            size = tuple(node.devices.values())
+            running[size] -= 1
+            if running[size] < 0:
                 waiting.append(node)
         return waiting
 
     @property
     def can_grow(self) -> bool:
+        """Whether the autoscaler may add nodes."""
         return self.limits.unknown or len(self.nodes) > len(self.live)
 
     def has(self, resource: str) -> bool:
+        """Returns whether any node, running or not, has the Ray resource."""
         return any(node.resources.get(resource) for node in self.nodes)
 
     def accelerator(self, settings: Settings) -> Accelerator:
+        """Returns the accelerator for `settings`. For `auto`, it prefers GPUs, then TPUs, then CPUs."""
         if settings.accelerator != "auto":
             return settings.accelerator
         if self.has("GPU") or self.has("TPU"):
@@ -124,6 +126,7 @@ class Inventory:
         return "cpu"
 
     def request(self, settings: Settings) -> ResourceRequest:
+        """Returns the resources that a trial with these settings needs on this cluster."""
         accelerator = self.accelerator(settings)
         on_tpu = accelerator == "xla" and (self.has("TPU") or settings.collective == "xla")
         return ResourceRequest(
@@ -137,5 +140,5 @@ class Inventory:
         )
 
     def shortfall(self, request: ResourceRequest) -> str | None:
-        """Why `need` can never be met, if so."""
+        """Returns why the cluster can never meet `request`, or None if it can or might."""
         return None if self.limits.unknown or self.place(request) else shortfall(request, self.nodes)

@@ -19,6 +19,7 @@ RESERVE_SECONDS = 15.0
 
 
 def start(node: Node, config: ReplicaConfig) -> ReplicaHandle:
+    """Starts a replica's actor in a placement group of its own on `node`, and returns without waiting for it."""
     bundle = dict(config.bundle)
     reservation = placement_group([bundle], bundle_label_selector=[{"ray.io/node-id": node.id}])
     actor = RemoteReplica.options(
@@ -32,6 +33,7 @@ def start(node: Node, config: ReplicaConfig) -> ReplicaHandle:
 
 
 def environment(config: ReplicaConfig) -> dict[str, str]:
+    """Returns the environment variables of a replica's process. The job's own `env` overrides the others."""
     variables = {
         **NO_CALLS_HOME,
         **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(config.threads)),
@@ -50,39 +52,34 @@ def environment(config: ReplicaConfig) -> dict[str, str]:
 
 
 def await_start(group: ReplicaGroup, cancelled: threading.Event) -> None:
-    """Waits for new replicas' processes, and refuses any whose software is not the driver's."""
-    asked = {
-        replica.actor.versions.remote(): rank for rank, replica in enumerate(group.replicas) if not replica.versions
-    }
+    """Waits until the group's new replicas have started, and raises if their versions differ from the driver's."""
+    asked = {each.actor.versions.remote(): rank for rank, each in enumerate(group.replicas) if not each.versions}
     began = time.monotonic()
     while asked:
         if cancelled.is_set():
             raise Cancelled
         ready, _ = ray.wait(list(asked), timeout=POLL_SECONDS)
+        waited = time.monotonic() - began
         for answer in ready or list(asked)[:1]:
-            replica, name = group.replicas[asked[answer]], group.name(asked[answer])
-            replica.usable = False
+            replica, name = group.replicas[asked[answer]], group.describe_rank(asked[answer])
+            replica.usable = False  # stays so if this step raises
             if ready:
                 del asked[answer]
-                replica.versions = _versions_of(answer, name)
-            elif time.monotonic() - began > START_SECONDS or (
-                time.monotonic() - began > RESERVE_SECONDS and not replica.reservation.wait(1)
-            ):
+                replica.versions = _checked_versions(answer, name)
+            elif waited > START_SECONDS or (waited > RESERVE_SECONDS and not replica.reservation.wait(1)):
                 raise GroupError("lost", f"{name} did not start: its node is gone, or another job took it.")
             replica.usable = True
 
 
-def _versions_of(answer: "ray.ObjectRef[dict[str, str]]", name: str) -> dict[str, str]:
+def _checked_versions(answer: "ray.ObjectRef[dict[str, str]]", name: str) -> dict[str, str]:
+    """Returns the versions that a new replica reports. It raises if the replica died or they are not ours."""
     try:
         theirs = ray.get(answer)
     except ray.exceptions.RayError as error:
-        if isinstance(error, ray.exceptions.RuntimeEnvSetupError) or re.search(
-            r"NotFoundError|ImportError", str(error)
-        ):
-            cause = str(error).strip().splitlines()[-1]
-            raise InputError(
-                f"{name} cannot start ({cause}). Install raydp on every node, or use a runtime env."
-            ) from None
+        text = str(error).strip()
+        if isinstance(error, ray.exceptions.RuntimeEnvSetupError) or re.search(r"NotFoundError|ImportError", text):
+            remedy = "Install raydp on every node, or use a runtime env."
+            raise InputError(f"{name} cannot start ({text.splitlines()[-1]}). {remedy}") from None
         raise GroupError("lost", f"{name} died as it started.") from None
     for package, ours in versions().items():
         parts = 2 if package == "python" else 3

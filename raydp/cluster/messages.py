@@ -1,4 +1,4 @@
-"""What the driver and a replica's actor say to each other, besides training's events."""
+"""Defines the values that the driver and a replica's actor exchange, other than the events of training."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -8,7 +8,7 @@ from raydp.core.settings import Accelerator
 
 @dataclass(frozen=True, kw_only=True)
 class ReplicaConfig:
-    """What is fixed when a replica's process starts. A warm replica serves only trials of its kind."""
+    """What is fixed when a replica's process starts. Only a trial with an equal config can reuse the replica."""
 
     accelerator: Accelerator
     threads: int
@@ -19,7 +19,7 @@ class ReplicaConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class ReplicaError:
-    """An exception on a replica. `peer` ones are an echo of a failure elsewhere."""
+    """An exception raised on a replica. The cause `peer` means that it only follows from another rank's failure."""
 
     cause: Literal["input", "workload", "memory", "peer"]
     text: str
@@ -27,12 +27,16 @@ class ReplicaError:
 
 @dataclass(frozen=True, kw_only=True)
 class Stack:
+    """The stack trace of a replica's working thread, which the driver asks for when a group hangs."""
+
     text: str
     waiting: bool  # for its peers, so it is not the one that hangs
 
 
 @dataclass(frozen=True, kw_only=True)
 class NodeFacts:
+    """What a replica reports about its node to `raydp doctor`."""
+
     interface: str | None
     shared_memory_bytes: int | None
     gpus: int  # that torch can use
@@ -41,4 +45,6 @@ class NodeFacts:
 
 @dataclass(frozen=True, kw_only=True)
 class TooLarge:
-    bytes: int  # the first size of a benchmark that does not fit in memory
+    """The first size of a benchmark that does not fit in memory."""
+
+    bytes: int

@@ -1,6 +1,7 @@
-"""Leaves one copy of a workload's large tensors on a node, however many replicas have each made their own.
+"""Keeps one copy of a workload's large tensors on each node, although every replica has loaded its own.
 
-The copy is a memfd named by its content. It goes with the last replica that maps it, and a write to it stays private.
+The copy is a memfd that is named by a hash of its content. It is freed with the last replica that maps it. It is mapped
+copy-on-write, so a replica's writes stay private.
 """
 
 import contextlib
@@ -21,21 +22,24 @@ from raydp.training.devices import return_freed_memory
 from raydp.workloads.workload import Workload
 
 MIN_BYTES = 32 * 2**20
-MAX_MEMBERS = 64  # a longer list holds samples, which are small
+MAX_ITEMS = 64  # a longer list holds samples, which are small
 
 
 def share_on_node(workload: Workload, folder: Path) -> None:
-    """`folder` is where the node's replicas note who holds what."""
+    """Moves the large tensors in the workload's data sets to memory that the node's replicas share.
+
+    In `folder`, the replicas record which processes hold each copy.
+    """
     if not hasattr(os, "memfd_create"):
         return
     by_storage: dict[tuple[int, int], list[torch.Tensor]] = defaultdict(list)
     for tensor in _tensors([workload.train, workload.test, workload.validation]):
-        whole = [] if tensor._base is None else [tensor._base]  # which a slice keeps alive
-        by_storage[tensor.untyped_storage().data_ptr(), tensor.untyped_storage().nbytes()] += [tensor, *whole]
+        base = [] if tensor._base is None else [tensor._base]  # a view keeps its base alive
+        by_storage[tensor.untyped_storage().data_ptr(), tensor.untyped_storage().nbytes()] += [tensor, *base]
     for (address, size), tensors in by_storage.items():
         plain = not any(each.is_conj() or each.is_neg() or each.is_quantized or each.is_nested for each in tensors)
         if plain and size >= MIN_BYTES and not _is_mapped_from_a_file(address):
-            with contextlib.suppress(OSError, MemoryError):  # its own copy serves as well
+            with contextlib.suppress(OSError, MemoryError):  # the replica then keeps its own copy
                 shared = _shared_copy(tensors[0].untyped_storage(), folder)
                 for each in tensors:
                     each.data = each.new_empty(0).set_(shared, each.storage_offset(), each.shape, each.stride())
@@ -43,13 +47,14 @@ def share_on_node(workload: Workload, folder: Path) -> None:
 
 
 def _tensors(value: Any, depth: int = 8) -> Iterator[torch.Tensor]:
+    """Yields the dense CPU tensors in nested data sets, dicts, lists and tuples."""
     if type(value) is torch.Tensor and value.is_cpu and value.layout == torch.strided:
         yield value
     elif depth and isinstance(value, Dataset):
         yield from _tensors(vars(value), depth - 1)
-    elif depth and isinstance(value, dict | list | tuple) and len(value) <= MAX_MEMBERS:
-        for member in value.values() if isinstance(value, dict) else value:
-            yield from _tensors(member, depth - 1)
+    elif depth and isinstance(value, dict | list | tuple) and len(value) <= MAX_ITEMS:
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _tensors(item, depth - 1)
 
 
 def _is_mapped_from_a_file(address: int) -> bool:
@@ -61,17 +66,19 @@ def _is_mapped_from_a_file(address: int) -> bool:
 
 
 def _shared_copy(storage: torch.UntypedStorage, folder: Path) -> torch.UntypedStorage:
+    """Returns a storage with the same content that maps the node's copy, which it creates if there is none."""
     content = torch.empty(0, dtype=torch.uint8).set_(storage).numpy().data
     label = f"raydp-data-{hashlib.sha256(content).hexdigest()}"
     with FileLock(folder / f"{label}.lock"), (folder / label).open("a+") as holders:
         holders.seek(0)
-        with _held_by(holders.read().split(), label) or _written(content, label) as file:
+        with _open_existing(holders.read().split(), label) or _create(content, label) as file:
             mapped = mmap.mmap(file.fileno(), len(content), access=mmap.ACCESS_COPY)  # which keeps the file open
         print(os.getpid(), file=holders)
     return torch.frombuffer(mapped, dtype=torch.uint8).untyped_storage()
 
 
-def _held_by(processes: list[str], label: str) -> BinaryIO | None:
+def _open_existing(processes: list[str], label: str) -> BinaryIO | None:
+    """Opens the memfd named `label` through any of `processes` that still holds it, or returns None."""
     for process in reversed(processes):
         with contextlib.suppress(OSError):  # it has ended
             for path in Path(f"/proc/{process}/fd").iterdir():
@@ -81,8 +88,9 @@ def _held_by(processes: list[str], label: str) -> BinaryIO | None:
     return None
 
 
-def _written(content: memoryview, label: str) -> BinaryIO:
-    if estimate_available_memory() < 2 * len(content):  # for a moment it is one copy more
+def _create(content: memoryview, label: str) -> BinaryIO:
+    """Returns a new memfd with `content`."""
+    if estimate_available_memory() < 2 * len(content):  # the node briefly holds one more copy
         raise MemoryError
     file = os.fdopen(os.memfd_create(label), "r+b")
     file.write(content)

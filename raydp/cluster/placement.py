@@ -1,4 +1,4 @@
-"""Which nodes a trial's replicas go to. Pure functions, with no Ray in them."""
+"""Chooses the nodes for a trial's replicas. These are pure functions that do not use Ray."""
 
 import itertools
 from collections import Counter
@@ -11,8 +11,10 @@ from raydp.core.resources import UNITS, Node, ResourceRequest, Resources
 
 @dataclass(frozen=True)
 class Placement:
+    """Where the replicas of a trial go."""
+
     nodes: tuple[Node, ...]  # of each rank; a node's ranks are consecutive
-    sharing: int
+    sharing: int  # the number of replicas on each device
 
 
 def place(
@@ -22,9 +24,10 @@ def place(
     avoid: Collection[str] = (),
     warm: Mapping[str, int] | None = None,
 ) -> Placement | None:
-    """Packs onto the fewest nodes, of one device model where that is possible.
+    """Returns a placement on the fewest nodes, of one device model if possible, or None if the request does not fit.
 
-    Nodes to `avoid` are a last resort, and among equals those with `warm` replicas come first.
+    `free` has the free resources by node id, and defaults to all of them. The nodes in `avoid` are a last resort. Among
+    equally good nodes, those with more `warm` replicas come first.
     """
     capacity = {node: request.capacity(node, node.resources if free is None else free[node.id]) for node in nodes}
     usable = [node for node in nodes if capacity[node] and (request.only_on is None or node.id in request.only_on)]
@@ -34,16 +37,17 @@ def place(
     node_sets = [*([node for node in usable if node.model == model] for model, _ in models.most_common()), usable]
     for sharing in range(1, request.devices + 1 if request.may_share and request.resource != "TPU" else 2):
         room = {node: capacity[node] * sharing for node in usable}
-        for node_set, picky in itertools.product(node_sets, (True, False)):
-            candidates = [node for node in node_set if not (picky and node.id in avoid)]
+        for node_set, avoiding in itertools.product(node_sets, (True, False)):
+            candidates = [node for node in node_set if not (avoiding and node.id in avoid)]
             if ranks := _fill(request, candidates, room, warm or {}):
-                return Placement(ranks, sharing)
+                return Placement(nodes=ranks, sharing=sharing)
     return None
 
 
 def _fill(
     request: ResourceRequest, nodes: list[Node], room: Mapping[Node, int], warm: Mapping[str, int]
 ) -> tuple[Node, ...]:
+    """Returns the node of each rank, filling the node with the most `room` first. It is empty if they do not fit."""
     ranks: list[Node] = []
     while left := request.devices - len(ranks):
         wanted = min(left, request.devices_per_node or left)
@@ -56,12 +60,10 @@ def _fill(
 
 
 def shortfall(request: ResourceRequest, nodes: Sequence[Node]) -> str:
-    """Asked against available, with the remedy."""
+    """Returns a message that says what `request` needs, what `nodes` have, and which setting to change."""
     amounts = Counter((node.host, int(node.resources.get(request.resource, 0))) for node in nodes)
     total = sum(amount * times for (_, amount), times in amounts.items())
-    each = ", ".join(
-        f"{host}: {amount}" + (f" ×{times}" if times > 1 else "") for (host, amount), times in amounts.items()
-    )
+    hosts = [f"{host}: {amount}" + (f" ×{times}" if times > 1 else "") for (host, amount), times in amounts.items()]
     if total == 0 and request.resource != "CPU":
         remedy = "Set accelerator: cpu, or use another cluster."
     elif request.devices_per_node and len(nodes) * request.devices_per_node < request.devices:
@@ -71,4 +73,4 @@ def shortfall(request: ResourceRequest, nodes: Sequence[Node]) -> str:
     else:
         remedy = "Lower it, or set share_devices: true."
     has = counted(total, UNITS[request.resource])
-    return f"{request.devices} needs {request.describe()}, but the cluster has {has} ({each}). {remedy}"
+    return f"{request.devices} needs {request.describe()}, but the cluster has {has} ({', '.join(hosts)}). {remedy}"

@@ -1,10 +1,10 @@
-"""Replicas that stay warm from trial to trial, each in a placement group on the node chosen for it."""
+"""Keeps replicas warm from trial to trial, and lends them out in groups."""
 
 import heapq
 import threading
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -19,7 +19,7 @@ from raydp.cluster.placement import Placement, place
 from raydp.cluster.ray_private import available_resources_per_node
 from raydp.cluster.replica_group import POLL_SECONDS, Cancelled, ReplicaGroup, ReplicaHandle
 from raydp.core.messages import logger
-from raydp.core.resources import ANY_NODE, Node, ResourceRequest, Resources
+from raydp.core.resources import ANY_NODE, UNITS, Node, ResourceRequest, Resources
 
 SETTLE_SECONDS = 1.0  # Ray's count of free resources lags behind a release
 SUSPECT_SECONDS = 30.0  # Ray lists a lost node as alive for a while
@@ -27,11 +27,12 @@ BOOT_FACTOR = 3  # a new node has to boot and install PyTorch
 
 
 class DevicesUnavailable(Exception):
-    """The devices did not come in time."""
+    """The requested devices did not become free in time."""
 
 
 @contextmanager
 def open_pool(address: str | None) -> Iterator["ReplicaPool"]:
+    """Connects to Ray and yields a pool, whose replicas are all stopped when the block ends."""
     with connect(address) as private:
         pool = ReplicaPool(Inventory(AutoscalerLimits() if private else find_autoscaler_limits()))
         try:
@@ -41,7 +42,7 @@ def open_pool(address: str | None) -> Iterator["ReplicaPool"]:
 
 
 class ReplicaPool:
-    """Safe to use from one thread per running trial."""
+    """Starts replicas on demand and reuses them. Each running trial may use it from a thread of its own."""
 
     def __init__(self, inventory: Inventory) -> None:
         self.inventory = inventory
@@ -49,16 +50,17 @@ class ReplicaPool:
         self._lock = threading.RLock()
         self._idle: list[ReplicaHandle] = []
         self._groups: list[ReplicaGroup] = []
-        self._suspected: dict[str, float] = {}
-        self._given_up: dict[ResourceRequest, float] = {}  # until when
+        self._suspected: dict[str, float] = {}  # the nodes that may be lost, and until when to avoid them
+        self._given_up: dict[ResourceRequest, float] = {}  # the requests that timed out, and until when to refuse them
         self._released_at = 0.0
 
     @contextmanager
     def group(self, request: ResourceRequest, timeout: float) -> Iterator[ReplicaGroup]:
+        """Waits for devices and yields a group of started replicas. The healthy ones stay warm afterwards."""
         group = self._wait_for(request, timeout)
         try:
             await_start(group, self.cancelled)
-            group.introduce()
+            group.fetch_rank_info()
             yield group
         finally:
             self._take_back(group)
@@ -76,21 +78,20 @@ class ReplicaPool:
                     self._release(replica)
 
     def keep_only(self, requests: Sequence[ResourceRequest]) -> None:
-        """Releases the idle replicas that none of `needs` would use, so that an autoscaler can drop their nodes."""
+        """Releases the idle replicas that no request would use, so that an autoscaler can remove their nodes."""
         with self._lock:
             wanted: Counter[tuple[Node, ReplicaConfig]] = Counter()
             nodes = live_nodes()
             for request in set(requests):
-                placement = place(request, nodes, warm=self._warm())
-                wanted |= (
-                    Counter(zip(placement.nodes, _configs(request, placement), strict=True)) if placement else Counter()
-                )
+                if placement := place(request, nodes, warm=self._warm()):
+                    wanted |= Counter(_rank_configs(request, placement))
             for replica in list(self._idle):
                 wanted[replica.node, replica.config] -= 1
                 if wanted[replica.node, replica.config] < 0:
                     self._release(replica)
 
     def close(self) -> None:
+        """Cancels all waiting and stops every replica, idle or busy."""
         self.cancelled.set()
         with self._lock:
             for replica in [*self._idle, *self._busy()]:
@@ -102,11 +103,12 @@ class ReplicaPool:
             if group.contended or time.monotonic() - self._released_at < SETTLE_SECONDS:
                 return group.contended
             taken = self._taken_by_others({replica.node for replica in group.replicas})
-        return any(amount > 0.49 for node in taken.values() for amount in node.values())
+        return any(amount > 0.49 for resources in taken.values() for amount in resources.values())
 
     def _wait_for(self, request: ResourceRequest, timeout: float) -> ReplicaGroup:
-        patience = timeout * (BOOT_FACTOR if self.inventory.can_grow else 1)
-        deadline = time.monotonic() + patience
+        """Returns a group once the devices are free. Meanwhile it asks the autoscaler for them."""
+        devices, limit = request.describe(), timeout * (BOOT_FACTOR if self.inventory.can_grow else 1)
+        deadline = time.monotonic() + limit
         demand = granted = None
         try:
             while not self.cancelled.is_set():
@@ -117,20 +119,16 @@ class ReplicaPool:
                     if request.only_on and not request.only_on <= {node.id for node in live_nodes()}:
                         raise DevicesUnavailable("A node has left the cluster.")
                     if self._groups:  # waiting for our own trials is not waiting for the cluster
-                        deadline = time.monotonic() + patience
-                    elif time.monotonic() < self._given_up.get(request, 0):  # or a long sweep would wait for days
-                        raise DevicesUnavailable(
-                            f"{request.describe()} did not become free for the trial before this one."
-                        )
+                        deadline = time.monotonic() + limit
+                    elif time.monotonic() < self._given_up.get(request, 0):  # or each trial would wait in turn
+                        raise DevicesUnavailable(f"{devices} did not become free for the trial before this one.")
                     elif time.monotonic() > deadline:
-                        self._given_up[request] = time.monotonic() + patience
-                        raise DevicesUnavailable(
-                            f"{request.describe()} did not become free in {patience:g} s (timeout_seconds)."
-                        )
+                        self._given_up[request] = time.monotonic() + limit
+                        raise DevicesUnavailable(f"{devices} did not become free in {limit:g} s (timeout_seconds).")
                     if demand is None and (not self._groups or self.inventory.can_grow):
                         if granted is None:
-                            logger.info(f"Waiting for {request.describe()}, for up to {patience:g} s.")
-                        demand = self._ask_for(request)
+                            logger.info(f"Waiting for {devices}, for up to {limit:g} s.")
+                        demand = self._signal_demand(request)
                         granted = demand.ready()
                     elif demand and ray.wait([granted], timeout=0)[0]:
                         remove_placement_group(demand)
@@ -141,8 +139,11 @@ class ReplicaPool:
             if demand:
                 remove_placement_group(demand)
 
-    def _ask_for(self, request: ResourceRequest) -> Any:
-        """A pending placement group is how an autoscaler learns of demand. Unlike a request, it ends with the job."""
+    def _signal_demand(self, request: ResourceRequest) -> Any:
+        """Releases the idle replicas, and returns a pending placement group that shows the autoscaler our demand.
+
+        Unlike a call to Ray's `request_resources`, a placement group ends with the job.
+        """
         for replica in list(self._idle):
             self._release(replica)
         placement = self.inventory.place(request)
@@ -151,37 +152,34 @@ class ReplicaPool:
         if not request.devices_per_node:
             return placement_group([device] * devices, "PACK")
         counts = Counter(rank // request.devices_per_node for rank in range(devices)).values()
-        return placement_group(
-            [{name: each * count for name, each in device.items()} for count in counts], "STRICT_SPREAD"
-        )
+        bundles = [{name: amount * count for name, amount in device.items()} for count in counts]
+        return placement_group(bundles, "STRICT_SPREAD")
 
     def _assemble(self, request: ResourceRequest, timeout: float) -> ReplicaGroup | None:
+        """Returns a group of warm and newly started replicas, or None if the devices are not free now."""
         nodes = live_nodes()
         for replica in [replica for replica in self._idle if replica.node not in nodes]:
             self._release(replica)
-        occupied = {replica.node.id for replica in self._busy()}
+        busy = self._busy()
+        occupied = {replica.node.id for replica in busy}
         if request.resource == "TPU":  # a mesh takes its host's chips from the first on
             nodes = [node for node in nodes if node.id not in occupied]
         avoid = occupied | {node for node, until in self._suspected.items() if time.monotonic() < until}
-        free = _less({node.id: node.resources for node in nodes}, _held(self._busy()))
+        free = {node.id: _minus(node.resources, _reserved(node, busy)) for node in nodes}
         placement = place(request, nodes, free, avoid, self._warm())
         if placement and None in self._match(request, placement):
             time.sleep(max(0.0, self._released_at + SETTLE_SECONDS - time.monotonic()))
-            free = _less(free, self._taken_by_others(set(nodes)))
+            free = {node_id: _minus(free[node_id], taken) for node_id, taken in self._taken_by_others(nodes).items()}
             placement = place(request, nodes, free, avoid, self._warm())
         if placement is None:
             return None
-        matches = self._match(request, placement)
-        self._idle = [replica for replica in self._idle if replica not in matches]
-        group = ReplicaGroup([replica for replica in matches if replica], placement.sharing, timeout, self.cancelled)
-        replicas = []
-        for match, node, config in zip(matches, placement.nodes, _configs(request, placement), strict=True):
-            if match is None:
-                self._make_room(node, config, free[node.id], group.replicas)
-                match = start(node, config)
-                group.replicas.append(match)
-            replicas.append(match)
-        group.replicas = replicas
+        replicas = self._match(request, placement)
+        self._idle = [replica for replica in self._idle if replica not in replicas]
+        for rank, (node, config) in enumerate(_rank_configs(request, placement)):
+            if replicas[rank] is None:
+                self._make_room(node, config, _minus(free[node.id], _reserved(node, filter(None, replicas))))
+                replicas[rank] = start(node, config)
+        group = ReplicaGroup(filter(None, replicas), placement.sharing, timeout, self.cancelled)
         for other in self._groups:
             if {replica.node for replica in other.replicas} & set(placement.nodes):
                 group.contended = other.contended = True
@@ -189,32 +187,30 @@ class ReplicaPool:
         return group
 
     def _match(self, request: ResourceRequest, placement: Placement) -> list[ReplicaHandle | None]:
-        """A warm replica for each rank that has one."""
+        """Returns a warm replica for each rank, or None where there is none. A TPU mesh is reused only whole."""
         warm = defaultdict(list)
         for replica in self._idle:
             warm[replica.node, replica.config].append(replica)
-        places = zip(placement.nodes, _configs(request, placement), strict=True)
-        matches = [warm[key].pop(0) if warm[key] else None for key in places]
+        matches = [warm[key].pop(0) if warm[key] else None for key in _rank_configs(request, placement)]
         return [None] * len(matches) if request.resource == "TPU" and None in matches else matches
 
-    def _make_room(
-        self, node: Node, config: ReplicaConfig, free: dict[str, float], replicas: list[ReplicaHandle]
-    ) -> None:
+    def _make_room(self, node: Node, config: ReplicaConfig, free: Resources) -> None:
+        """Releases idle replicas on `node` until a new one fits. `free` includes what the idle ones reserve."""
         for replica in [replica for replica in self._idle if replica.node == node]:
-            left = _less({node.id: free}, _held([*replicas, *self._idle]))[node.id]
+            left = _minus(free, _reserved(node, self._idle))
             if config.mesh or any(left.get(name, 0) < amount - 1e-6 for name, amount in config.bundle):
                 self._release(replica)
 
     def _take_back(self, group: ReplicaGroup) -> None:
+        """Keeps the group's healthy replicas warm. A node that lost all of its replicas is avoided for a while."""
         with self._lock:
             self._groups.remove(group)
             survivors = {replica.node for replica in group.replicas if replica.usable}
-            for replica in group.replicas:
-                if not replica.usable and replica.node not in survivors:
-                    self._suspected[replica.node.id] = time.monotonic() + SUSPECT_SECONDS
             warm = [replica for replica in group.replicas if replica.usable and replica.info]
             self._idle = [*warm, *self._idle]
             for replica in group.replicas:
+                if replica.node not in survivors:
+                    self._suspected[replica.node.id] = time.monotonic() + SUSPECT_SECONDS
                 if replica not in warm:
                     self._release(replica)
 
@@ -230,31 +226,35 @@ class ReplicaPool:
         return [replica for group in self._groups for replica in group.replicas]
 
     def _warm(self) -> Counter[str]:
+        """Returns the number of idle replicas on each node."""
         return Counter(replica.node.id for replica in self._idle)
 
-    def _taken_by_others(self, nodes: set[Node]) -> dict[str, dict[str, float]]:
-        available = available_resources_per_node()
-        totals = {node.id: {name: node.resources.get(name, 0) for name in ("CPU", "GPU", "TPU")} for node in nodes}
-        in_use = _less(totals, {node.id: available.get(node.id, node.resources) for node in nodes})
-        return _less(in_use, _held([*self._idle, *self._busy()]))
+    def _taken_by_others(self, nodes: Iterable[Node]) -> dict[str, Resources]:
+        """Returns the cores and devices that other Ray jobs hold, by node id."""
+        available, ours, taken = available_resources_per_node(), [*self._idle, *self._busy()], {}
+        for node in nodes:
+            in_use = _minus(node.devices, available.get(node.id, node.resources))
+            taken[node.id] = _minus(in_use, _reserved(node, ours))
+        return taken
 
 
-def _held(replicas: Sequence[ReplicaHandle]) -> dict[str, dict[str, float]]:
-    held: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
-    for replica in replicas:
-        for name, amount in replica.config.bundle:
-            held[replica.node.id][name] += amount
-    return held
+def _reserved(node: Node, replicas: Iterable[ReplicaHandle]) -> Resources:
+    """Returns the resources that `replicas` reserve on `node`."""
+    bundles = [dict(replica.config.bundle) for replica in replicas if replica.node.id == node.id]
+    return {name: sum(bundle.get(name, 0) for bundle in bundles) for name in UNITS}
 
 
-def _less(have: Mapping[str, Resources], taken: Mapping[str, Resources]) -> dict[str, dict[str, float]]:
-    return {
-        node: {name: max(0.0, amount - taken.get(node, {}).get(name, 0)) for name, amount in amounts.items()}
-        for node, amounts in have.items()
-    }
+def _minus(have: Resources, taken: Resources) -> Resources:
+    return {name: max(0.0, amount - taken.get(name, 0)) for name, amount in have.items()}
+
+
+def _rank_configs(request: ResourceRequest, placement: Placement) -> list[tuple[Node, ReplicaConfig]]:
+    """Returns the node and the config of each rank. A warm replica can be reused if it has both."""
+    return list(zip(placement.nodes, _configs(request, placement), strict=True))
 
 
 def _configs(request: ResourceRequest, placement: Placement) -> list[ReplicaConfig]:
+    """Returns the config of each rank."""
     sizes = Counter(placement.nodes)
     return [
         ReplicaConfig(

@@ -1,4 +1,4 @@
-"""Every use of `ray._private`. Ray may change these names in any release, so a test checks that they exist."""
+"""Holds every use of `ray._private`. Ray may change these names in any release, so a test checks that they exist."""
 
 import contextlib
 import os

@@ -1,4 +1,4 @@
-"""raydp's loop as a Ray Train worker."""
+"""Runs raydp's training loop as a Ray Train worker."""
 
 import json
 import tempfile
@@ -32,9 +32,10 @@ class TrainWorker:
         self._spec, self._threads = spec, threads
 
     def __call__(self) -> None:
-        settings, place = self._spec.settings, ray.train.torch.get_device()
-        device = open_device("cuda" if place.type == "cuda" else "cpu", self._threads, place.index or 0)
-        collective = _group()
+        """Trains this worker's rank of the trial, from Ray Train's latest checkpoint if there is one."""
+        settings, torch_device = self._spec.settings, ray.train.torch.get_device()
+        device = open_device("cuda" if torch_device.type == "cuda" else "cpu", self._threads, torch_device.index or 0)
+        collective = _collective()
         self_test(collective, device.target)
         checkpoint = ray.train.get_checkpoint()
         state = read_checkpoint(checkpoint) if checkpoint else None
@@ -56,7 +57,8 @@ class TrainWorker:
         trainer.close()
 
 
-def _group() -> Collective:
+def _collective() -> Collective:
+    """Returns a collective over the process group that Ray Train has made."""
     if dist.get_world_size() == 1:
         return SingleProcess()
     host = Distributed(dist.new_group(backend="gloo")) if dist.get_backend() == "nccl" else None
@@ -64,7 +66,7 @@ def _group() -> Collective:
 
 
 def read_checkpoint(checkpoint: ray.train.Checkpoint) -> bytes:
-    """Returns the state to train on from. It is empty in the last checkpoint of a training, which has only weights."""
+    """Returns the state to resume from. It is empty for a training's final checkpoint, which has only weights."""
     with checkpoint.as_directory() as folder:
         if json.loads(Path(folder, "raydp.json").read_text())["format"] > FORMAT:
             raise InputError("The checkpoint was written by a newer raydp. Upgrade to resume from it.")
@@ -73,6 +75,7 @@ def read_checkpoint(checkpoint: ray.train.Checkpoint) -> bytes:
 
 
 def _report(metrics: dict[str, Any], name: str, content: bytes) -> None:
+    """Reports `metrics` to Ray Train, with a checkpoint that has `content` as the file `name` unless it is empty."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, name).write_bytes(content)
         Path(folder, "raydp.json").write_text(json.dumps({"format": FORMAT}))

@@ -1,4 +1,4 @@
-"""What lives in a replica's process from one trial to the next: its device, its data and its group."""
+"""Holds what a replica's process keeps from one trial to the next: its device, its data and its process group."""
 
 import contextlib
 import gc
@@ -51,8 +51,8 @@ class Replica:
         gc.collect()
         gc.freeze()  # or each full collection walks all of torch, in the middle of a timed step
 
-    def introduce(self) -> tuple[RankInfo, str | tuple[str, int]]:
-        """Returns where this replica runs, and where the ranks of a group that it leads can find each other."""
+    def rank_info(self) -> tuple[RankInfo, str | tuple[str, int]]:
+        """Returns where this replica runs, and the rendezvous store for the groups in which it is rank 0."""
         info = RankInfo(
             host=socket.gethostname(),
             address=self._address,
@@ -80,7 +80,7 @@ class Replica:
             yield from (event for event in loop.train(trainer, checkpoint, spec.stop_rule) if rendezvous.rank == 0)
 
     def verify(self, rendezvous: Rendezvous, spec: TrialSpec, steps: int) -> Iterator[Progress | Equivalence]:
-        """Compares the group's steps with those of one replica. Only rank 0 yields, and its last is the result."""
+        """Compares the group's steps with those of one replica. Only rank 0 yields, and the result comes last."""
         events = verification.verify(self._workload_for(spec), spec.settings, self.group(rendezvous), steps)
         return (event for event in events if rendezvous.rank == 0)
 
@@ -89,22 +89,23 @@ class Replica:
         return export_model(self._workload_for(spec).for_trial(spec.settings), weights, spec.source.files)
 
     def facts(self) -> NodeFacts:
-        """Returns what `raydp doctor` wants to know of this node."""
+        """Returns what `raydp doctor` checks on this node."""
         return diagnostics.node_facts(interface_of(self._address))
 
     def allreduce(self, peers: Rendezvous, request: BenchmarkRequest, on_host: int, on_device: int) -> Iterator[object]:
         """Runs an allreduce benchmark. Rank 0 yields each size's result, and None now and then as a sign of life."""
         self.device.begin_trial(Settings())  # with the allocator that training has
-        said = time.monotonic()
+        yielded_at = time.monotonic()
         for event in diagnostics.benchmark(self.group(peers), self.device, request, on_host, on_device):
-            if peers.rank == 0 and (event or time.monotonic() - said > 1):
+            if peers.rank == 0 and (event or time.monotonic() - yielded_at > 1):
                 yield event
-                said = time.monotonic()
+                yielded_at = time.monotonic()
 
     def _workload_for(self, spec: TrialSpec) -> LoadedWorkload:
+        """Returns the trial's workload. It is loaded again only if the last trial used another."""
         key = spec.source, spec.data, data_key(spec.settings, also=["loader_workers"])
         if self._workload is None or self._workload[0] != key:
-            self._workload, began = None, time.monotonic()  # its data goes before the next one's comes
+            self._workload, began = None, time.monotonic()  # frees the old data before the new is loaded
             workload = load_workload(spec.source, spec.settings, spec.data)
             share_on_node(workload, Path(_session_folder()))
             self._workload = key, LoadedWorkload(workload, self.device, spec.settings.loader_workers)
@@ -113,6 +114,7 @@ class Replica:
         return self._workload[1]
 
     def group(self, rendezvous: Rendezvous) -> Collective:
+        """Returns the collective for `rendezvous`. It joins the group, unless it is still in it."""
         if rendezvous.size == 1:
             return SingleProcess()
         if self._group is None or self._group[0] != rendezvous.name:
@@ -121,12 +123,14 @@ class Replica:
         return self._group[1]
 
     def leave_group(self) -> None:
+        """Leaves the current process group, if there is one."""
         group, self._group = self._group, None
         if group:
             group[1].close()
 
 
 def as_replica_error(error: BaseException) -> ReplicaError:
+    """Returns the cause and the text of an exception, in a form that can be sent to the driver."""
     if isinstance(error, CollectiveError):
         return ReplicaError(cause="peer", text=str(error))
     if isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
@@ -138,6 +142,7 @@ def as_replica_error(error: BaseException) -> ReplicaError:
 
 
 def interface_of(address: str) -> str | None:
+    """Returns the name of the network interface that has `address`, if any does."""
     interfaces = psutil.net_if_addrs().items()
     return next((str(name) for name, entries in interfaces if any(each.address == address for each in entries)), None)
 
@@ -148,7 +153,7 @@ def _session_folder() -> str:
 
 
 def _own_gpu() -> int:
-    """Replicas see all of a node's GPUs, as NCCL's fastest paths need that."""
+    """Returns the index of the GPU that Ray assigned. Replicas see all GPUs, as NCCL's fastest paths need that."""
     assigned = str(ray.get_gpu_ids()[0])
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     return visible.split(",").index(assigned) if visible else int(assigned)

@@ -1,4 +1,4 @@
-"""The replicas of one trial: calls to all of them at once, and whose fault it is when one fails."""
+"""Calls all the replicas of one trial at once, and finds the rank that caused a failure or a hang."""
 
 import functools
 import ipaddress
@@ -32,7 +32,7 @@ FailureCause = Literal["input", "workload", "memory", "lost"]
 
 
 class GroupError(Exception):
-    """Only `lost` is the cluster's doing, and worth another try."""
+    """A replica has failed. Only the cause `lost` lies with the cluster, so only it is worth a retry."""
 
     def __init__(self, cause: FailureCause, message: str) -> None:
         super().__init__(message)
@@ -40,7 +40,7 @@ class GroupError(Exception):
 
 
 class Cancelled(Exception):
-    """The command is ending."""
+    """The command is ending, so a wait for replicas was abandoned."""
 
 
 @dataclass(eq=False, kw_only=True)
@@ -54,21 +54,24 @@ class ReplicaHandle:
     info: RankInfo | None = None
     store: str | tuple[str, int] = ""
     versions: dict[str, str] = field(default_factory=dict)
-    last_group: tuple[object, str] | None = None  # who was in its last group, and that group's name
+    last_group: tuple[object, str] | None = None  # the replicas and options of its last group, and that group's name
     usable: bool = True
 
 
 class ReplicaGroup:
+    """The replicas of one trial, in the order of their ranks. `sharing` of them run on each device."""
+
     def __init__(
-        self, replicas: Sequence[ReplicaHandle], sharing: int, timeout: float, cancelled: threading.Event
+        self, replicas: Iterable[ReplicaHandle], sharing: int, timeout: float, cancelled: threading.Event
     ) -> None:
         self.replicas, self.timeout = list(replicas), timeout
         self.contended = False
         self.sharing, self._cancelled = sharing, cancelled
-        self._start_seconds = self._patience = max(timeout, START_SECONDS)
+        self._start_seconds = self._silence_limit = max(timeout, START_SECONDS)
 
     @property
     def ranks(self) -> tuple[RankInfo, ...]:
+        """Where each rank runs."""
         return tuple(replica.info for replica in self.replicas if replica.info)
 
     @property
@@ -80,15 +83,16 @@ class ReplicaGroup:
         on_cores = [name for name, _ in self.replicas[0].config.bundle] == ["CPU"]
         return self.sharing > 1 or (on_cores and any(threads[info.address] > info.cores for info in self.ranks))
 
-    def introduce(self) -> None:
+    def fetch_rank_info(self) -> None:
+        """Asks the replicas where they run, unless all of them have answered before."""
         if not all(replica.info for replica in self.replicas):
-            for handle, answer in zip(self.replicas, self.call(lambda replica: replica.introduce()), strict=True):
+            for handle, answer in zip(self.replicas, self.call(lambda replica: replica.rank_info()), strict=True):
                 handle.info, handle.store = answer
 
     def load(self, spec: TrialSpec) -> None:
-        """Loading may take long, but no replica may take `timeout` longer than the first to finish."""
+        """Loads the workload on every replica. None may take `timeout` longer than the first one to finish."""
         for _, seconds in self._events(lambda replica: [replica.load(spec)], self._start_seconds):
-            self._patience = min(self._patience, seconds + self.timeout)
+            self._silence_limit = min(self._silence_limit, seconds + self.timeout)
 
     def call(self, work: "Callable[[Replica], T]") -> list[T]:
         """Runs `work` in each replica's process, and returns the results by rank. `work` is pickled to get there."""
@@ -113,30 +117,31 @@ class ReplicaGroup:
             for replica in self.replicas:
                 replica.last_group = identity, name
         # The driver's timer fires first, as only it can tell which rank hangs. The collective's is a backstop.
-        shared = functools.partial(Rendezvous, name=name, collective=collective, timeout_seconds=self.timeout + 30)
+        common = functools.partial(Rendezvous, name=name, collective=collective, timeout_seconds=self.timeout + 30)
         size, store = len(self.replicas), self.replicas[0].store
-        peers = [shared(rank=n, size=size, own_address=info.address, store=store) for n, info in enumerate(self.ranks)]
+        peers = [common(rank=n, size=size, own_address=info.address, store=store) for n, info in enumerate(self.ranks)]
         for _, event in self._events(work, self.timeout, peers):
             yield event
 
-    def name(self, rank: int) -> str:
+    def describe_rank(self, rank: int) -> str:
+        """Returns a rank with its host, such as `rank 1 on node-2`."""
         return f"rank {rank} on {self.replicas[rank].node.host}"
 
-    def _events(self, work: Any, patience: float, peers: Sequence[Rendezvous] = ()) -> Iterator[tuple[int, Any]]:
-        """Yields each rank with what it yields. If one fails, or all are silent for `patience` seconds, it raises."""
-        self._patience, stored = patience, ray.put(work)  # or Ray would store a checkpoint once for each rank
+    def _events(self, work: Any, limit: float, peers: Sequence[Rendezvous] = ()) -> Iterator[tuple[int, Any]]:
+        """Yields each rank with what it yields. If one fails, or all are silent for `limit` seconds, it raises."""
+        self._silence_limit, stored = limit, ray.put(work)  # or Ray would store a checkpoint once for each rank
         running = {each.actor.stream.remote(stored, *peers[n : n + 1]): n for n, each in enumerate(self.replicas)}
         failures: dict[int, ReplicaError | ray.exceptions.RayError] = {}
-        heard_at = time.monotonic()
+        last_event_at = time.monotonic()
         try:
-            while running and not (failures and time.monotonic() - heard_at > GRACE_SECONDS):
+            while running and not (failures and time.monotonic() - last_event_at > GRACE_SECONDS):
                 if self._cancelled.is_set():
                     raise Cancelled
                 ready, _ = ray.wait(list(running), timeout=POLL_SECONDS)
                 if ready and running[ready[0]]:  # the other ranks answer together, and a wait looks at every stream
                     ready, _ = ray.wait(list(running), num_returns=len(running), timeout=0)
-                if not ready and not failures and time.monotonic() - heard_at > self._patience:
-                    raise self._hang(sorted(running.values()), self._patience)
+                if not ready and not failures and time.monotonic() - last_event_at > self._silence_limit:
+                    raise self._hang_error(sorted(running.values()), self._silence_limit)
                 for stream in cast(list[Any], ready):
                     rank = running[stream]
                     try:
@@ -153,7 +158,7 @@ class ReplicaGroup:
                             yield rank, event
                         else:
                             continue
-                    heard_at = time.monotonic()
+                    last_event_at = time.monotonic()
             if failures:
                 raise self._root_cause(failures)
         finally:
@@ -164,23 +169,27 @@ class ReplicaGroup:
                     replica.last_group = None
 
     def _root_cause(self, failures: dict[int, ReplicaError | ray.exceptions.RayError]) -> GroupError:
+        """Returns the error that best explains `failures`. One rank's failure makes the others fail too."""
         for rank, failure in sorted(failures.items()):
             if isinstance(failure, ReplicaError) and failure.cause != "peer":
                 for replica in self.replicas:  # an error inside a GPU kernel spoils the process for good
                     replica.usable &= replica.config.accelerator == "cpu" or failure.cause == "memory"
                 everywhere = failure.cause == "input" and list(failures.values()) == [failure] * len(self.replicas)
-                return GroupError(failure.cause, failure.text if everywhere else f"{self.name(rank)}: {failure.text}")
+                where = "" if everywhere else f"{self.describe_rank(rank)}: "
+                return GroupError(failure.cause, where + failure.text)
         for rank, failure in sorted(failures.items()):
+            name = self.describe_rank(rank)
             if isinstance(failure, ray.exceptions.OutOfMemoryError):
-                return GroupError("memory", f"{self.name(rank)}: Ray killed it, as the node ran out of memory.")
+                return GroupError("memory", f"{name}: Ray killed it, as the node ran out of memory.")
             if isinstance(failure, ray.exceptions.RayTaskError):
-                return GroupError("workload", f"{self.name(rank)}: {failure}")
+                return GroupError("workload", f"{name}: {failure}")
             if not isinstance(failure, ReplicaError):
-                return GroupError("lost", f"{self.name(rank)} died: its process or its node is gone.")
+                return GroupError("lost", f"{name} died: its process or its node is gone.")
         rank, failure = next(iter(failures.items()))
-        return GroupError("lost", f"{self.name(rank)} lost its peers: {getattr(failure, 'text', failure)}")
+        return GroupError("lost", f"{self.describe_rank(rank)} lost its peers: {getattr(failure, 'text', failure)}")
 
-    def _hang(self, ranks: list[int], seconds: float) -> GroupError:
+    def _hang_error(self, ranks: list[int], seconds: float) -> GroupError:
+        """Returns an error that names the ranks that are not waiting for others, with the first one's stack."""
         asked = {rank: self.replicas[rank].actor.stack.remote() for rank in ranks}
         ray.wait(list(asked.values()), num_returns=len(asked), timeout=GRACE_SECONDS)
         stacks = {}
@@ -190,9 +199,6 @@ class ReplicaGroup:
             except ray.exceptions.RayError:
                 stacks[rank] = Stack(text="  (no stack: the process does not answer)", waiting=False)
         late = [rank for rank in ranks if not stacks[rank].waiting]
-        names = ", ".join(map(self.name, late[:4])) if late else "every rank waited for the others, and"
-        return GroupError(
-            "lost",
-            f"{names} made no progress for {seconds:.0f} s. If it is only slow, raise timeout_seconds.\n"
-            + stacks[(late or ranks)[0]].text,
-        )
+        names = ", ".join(map(self.describe_rank, late[:4])) if late else "every rank waited for the others, and"
+        problem = f"{names} made no progress for {seconds:.0f} s. If it is only slow, raise timeout_seconds."
+        return GroupError("lost", f"{problem}\n{stacks[(late or ranks)[0]].text}")

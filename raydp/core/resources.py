@@ -1,4 +1,4 @@
-"""The nodes of a cluster, and the devices that a trial asks of them."""
+"""Describes the nodes of a cluster, and the devices that a trial asks for."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -15,13 +15,21 @@ UNITS = {"CPU": "CPU core", "GPU": "GPU", "TPU": "TPU chip"}
 
 @dataclass(frozen=True, kw_only=True)
 class Node:
+    """One machine of a Ray cluster, with the total amounts of its Ray resources."""
+
     id: str
     host: str
     resources: Resources = field(compare=False)
 
     @property
     def model(self) -> str:
+        """Ray's label for the node's accelerator model, or an empty string if it has none."""
         return next((name for name in self.resources if name.startswith("accelerator_type:")), "")
+
+    @property
+    def devices(self) -> Resources:
+        """The node's numbers of CPU cores, GPUs and TPU chips, in that order."""
+        return {name: self.resources.get(name, 0) for name in UNITS}
 
 
 ANY_NODE = Node(id="", host="", resources={})  # stands for a node that an autoscaler has yet to start
@@ -29,6 +37,8 @@ ANY_NODE = Node(id="", host="", resources={})  # stands for a node that an autos
 
 @dataclass(frozen=True, kw_only=True)
 class ResourceRequest:
+    """The devices that a trial needs, and the rules for placing its replicas on them."""
+
     accelerator: Accelerator = "cpu"
     resource: str = "CPU"  # CPU, GPU or TPU
     devices: int
@@ -39,18 +49,18 @@ class ResourceRequest:
     only_on: frozenset[str] | None = None  # node ids
 
     def cpus(self, node: Node) -> int:
-        """An accelerator gets its fair part of the node's cores, for loading data."""
+        """Returns the CPU cores for one device. By default, accelerators divide the node's cores for loading data."""
         if self.cpus_per_device or self.resource == "CPU":
             return self.cpus_per_device or 1
-        fair = node.resources.get("CPU", 0) // max(1, node.resources.get(self.resource, 0))
-        return min(int(fair), MAX_CPUS_PER_ACCELERATOR)
+        cores_per_device = node.resources.get("CPU", 0) // max(1, node.resources.get(self.resource, 0))
+        return min(int(cores_per_device), MAX_CPUS_PER_ACCELERATOR)
 
     def device(self, node: Node) -> dict[str, float]:
-        """One whole device."""
+        """Returns the Ray resources of one whole device on `node`."""
         return {name: amount for name, amount in ({self.resource: 1} | {"CPU": self.cpus(node)}).items() if amount}
 
     def bundle(self, node: Node, sharing: int) -> dict[str, float]:
-        """What one replica reserves, when `sharing` of them go on each device."""
+        """Returns the Ray resources that one replica reserves when each device has `sharing` replicas."""
         if self.resource == "CPU" and self.may_share:
             return {"CPU": _TOKEN_CPU}  # whatever `sharing` is, so that replicas stay warm when it changes
         if sharing > 1:
@@ -58,16 +68,16 @@ class ResourceRequest:
         return self.device(node)
 
     def capacity(self, node: Node, free: Resources) -> int:
+        """Returns how many whole devices fit in the `free` resources of `node`."""
         return int(min((free.get(name, 0) + 1e-6) // amount for name, amount in self.device(node).items()))
 
     def describe(self) -> str:
-        if self.resource != "CPU":
-            cores = f" with {counted(self.cpus_per_device, 'CPU core')} each" if self.cpus_per_device else ""
-            text = counted(self.devices, UNITS[self.resource]) + cores
+        """Returns the request in words, such as `4 GPUs on 2 nodes`."""
+        text = counted(self.devices, UNITS[self.resource])
+        if self.resource != "CPU" and self.cpus_per_device:
+            text += f" with {counted(self.cpus_per_device, 'CPU core')} each"
         elif (cpus := self.cpus_per_device or 1) > 1:
             text = f"{self.devices} × {counted(cpus, 'CPU core')}, each on one node"
-        else:
-            text = counted(self.devices, "CPU core")
         if self.devices_per_node and self.devices_per_node < self.devices:
             text += f" on {-(-self.devices // self.devices_per_node)} nodes"
         return text

@@ -1,4 +1,4 @@
-"""`raydp.torch_trainer`: one trial as a Ray Train job."""
+"""Implements `raydp.torch_trainer`, which runs one trial as a Ray Train job."""
 
 import atexit
 import contextlib
@@ -38,9 +38,9 @@ def torch_trainer(job: Job | str | PathLike[str]) -> TorchTrainer:
         raise InputError(trial.skip_reason)
     settings, request = trial.settings, trial.resources
     if request.accelerator == "xla":
-        raise spec.error("accelerator", "xla cannot be handed over, as Ray Train does not drive TPUs with torch_xla.")
+        raise spec.error("accelerator", "xla cannot be used here, as Ray Train does not drive TPUs with torch_xla.")
     if settings.collective == "shm":
-        raise spec.error("collective", "shm cannot be handed over, as Ray Train makes its own group. Use auto.")
+        raise spec.error("collective", "shm cannot be used here, as Ray Train makes its own group. Use auto.")
     if request.devices_per_node not in (None, 1, request.devices):
         raise spec.error("devices_per_node", "Ray Train can put one worker on each node or all on one, and no other.")
     placement = inventory.place(request)
@@ -52,11 +52,10 @@ def torch_trainer(job: Job | str | PathLike[str]) -> TorchTrainer:
     # Ray Train chooses the visible GPUs itself, so these are a CPU replica's variables.
     variables = environment(ReplicaConfig(accelerator="cpu", threads=threads, env=request.env))
     storage = spec.storage or str(home() / "ray_train")
+    backend = "nccl" if settings.collective == "nccl" else "gloo"
     return TorchTrainer(
         TrainWorker(trial, threads),
-        torch_config=TorchConfig(
-            backend="nccl" if settings.collective == "nccl" else "gloo", timeout_s=round(settings.timeout_seconds)
-        ),
+        torch_config=TorchConfig(backend=backend, timeout_s=round(settings.timeout_seconds)),
         scaling_config=ScalingConfig(
             num_workers=request.devices,
             use_gpu=request.resource == "GPU",
