@@ -1,9 +1,8 @@
-"""Imported logs and allreduce curves in MLflow, and any stored run as `compare` sees it."""
+"""Stores imported logs and allreduce curves in MLflow, and loads any stored run for `raydp compare`."""
 
-import math
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from mlflow.entities import Metric, Param, Run
@@ -14,6 +13,7 @@ from raydp.core.formats import VERSIONS, decode, encode
 from raydp.core.records import TrialRecord
 from raydp.tracking.names import safe_name, texts
 from raydp.tracking.store import FORMAT_TAG, KIND_TAG, RECORD_FILE, Store
+from raydp.tracking.writer import metric
 
 OBSERVED_FILE = "observed.json"
 
@@ -21,28 +21,10 @@ OBSERVED_FILE = "observed.json"
 def save_run(store: Store, experiment: str, run: ComparableRun, files: Mapping[str, bytes]) -> str:
     """Stores an imported or measured run with its `files`, and returns its id."""
     client, now = store.client, int(time.time() * 1000)
-    curves = {"train_loss": run.losses, **run.curves}
-    curves |= {"samples_per_sec/by_step": run.rates} if run.rate_unit == "samples/s" else {}
-    for name in ("time_us", "algbw", "busbw") if run.rows else ():  # at the size in bytes
-        curves[name] = {row.bytes: getattr(row.out_of_place, name) for row in run.rows}
-    curves |= {name: {0: value} for name, value in run.metrics.items()}
-    metrics = [
-        Metric(
-            safe_name(name, keep="/" if name.startswith(("step_ms/", "samples_per_sec/")) else ""),
-            value if math.isfinite(value) else math.nan,
-            now,
-            step,
-        )
-        for name, points in curves.items()
-        for step, value in points.items()
-    ]
-    tags = {
-        KIND_TAG: "observed",
-        FORMAT_TAG: str(VERSIONS[ComparableRun]),
-        "source": run.kind,
-        "notes": " ".join(run.notes),
-    }
-    tags |= {"reason": run.failure or "", "caveats": ",".join(run.caveats)} | dict.fromkeys(run.caveats, "true")
+    metrics = list(_metrics(run, now))
+    tags = {KIND_TAG: "observed", FORMAT_TAG: str(VERSIONS[ComparableRun]), "source": run.kind}
+    tags |= {"notes": " ".join(run.notes), "reason": run.failure or "", "caveats": ",".join(run.caveats)}
+    tags |= dict.fromkeys(run.caveats, "true")
     tags = texts({name: value for name, value in tags.items() if value})
     params = [Param(safe_name(name), value) for name, value in texts(run.facts).items()]
     experiment_id = store.experiment(experiment)
@@ -60,12 +42,26 @@ def save_run(store: Store, experiment: str, run: ComparableRun, files: Mapping[s
     return run_id
 
 
+def _metrics(run: ComparableRun, time_ms: int) -> Iterator[Metric]:
+    """Yields the run's curves and single values as MLflow metrics. In an allreduce curve, the step is the size."""
+    curves = {"train_loss": run.losses, **run.curves}
+    if run.rate_unit == "samples/s":
+        curves["samples_per_sec/by_step"] = run.rates
+    if run.rows:
+        for name in ("time_us", "algbw", "busbw"):
+            curves[name] = {row.bytes: getattr(row.out_of_place, name) for row in run.rows}
+    curves |= {name: {0: value} for name, value in run.metrics.items()}
+    for name, points in curves.items():
+        key = safe_name(name, keep="/" if name.startswith(("step_ms/", "samples_per_sec/")) else "")
+        yield from (metric(key, value, step, time_ms) for step, value in points.items())
+
+
 def load_runs_by_id(store: Store, run_id: str) -> list[ComparableRun]:
-    """A run, or a sweep's trials that ran to an end."""
+    """Returns the run with that id. For a sweep's id, it returns the trials that were trained to an end."""
     run = store.find_run(run_id)
     if run.data.tags.get(KIND_TAG) == "sweep":
         runs = [
-            _of_trial(store, store.find_run(each.run_id), each.record)
+            _from_trial(store, store.find_run(each.run_id), each.record)
             for each in store.current_trials(run)[1]
             if each.record and each.record.status in ("finished", "diverged", "failed") and not each.record.sources
         ]
@@ -73,19 +69,18 @@ def load_runs_by_id(store: Store, run_id: str) -> list[ComparableRun]:
             raise InputError(f"Sweep {run_id} has no trial that ran to an end.")
         return sorted(runs, key=lambda each: each.name)
     if content := store.artifact(run, RECORD_FILE):
-        return [_of_trial(store, run, decode(content, TrialRecord))]
+        return [_from_trial(store, run, decode(content, TrialRecord))]
     if content := store.artifact(run, OBSERVED_FILE):
         return [decode(content, ComparableRun)]
     raise InputError(f"Run {run_id} has not ended, or was not made by raydp.")
 
 
-def _of_trial(store: Store, run: Run, record: TrialRecord) -> ComparableRun:
+def _from_trial(store: Store, run: Run, record: TrialRecord) -> ComparableRun:
     losses = store.with_retry(lambda: store.client.get_metric_history(run.info.run_id, "train_loss"))
     facts = texts(record.trial.settings.params()) | {"hardware": ", ".join(record.hardware)}
     facts |= {f"version.{name}": version for name, version in record.versions.items()}
-    facts |= {
-        name: run.data.tags[name] for name in ("code_digest", "mlflow.source.git.commit") if name in run.data.tags
-    }
+    tags = run.data.tags
+    facts |= {name: tags[name] for name in ("code_digest", "mlflow.source.git.commit") if name in tags}
     return ComparableRun(
         name=record.trial.name,
         kind="raydp",

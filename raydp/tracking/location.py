@@ -1,4 +1,4 @@
-"""Which store results go to, and how to look at it. This needs no MLflow."""
+"""Says which store the results go to, and where to view them. This module does not import MLflow."""
 
 import json
 import os
@@ -14,14 +14,17 @@ UI_PORT = 5000
 
 
 def tracking_uri() -> str:
+    """Returns `MLFLOW_TRACKING_URI`, or else the URI of the SQLite database in raydp's home."""
     return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{home() / 'mlflow.db'}"
 
 
 def is_server(uri: str) -> bool:
+    """Returns whether `uri` names a tracking server, and not a database."""
     return uri.startswith(("http://", "https://", "databricks"))
 
 
 def ui_address(uri: str, port: int = UI_PORT) -> str:
+    """Returns the address of the store's UI: the server's own without credentials, or else that of `raydp ui`."""
     if not uri.startswith("http"):
         return f"http://127.0.0.1:{port}/"
     parts = urlsplit(uri)
@@ -29,26 +32,28 @@ def ui_address(uri: str, port: int = UI_PORT) -> str:
 
 
 def run_page(experiment_id: str, run_id: str, below: str = "") -> str:
-    """Without the workflow, the UI opens on its pages for generative AI."""
+    """Returns the path of a run's page in the UI. Without `workflowType`, the UI shows its pages for generative AI."""
     return f"#/experiments/{experiment_id}/runs/{run_id}{below}?workflowType=machine_learning"
 
 
 def runs_page(experiment_id: str, sweep_id: str) -> str:
+    """Returns the path of the UI's table of a sweep's trials."""
     return f"#/experiments/{experiment_id}/runs?workflowType=machine_learning&viewStateShareKey={sweep_id}"
 
 
 def runs_view(sweep_id: str, params: Iterable[str], metrics: Iterable[str]) -> tuple[str, str]:
-    """The experiment's tag that `runs_page` opens. MLflow's own view hides a sweep's trials, and their figures."""
+    """Returns the name and the value of the experiment tag that defines the table at `runs_page`.
+
+    MLflow's default view hides a sweep's trials and their metrics.
+    """
     metrics = (*metrics, "scaling_efficiency", "time_to_target", "cost_to_target")
-    names = {"params": dict.fromkeys(("devices", "batch_size", "lr", *params)), "metrics": metrics}
+    columns = [f"params.`{name}`" for name in dict.fromkeys(("devices", "batch_size", "lr", *params))]
+    columns += [f"metrics.`{name}`" for name in metrics]
     view = {
         "searchFilter": f"tags.`mlflow.parentRunId` = '{sweep_id}'",
         "orderByKey": "tags.`mlflow.runName`",  # in order of time, they would be folded into their parent
         "orderByAsc": True,
-        "selectedColumns": [
-            *(f"{kind}.`{name}`" for kind in names for name in names[kind]),
-            *("tags.`status`", "tags.`caveats`"),
-        ],
+        "selectedColumns": [*columns, "tags.`status`", "tags.`caveats`"],
     }
     return f"mlflow.sharedViewState.{sweep_id}", json.dumps(view)
 
@@ -65,19 +70,16 @@ def where_to_look(uri: str, experiment_id: str, sweep_id: str, report: Path | No
 
 
 def require_results() -> None:
-    """For commands that only read, and so should not make a store."""
+    """Raises if the local database does not exist. Commands that only read call this, so as not to create one."""
     uri = tracking_uri()
     if uri.startswith("sqlite:///") and not os.path.exists(uri.removeprefix("sqlite:///").partition("?")[0]):
         raise InputError(f"There are no results at {uri}. Run a sweep first, or set RAYDP_HOME.")
 
 
 def ui_command(port: int) -> tuple[list[str], dict[str, str]]:
-    """The command and environment of a server for the local store. The URI stays off the command line."""
+    """Returns the command and the environment that serve the local store. The URI stays off the command line."""
     require_results()
-    environment = os.environ | {
-        "MLFLOW_BACKEND_STORE_URI": tracking_uri(),
-        "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
-    }
+    variables = {"MLFLOW_BACKEND_STORE_URI": tracking_uri(), "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
     flags = ["--host", "127.0.0.1", "--port", str(port), "--workers", "1"]
     flags += ["--artifacts-destination", str(home() / "artifacts")]
-    return [sys.executable, "-m", "mlflow", "server", *flags], environment
+    return [sys.executable, "-m", "mlflow", "server", *flags], os.environ | variables

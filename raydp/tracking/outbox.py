@@ -1,4 +1,4 @@
-"""Updates that wait on disk for MLflow. Whoever holds a sweep's outbox is its one driver."""
+"""Keeps a sweep's updates on disk until MLflow has accepted them."""
 
 import contextlib
 import itertools
@@ -19,11 +19,14 @@ from raydp.core.run_update import SWEEP, Update
 
 @dataclass(frozen=True)
 class OutboxEntry:
+    """One update, and the file in which it waits."""
+
     path: Path
     update: Update
 
     @property
     def files(self) -> Path:
+        """The folder with the update's artifacts. It exists only if there are any."""
         return self.path.with_suffix(".files")
 
 
@@ -32,11 +35,13 @@ class OutboxLocked(Exception):
 
 
 def outboxes() -> list[str]:
-    """The sweeps that have one."""
+    """Returns the ids of the sweeps that have an outbox."""
     return sorted(path.name for path in (home() / "outbox").glob("*") if path.is_dir())
 
 
 class Outbox:
+    """A sweep's queue of updates. Opening it takes a file lock, so that a sweep has only one driver in a home."""
+
     def __init__(self, sweep_id: str) -> None:
         self.sweep_id = sweep_id
         self.folder = home() / "outbox" / sweep_id
@@ -52,17 +57,16 @@ class Outbox:
         self._writing = threading.Lock()
         self._latest: dict[str, Path] = {}
 
-    def put(self, update: Update) -> None:
-        self._put(update, {})
-
     def put_files(self, run: str, files: Mapping[str, bytes]) -> None:
-        self._put(Update(run=run), files)
+        """Queues `files` as artifacts of `run`, which is a trial's key or `SWEEP`."""
+        self.put(Update(run=run), files)
 
-    def _put(self, update: Update, files: Mapping[str, bytes]) -> None:
+    def put(self, update: Update, files: Mapping[str, bytes] | None = None) -> None:
+        """Queues `update`, with any `files` as artifacts of its run."""
         with self._writing:
             entry = OutboxEntry(self.folder / f"{next(self._numbers):09}.json", update)
             try:
-                for name, content in files.items():
+                for name, content in (files or {}).items():
                     write_atomically(entry.files / name, content)
                 write_atomically(entry.path, encode(update))
             except OSError as error:
@@ -71,16 +75,17 @@ class Outbox:
             self._latest[update.run] = entry.path
 
     def waiting(self) -> bool:
+        """Returns whether any update has yet to be delivered."""
         with contextlib.suppress(FileNotFoundError), os.scandir(self.folder) as entries:
             return any(entry.name.endswith(".json") for entry in entries)
         return False
 
     def is_delivered(self, run: str) -> bool:
-        """Whether the last update that this process put for `run` has gone."""
+        """Returns whether the last update that this process queued for `run` has left the outbox."""
         return run not in self._latest or not self._latest[run].exists()
 
     def entries(self, limit: int) -> list[OutboxEntry]:
-        """The oldest first."""
+        """Returns up to `limit` entries, oldest first. It sets aside any that are corrupt."""
         with self._writing:
             paths = sorted(self.folder.glob("*.json"))[:limit]
         entries = []
@@ -94,11 +99,12 @@ class Outbox:
         return entries
 
     def remove(self, entry: OutboxEntry) -> None:
+        """Deletes an entry that has been delivered."""
         entry.path.unlink()
         shutil.rmtree(entry.files, ignore_errors=True)
 
     def set_aside(self, entry: OutboxEntry) -> Path:
-        """Keeps an update that can never be delivered, where it does not hold up the others."""
+        """Moves an entry that can never be delivered out of the queue, and returns the folder that now has it."""
         folder = home() / "undelivered" / self.sweep_id
         folder.mkdir(parents=True, exist_ok=True)
         for path in (entry.path, entry.files):
@@ -107,6 +113,7 @@ class Outbox:
         return folder
 
     def close(self) -> None:
+        """Releases the lock, and deletes the folder if no update waits in it."""
         if not self.waiting():
             shutil.rmtree(self.folder, ignore_errors=True)
         self._lock.release()

@@ -1,4 +1,4 @@
-"""Tidies up after drivers that are gone: delivers what they left on disk, and closes their runs."""
+"""Cleans up after drivers that have died: it delivers the updates that they left on disk, and closes their runs."""
 
 import contextlib
 import time
@@ -16,13 +16,17 @@ SILENT_SECONDS = 180
 
 
 def driven_elsewhere(store: Store, sweep: Run) -> bool:
-    """Between drivers with one RAYDP_HOME, a file lock decides. Between others, only a heartbeat can."""
+    """Returns whether a driver with another `RAYDP_HOME` is running the sweep, going by its heartbeat.
+
+    Between drivers with the same home, the outbox's file lock decides instead.
+    """
     tags = sweep.data.tags
     silent = time.time() - int(tags.get(HEARTBEAT_TAG, 0))
     return bool(sweep.info.status == "RUNNING" and tags.get(HOME_TAG) != store.home_id and silent < SILENT_SECONDS)
 
 
 def recover(store: Store) -> None:
+    """Delivers the outbox and closes the runs of every sweep that no longer has a driver."""
     running = store.with_retry(lambda: list(store.sweeps("attributes.status = 'RUNNING'")))
     for sweep_id in sorted({sweep.info.run_id for sweep in running} | set(outboxes())):
         try:
@@ -34,21 +38,17 @@ def recover(store: Store) -> None:
 
 
 def _recover_one(store: Store, outbox: Outbox) -> None:
-    def find() -> Run | None:
-        return store.with_retry(lambda: next(store.sweeps(f"attributes.run_id = '{outbox.sweep_id}'"), None))
-
-    sweep = find()
-    if sweep is None or driven_elsewhere(store, sweep):  # the first is another store's
+    sweep_id = outbox.sweep_id
+    sweep = store.sweep_by_id(sweep_id)
+    if sweep is None or driven_elsewhere(store, sweep):  # with no run, the outbox is for another store
         outbox.close()
         return
-    ours = sweep.data.tags.get(HOME_TAG) == store.home_id
-    if outbox.waiting() and ours:
-        logger.warning(f"Delivering the records that sweep {outbox.sweep_id} left on disk.")
+    if outbox.waiting() and sweep.data.tags.get(HOME_TAG) == store.home_id:
+        logger.warning(f"Delivering the records that sweep {sweep_id} left on disk.")
     with contextlib.closing(Uploader(store, outbox)) as uploader:
-        uploader.drain(patience=3)
-        if (sweep := find()) and sweep.info.status == "RUNNING" and not driven_elsewhere(store, sweep):
-            logger.warning(
-                f"Sweep {outbox.sweep_id} lost its driver, so its open runs are now KILLED. --resume continues it."
-            )
+        uploader.drain(retry_seconds=3)
+        sweep = store.sweep_by_id(sweep_id)
+        if sweep and sweep.info.status == "RUNNING" and not driven_elsewhere(store, sweep):
+            logger.warning(f"Sweep {sweep_id} lost its driver, so its open runs are now KILLED. --resume continues it.")
             closing = OutboxEntry(outbox.folder / "closing", Update(run=SWEEP, status="KILLED"))
-            store.with_retry(lambda: Writer(store, sweep, {SWEEP: outbox.sweep_id}).apply([closing]))
+            store.with_retry(lambda: Writer(store, sweep, {SWEEP: sweep_id}).apply([closing]))

@@ -1,4 +1,4 @@
-"""Lets RAYDP_HOME be copied to another place, as it is when results are saved from a cluster."""
+"""Lets `RAYDP_HOME` be copied to another place, as happens when results are saved from a cluster."""
 
 import contextlib
 import sqlite3
@@ -9,10 +9,11 @@ from raydp.core.home import home, write_atomically
 _LOCATIONS = {"experiments": "artifact_location", "runs": "artifact_uri", "logged_models": "artifact_location"}
 
 
-def follow_move() -> None:
-    note = home() / "location"
+def update_artifact_locations() -> None:
+    """Rewrites the artifact paths in the local database if the home has moved since it was last opened."""
+    marker = home() / "location"
     now = (home() / "artifacts").as_uri() + "/"
-    before = note.read_text() if note.exists() else None
+    before = marker.read_text() if marker.exists() else None
     if before == now:
         return
     if before and (home() / "mlflow.db").exists():
@@ -23,4 +24,4 @@ def follow_move() -> None:
                     f"WHERE substr({column}, 1, length(:before)) = :before",
                     {"now": now, "before": before},
                 )
-    write_atomically(note, now.encode())
+    write_atomically(marker, now.encode())

@@ -1,4 +1,4 @@
-"""The MLflow store: opening it, and reading back what sweeps wrote."""
+"""Opens the MLflow store, and reads back what sweeps have written to it."""
 
 import re
 import tempfile
@@ -21,7 +21,7 @@ from raydp.core.home import home, write_atomically
 from raydp.core.records import SweepInfo, TrialRecord
 from raydp.core.secrets import without_passwords
 from raydp.tracking.location import is_server, require_results, tracking_uri
-from raydp.tracking.relocation import follow_move
+from raydp.tracking.relocation import update_artifact_locations
 
 FORMAT_TAG = "raydp.format"
 PARENT_TAG = "mlflow.parentRunId"
@@ -33,19 +33,27 @@ INFO_FILE = "sweep.json"
 RECORD_FILE = "trial.json"
 WEIGHTS_FILE = "weights.pt"
 LOCKED_SECONDS = 120.0
+_RUN_ID = re.compile(r"[0-9a-f]{32}")
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class StoredTrial:
+    """A trial's run in MLflow, with its record."""
+
     run_id: str
     tags: dict[str, str]
     record: TrialRecord | None  # None until it has come to an end
 
 
+def summary(error: Exception, length: int = 200) -> str:
+    """Returns the first line of an error's text, without passwords and cut to `length`."""
+    return without_passwords(str(error).strip().partition("\n")[0])[:length]
+
+
 class Store:
-    """Calls here wait for the store and fail if it does. They are made before and after training, never during."""
+    """The MLflow store. Its calls block, and raise if it fails, so they are made only before and after training."""
 
     def __init__(self, must_exist: bool = False) -> None:
         if must_exist:
@@ -59,7 +67,7 @@ class Store:
             with self.lock:
                 if not (home() / "id").exists():
                     write_atomically(home() / "id", uuid.uuid4().hex.encode())
-                follow_move()
+                update_artifact_locations()
                 self.client: MlflowClient = self.with_retry(lambda: MlflowClient(self._uri))
                 self.with_retry(lambda: self.client.search_experiments(max_results=1))
         except OSError as error:
@@ -67,7 +75,7 @@ class Store:
         self.home_id = (home() / "id").read_text()
 
     def with_retry(self, call: Callable[[], T]) -> T:
-        """Waits out a locked database. Any other failure is put to the user."""
+        """Returns the result of `call`, retrying while the database is locked. Other failures become `InputError`."""
         deadline = time.monotonic() + LOCKED_SECONDS
         while True:
             try:
@@ -76,12 +84,11 @@ class Store:
                 raise
             except Exception as error:
                 if "database is locked" not in str(error) or time.monotonic() > deadline:
-                    cause = without_passwords(str(error).strip().partition("\n")[0])[:400]
-                    raise InputError(f"MLFLOW_TRACKING_URI: cannot use {self.uri}: {cause}") from None
+                    raise InputError(f"MLFLOW_TRACKING_URI: cannot use {self.uri}: {summary(error, 400)}") from None
                 time.sleep(0.5)
 
     def experiment(self, name: str) -> str:
-        """The id of the job's experiment, made if need be."""
+        """Returns the id of the experiment with that name, which it creates if there is none."""
 
         def find_or_make() -> str:
             found = self.client.get_experiment_by_name(name)
@@ -100,24 +107,30 @@ class Store:
         return self.with_retry(find_or_make)
 
     def find_sweep(self, job_name: str | None, sweep_id: str | None) -> Run:
-        """The one named, or else the job's latest, or else the latest of all."""
+        """Returns the sweep with that id, or else the job's latest, or else the latest of all."""
         if sweep_id:
-            query = f"attributes.run_id = '{sweep_id}'" if re.fullmatch(r"[0-9a-f]{32}", sweep_id) else None
-            found = self.with_retry(lambda: next(self.sweeps(query), None)) if query else None
+            found, wanted = self.sweep_by_id(sweep_id), sweep_id
         else:
             found = self.with_retry(lambda: next(self.sweeps(job_name=job_name), None))
+            wanted = f"of {job_name}" if job_name else ""
         if found is None:
-            raise InputError(
-                f"There is no sweep {sweep_id or f'of {job_name}' if sweep_id or job_name else ''} in {self.uri}."
-            )
+            raise InputError(f"There is no sweep {wanted} in {self.uri}.")
         return found
 
+    def sweep_by_id(self, sweep_id: str) -> Run | None:
+        """Returns the sweep with that id, or None if the store has none."""
+        if not _RUN_ID.fullmatch(sweep_id):
+            return None
+        return self.with_retry(lambda: next(self.sweeps(f"attributes.run_id = '{sweep_id}'"), None))
+
     def named_sweep(self, reference: str | None) -> Run:
-        """By its id, or the latest of the job with that name, or the latest of all."""
-        is_id = re.fullmatch(r"[0-9a-f]{32}", reference or "")
+        """Returns the sweep for a `reference` that is an id or a job's name. With None, it returns the latest."""
+        is_id = _RUN_ID.fullmatch(reference or "")
         return self.find_sweep(None, reference) if is_id else self.find_sweep(reference, None)
 
     def find_run(self, run_id: str) -> Run:
+        """Returns the run with that id, or raises `InputError`."""
+
         def get() -> Run:
             try:
                 return self.client.get_run(run_id)
@@ -129,31 +142,31 @@ class Store:
         return self.with_retry(get)
 
     def sweeps(self, query: str | None = None, job_name: str | None = None) -> Iterator[Run]:
-        """The latest first."""
+        """Returns the parent runs that match the MLflow filter `query`, of one job or of all, latest first."""
         if job_name:
             experiments = [found] if (found := self.client.get_experiment_by_name(job_name)) else []
         else:
             experiments = list(self.client.search_experiments(max_results=5000))
-        query = " and ".join(filter(None, (f"tags.`{KIND_TAG}` = 'sweep'", query)))
+        query = f"tags.`{KIND_TAG}` = 'sweep'" + (f" and {query}" if query else "")
         return self._search([experiment.experiment_id for experiment in experiments], query)
 
     def trial_runs(self, experiment_id: str, sweep_id: str) -> dict[str, Run]:
+        """Returns the child runs of a sweep, by their trials' keys."""
         runs = self._search([experiment_id], f"tags.`{PARENT_TAG}` = '{sweep_id}'")
         return {run.data.tags[TRIAL_TAG]: run for run in runs if TRIAL_TAG in run.data.tags}
 
     def trials(self, sweep: Run) -> dict[str, StoredTrial]:
-        """By key, in the order that they first began."""
+        """Returns a sweep's trials by key, in the order in which they first began."""
         runs = self.with_retry(lambda: self.trial_runs(sweep.info.experiment_id, sweep.info.run_id))
         stored = {}
         for key, run in sorted(runs.items(), key=lambda each: each[1].info.start_time):
             content = self.artifact(run, RECORD_FILE)
-            stored[key] = StoredTrial(
-                run_id=run.info.run_id, tags=run.data.tags, record=decode(content, TrialRecord) if content else None
-            )
+            record = decode(content, TrialRecord) if content else None
+            stored[key] = StoredTrial(run_id=run.info.run_id, tags=run.data.tags, record=record)
         return stored
 
     def current_trials(self, sweep: Run) -> tuple[SweepInfo, list[StoredTrial]]:
-        """Without those that an edit of the job or its code has left behind."""
+        """Returns a sweep's info and its trials, without those from before an edit of the job or its code."""
         if not (content := self.artifact(sweep, INFO_FILE)):
             raise InputError(f"Sweep {sweep.info.run_id} has no {INFO_FILE}. Its artifacts may have been removed.")
         info, trials = decode(content, SweepInfo), self.trials(sweep)
@@ -162,12 +175,14 @@ class Store:
         return info, [trials[key] for key in info.keys if key in trials]
 
     def weights_without_model(self, key: str, sweep_id: str) -> bytes | None:
-        """The weights of a trial that an earlier driver ran, unless it logged their model too."""
+        """Returns the weights of a trial that an earlier driver ran, or None if it logged their model too."""
         run = self.trial_runs(self.client.get_run(sweep_id).info.experiment_id, sweep_id)[key]
         outputs = self.client.get_run(run.info.run_id).outputs
         return None if outputs and outputs.model_outputs else self.artifact(run, WEIGHTS_FILE)
 
     def artifact(self, run: Run, name: str) -> bytes | None:
+        """Returns the content of a run's artifact, or None if it has none with that name."""
+
         def download() -> bytes | None:
             if run.info.artifact_uri.startswith(("file:", "/")):  # spares two queries for each of a thousand trials
                 path = Path(local_file_uri_to_path(run.info.artifact_uri), name)
@@ -180,6 +195,7 @@ class Store:
         return self.with_retry(download)
 
     def _search(self, experiment_ids: list[str], query: str) -> Iterator[Run]:
+        """Yields the runs that match `query`, from all pages of the search."""
         token = None
         while experiment_ids:
             page = self.client.search_runs(experiment_ids, query, max_results=1000, page_token=token)

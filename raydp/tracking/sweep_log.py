@@ -1,4 +1,4 @@
-"""What a sweep writes to MLflow: a parent run, and a child run for each trial."""
+"""Writes a sweep to MLflow, as a parent run with a child run for each trial."""
 
 import functools
 import math
@@ -21,15 +21,7 @@ from raydp.tracking.location import runs_view
 from raydp.tracking.names import safe_name, texts
 from raydp.tracking.outbox import Outbox, OutboxLocked
 from raydp.tracking.recovery import SILENT_SECONDS, driven_elsewhere
-from raydp.tracking.store import (
-    FORMAT_TAG,
-    HEARTBEAT_TAG,
-    HOME_TAG,
-    KIND_TAG,
-    RECORD_FILE,
-    WEIGHTS_FILE,
-    Store,
-)
+from raydp.tracking.store import FORMAT_TAG, HEARTBEAT_TAG, HOME_TAG, KIND_TAG, RECORD_FILE, WEIGHTS_FILE, Store
 from raydp.tracking.uploader import Uploader
 from raydp.tracking.writer import MODEL_FOLDER
 
@@ -44,14 +36,15 @@ class SweepLog(Listener):
         self.as_opened = sweep
         self.store, self._outbox = store, outbox
         self._status_before: str | None = sweep.info.status if sweep.info.status != "RUNNING" else None
-        self._uploader = Uploader(store, outbox, driving=True)
+        self._uploader = Uploader(store, outbox, heartbeat=True)
 
     @classmethod
     def begin(cls, store: Store, job_name: str) -> "SweepLog":
+        """Creates the parent run of a new sweep, and returns its log."""
         experiment_id = store.experiment(job_name)
         name = f"{job_name} {time.strftime('%Y-%m-%d %H:%M:%S')}"
-        tags = {KIND_TAG: "sweep", FORMAT_TAG: str(VERSIONS[TrialRecord]), **_claim(store)}
-        with store.lock:  # or another command might take it for an orphan
+        tags = {KIND_TAG: "sweep", FORMAT_TAG: str(VERSIONS[TrialRecord]), **_ownership_tags(store)}
+        with store.lock:  # or another command might find it with no driver, and close it
             sweep = store.with_retry(lambda: store.client.create_run(experiment_id, tags=tags, run_name=name))
             return cls(store, sweep, Outbox(sweep.info.run_id))
 
@@ -71,7 +64,7 @@ class SweepLog(Listener):
                     f"--resume: sweep {sweep_id} is being run from another machine. "
                     f"If that driver is gone, try again {SILENT_SECONDS} s after it stopped."
                 )
-            store.client.log_batch(sweep_id, tags=[RunTag(*tag) for tag in _claim(store).items()])
+            store.client.log_batch(sweep_id, tags=[RunTag(*tag) for tag in _ownership_tags(store).items()])
             store.client.update_run(sweep_id, "RUNNING")
             return sweep
 
@@ -84,26 +77,31 @@ class SweepLog(Listener):
     def describe(
         self, tags: Mapping[str, str], files: Mapping[str, str], axes: Sequence[str], metrics: Iterable[str]
     ) -> None:
-        """The last call that waits for MLflow: it shows that artifacts can be stored, and that the claim held."""
+        """Stores the sweep's tags, its files and its table of trials.
+
+        This is the last call that waits for MLflow. It proves that artifacts can be stored, and that no other driver
+        has claimed the sweep.
+        """
         client = self.store.client
         if self.store.with_retry(lambda: client.get_run(self.sweep_id)).data.tags[HOME_TAG] != self.store.home_id:
             self._uploader.lost_ownership = True
-        self._check_claim()
+        self._check_ownership()
         for name, text in files.items():
             self.store.with_retry(functools.partial(client.log_text, self.sweep_id, text, name))
         view = runs_view(self.sweep_id, map(safe_name, axes[:12]), metrics)
         self.store.with_retry(lambda: client.set_experiment_tag(self.as_opened.info.experiment_id, *view))
         self._outbox.put(Update(run=SWEEP, tags=texts(tags)))
 
-    def _check_claim(self) -> None:
+    def _check_ownership(self) -> None:
         if self._uploader.lost_ownership:
             raise StorageError(f"Sweep {self.sweep_id} has been resumed from another machine, so this driver stops.")
 
     def is_delivered(self, key: str) -> bool:
+        """Returns whether the updates for the trial with that key have left the outbox."""
         return self._outbox.is_delivered(key)
 
     def run_id(self, key: str) -> str | None:
-        """None while the store has not taken the trial's first update."""
+        """Returns the id of a trial's run, or None while the store has not accepted the trial's first update."""
         return self._uploader.run_ids.get(key)
 
     def on_start(self, trial: Trial, tags: Mapping[str, str]) -> None:
@@ -114,18 +112,16 @@ class SweepLog(Listener):
 
     def on_events(self, trial: Trial, *events: Event) -> None:
         """Logs the losses, learning rates, scores and weights in the events."""
-        self._check_claim()
+        self._check_ownership()
         points: list[MetricPoint] = []
         for event in events:
             if isinstance(event, Evaluated):
                 points += [(name, value, event.step) for name, value in event.metrics.items()]
             elif isinstance(event, Progress):
-                losses, rates = (
-                    enumerate(event.losses, event.first_step),
-                    enumerate(event.learning_rates, event.first_step),
-                )
+                losses = enumerate(event.losses, event.first_step)
                 points += [("train_loss", loss, step) for step, loss in losses if loss is not None]
                 if trial.settings.schedule != "constant" or trial.settings.warmup_epochs:
+                    rates = enumerate(event.learning_rates, event.first_step)
                     points += [("learning_rate", rate, step) for step, rate in rates]
             elif isinstance(event, TrialFinished) and event.weights:
                 self._outbox.put_files(trial.key, {WEIGHTS_FILE: event.weights})
@@ -149,51 +145,56 @@ class SweepLog(Listener):
             name=record.trial.name,
             tags=texts({name: value for name, value in tags.items() if value is not None}),
             points=[(name, math.nan, record.steps + 1) for name in stale],
-            metrics=record.metrics() if record.status in RESULTS else {},  # it may be resumed, and MLflow forgets none
+            metrics=record.metrics() if record.status in RESULTS else {},  # a resume could not delete them
             status=_RUN_STATUS.get(record.status, "FINISHED"),
         )
         self._outbox.put(update)
         self._outbox.put_files(record.trial.key, {RECORD_FILE: encode(record)})
 
     def put(self, updates: Iterable[Update]) -> None:
+        """Queues `updates` for delivery."""
         for update in updates:
             self._outbox.put(update)
 
     def add_files(self, files: Mapping[str, bytes]) -> None:
+        """Queues `files` as artifacts of the sweep's run."""
         self._outbox.put_files(SWEEP, files)
 
     def add_model(self, key: str, pickled: bytes, torch_version: str) -> None:
-        """As a pickle, which unlike an exported graph takes any batch size, any nesting and any control flow."""
+        """Queues a trial's model as an MLflow model.
+
+        It is saved as a pickle, which unlike an exported graph takes any batch size, nesting and control flow.
+        """
         import cloudpickle
         import mlflow.pytorch
 
         with tempfile.TemporaryDirectory() as temporary:
             folder = Path(temporary) / MODEL_FOLDER
             requirements = [f"torch=={torch_version.partition('+')[0]}", f"cloudpickle=={cloudpickle.__version__}"]
-            requirements += ["torchvision"] if b"torchvision" in pickled else []
+            if b"torchvision" in pickled:
+                requirements.append("torchvision")
             model = cloudpickle.loads(pickled)
             mlflow.pytorch.save_model(model, folder, serialization_format="pickle", pip_requirements=requirements)
-            files = {
-                str(path.relative_to(temporary)): path.read_bytes() for path in folder.rglob("*") if path.is_file()
-            }
-        self._outbox.put_files(key, files)
+            paths = filter(Path.is_file, folder.rglob("*"))
+            self._outbox.put_files(key, {str(path.relative_to(temporary)): path.read_bytes() for path in paths})
 
     def end(self, status: str | None) -> None:
-        """With no status, it is left as it was before it was reopened."""
-        self._uploader.driving = False
+        """Queues the sweep's final status. With None, a resumed sweep gets back the status that it had before."""
+        self._uploader.heartbeat = False
         self._outbox.put(Update(run=SWEEP, status=status or self._status_before or "FAILED"))
 
     def deliver(self, limit: float = math.inf) -> bool:
-        """Whether MLflow has taken all that there is."""
-        return self._uploader.drain(patience=30, limit=limit)
+        """Waits up to `limit` seconds for MLflow to accept all the updates, and returns whether it has."""
+        return self._uploader.drain(retry_seconds=30, limit=limit)
 
     def close(self, limit: float = math.inf) -> None:
+        """Delivers what it can in `limit` seconds, warns of the rest, and stops the uploader."""
         if not self.deliver(limit):
-            logger.warning(
-                f"Some records wait in {self._outbox.folder}. The next `raydp sweep`, `report` or `ui` delivers them."
-            )
-        self._uploader.close(patience=0.3 if self._outbox.waiting() or limit < math.inf else 5.0)
+            remedy = "The next `raydp sweep`, `report` or `ui` delivers them."
+            logger.warning(f"Some records wait in {self._outbox.folder}. {remedy}")
+        self._uploader.close(timeout=0.3 if self._outbox.waiting() or limit < math.inf else 5.0)
 
 
-def _claim(store: Store) -> dict[str, str]:
+def _ownership_tags(store: Store) -> dict[str, str]:
+    """Returns the tags that mark a sweep as being run from this home."""
     return {HOME_TAG: store.home_id, HEARTBEAT_TAG: str(int(time.time()))}

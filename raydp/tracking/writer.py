@@ -1,6 +1,5 @@
-"""Applies updates to a sweep's runs, so that one that is applied twice changes nothing more."""
+"""Applies updates to a sweep's runs in MLflow. Applying an update twice is the same as applying it once."""
 
-import itertools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -17,8 +16,8 @@ MODEL_FOLDER = "model"
 
 
 @dataclass
-class _Known:
-    """What the store holds of a run."""
+class _RunState:
+    """What the store already holds for a run."""
 
     params: set[str] = field(default_factory=set)
     tags: set[str] = field(default_factory=set)
@@ -26,26 +25,29 @@ class _Known:
 
 
 class Writer:
+    """Writes one sweep's updates. It adds the id of each trial's run to `run_ids`, under the trial's key."""
+
     def __init__(self, store: Store, sweep: Run, run_ids: dict[str, str]) -> None:
         self._store, self._client = store, store.client
         self._experiment_id, self._sweep_id = sweep.info.experiment_id, sweep.info.run_id
         self._run_ids = run_ids
         self._run_ids |= {key: run.info.run_id for key, run in self._trial_runs().items()}
-        self._known: dict[str, _Known] = {}
+        self._states: dict[str, _RunState] = {}
 
     def create_runs(self, updates: Iterable[Update]) -> None:
+        """Creates a child run for each update whose trial has none yet."""
         for update in (update for update in updates if update.run not in self._run_ids):
             tags = {PARENT_TAG: self._sweep_id, TRIAL_TAG: update.run}
             run = self._client.create_run(self._experiment_id, update.time_ms, tags, update.name)
-            self._run_ids[update.run], self._known[update.run] = run.info.run_id, _Known()
+            self._run_ids[update.run], self._states[update.run] = run.info.run_id, _RunState()
 
     def apply(self, entries: Sequence[OutboxEntry]) -> None:
-        """All are for one run."""
+        """Applies `entries`, which are all for one run. When the sweep ends, its open trials are closed too."""
         updates = [entry.update for entry in entries]
         key = updates[0].run
         run_id = self._run_ids[key]
-        known = self._known.pop(key, None) or self._read(run_id)  # forgotten if a call below fails
-        self._log(run_id, known, updates)
+        stored = self._states.pop(key, None) or self._read(run_id)  # forgotten if a call below fails
+        self._log(run_id, stored, updates)
         for entry in entries:
             if (entry.files / MODEL_FOLDER).is_dir():
                 self._log_model(run_id, entry.files / MODEL_FOLDER)
@@ -60,19 +62,20 @@ class Writer:
                     self._client.set_tag(run.info.run_id, "status", "interrupted")
                     self._client.set_terminated(run.info.run_id, "KILLED", last.time_ms)
             self._client.set_terminated(run_id, last.status, last.time_ms)
-        self._known[key] = known
+        self._states[key] = stored
 
     def _trial_runs(self) -> dict[str, Run]:
         return self._store.trial_runs(self._experiment_id, self._sweep_id)
 
-    def _read(self, run_id: str) -> _Known:
+    def _read(self, run_id: str) -> _RunState:
         data = self._client.get_run(run_id).data
         histories = {name: self._client.get_metric_history(run_id, name) for name in data.metrics}
         last = {name: max((each.step, each.value) for each in history) for name, history in histories.items()}
-        return _Known(params=set(data.params), tags=set(data.tags), last=last)
+        return _RunState(params=set(data.params), tags=set(data.tags), last=last)
 
-    def _log(self, run_id: str, known: _Known, updates: list[Update]) -> None:
-        params = {name: value for each in updates for name, value in each.params.items() if name not in known.params}
+    def _log(self, run_id: str, stored: _RunState, updates: list[Update]) -> None:
+        """Logs the params, tags and metrics of `updates` in one batch, and deletes the tags that became empty."""
+        params = {name: value for each in updates for name, value in each.params.items() if name not in stored.params}
         tags: dict[str, str] = {}
         for update in updates:
             tags |= update.tags
@@ -80,17 +83,18 @@ class Writer:
                 tags[tag] = ",".join(filter(None, map(self._run_ids.get, keys[:MAX_LINKS])))
         for name in [name for name, value in tags.items() if not value]:
             del tags[name]
-            if name in known.tags:
+            if name in stored.tags:
                 self._client.delete_tag(run_id, name)
-                known.tags.remove(name)
-        metrics = [metric for update in updates for metric in _new_metrics(known, update)]
+                stored.tags.remove(name)
+        metrics = [each for update in updates for each in _new_metrics(stored, update)]
         if metrics or params or tags:  # the client cuts this into the batches that a server takes
-            new_params, new_tags = itertools.starmap(Param, params.items()), itertools.starmap(RunTag, tags.items())
-            self._client.log_batch(run_id, metrics, list(new_params), list(new_tags))
-        known.params |= params.keys()
-        known.tags |= tags.keys()
+            new_params, new_tags = [Param(*item) for item in params.items()], [RunTag(*item) for item in tags.items()]
+            self._client.log_batch(run_id, metrics, new_params, new_tags)
+        stored.params |= params.keys()
+        stored.tags |= tags.keys()
 
     def _log_model(self, run_id: str, folder: Path) -> None:
+        """Logs the model in `folder` as the run's output, reusing what an interrupted attempt created."""
         earlier = self._client.search_logged_models([self._experiment_id], f"source_run_id = '{run_id}'")
         model = earlier[0] if earlier else self._client.create_logged_model(self._experiment_id, MODEL_FOLDER, run_id)
         self._client.log_model_artifacts(model.model_id, str(folder))
@@ -100,21 +104,26 @@ class Writer:
             self._client.log_outputs(run_id, [LoggedModelOutput(model.model_id, 0)])
 
 
-def _new_metrics(known: _Known, update: Update) -> list[Metric]:
-    """MLflow would store a step twice, and infinity as the largest float."""
+def metric(name: str, value: float, step: int, time_ms: int) -> Metric:
+    """Returns an MLflow metric. Infinity becomes NaN, as MLflow would store it as the largest float."""
+    return Metric(key=name, value=value if math.isfinite(value) else math.nan, timestamp=time_ms, step=step)
+
+
+def _new_metrics(stored: _RunState, update: Update) -> list[Metric]:
+    """Returns the update's metrics that the store lacks, and adds them to `stored`. MLflow would keep duplicates."""
     metrics = []
 
     def add(name: str, value: float, step: int) -> None:
-        known.last[name] = step, value
-        metrics.append(Metric(name, value if math.isfinite(value) else math.nan, update.time_ms, step))
+        stored.last[name] = step, value
+        metrics.append(metric(name, value, step, update.time_ms))
 
     for name, value, step in update.points:
-        if name not in known.last or step > known.last[name][0]:
+        if name not in stored.last or step > stored.last[name][0]:
             add(name, value, step)
     for name, value in update.metrics.items():
-        if math.isfinite(value) and (name not in known.last or value != known.last[name][1]):
-            add(name, value, known.last[name][0] + 1 if name in known.last else 0)
+        if math.isfinite(value) and (name not in stored.last or value != stored.last[name][1]):
+            add(name, value, stored.last[name][0] + 1 if name in stored.last else 0)
     for name in update.withdrawn:
-        if name in known.last and math.isfinite(known.last[name][1]):
-            add(name, math.nan, known.last[name][0] + 1)
+        if name in stored.last and math.isfinite(stored.last[name][1]):
+            add(name, math.nan, stored.last[name][0] + 1)
     return metrics

@@ -26,7 +26,7 @@ WORDS = ["sweep", "lenet", f"workload={TOY}", "batch_size=16", "devices=1"]
 
 @pytest.fixture
 def parent(client):
-    return client.create_run(Store().experiment("couriers")).info.run_id
+    return client.create_run(Store().experiment("uploads")).info.run_id
 
 
 def deliver(sweep_id, *updates, drains=True):
@@ -35,7 +35,7 @@ def deliver(sweep_id, *updates, drains=True):
     for update in updates:
         outbox.put_files(*update) if isinstance(update, tuple) else outbox.put(update)
     with contextlib.closing(Uploader(Store(), outbox)) as uploader:
-        assert uploader.drain(patience=0.5) == drains
+        assert uploader.drain(retry_seconds=0.5) == drains
         return uploader.run_ids
 
 
