@@ -18,9 +18,9 @@ def doctor(
     """Check every node, run an allreduce across them, and say what to fix."""
     with working():
         resolved = load_resolved_job(job, overrides, address) if job else None
-        from raydp.commands.doctor import checkup_lines, run_doctor
+        from raydp.commands.doctor import diagnosis_lines, run_doctor
 
         findings = run_doctor(resolved, address)
     fit = all(finding.fix is None for finding in findings)
-    show(as_json, {"fit": fit, "findings": [each.as_json() for each in findings]}, checkup_lines(findings))
+    show(as_json, {"fit": fit, "findings": [each.as_json() for each in findings]}, diagnosis_lines(findings))
     raise typer.Exit(0 if fit else 1)

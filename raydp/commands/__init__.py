@@ -1,1 +1,1 @@
-"""The logic and the wording of each command other than `sweep`."""
+"""This package has the logic and the wording of each command other than `sweep`."""

@@ -1,4 +1,4 @@
-"""`raydp allreduce`: nccl-tests' measurement, on the replicas and collectives that training uses."""
+"""Implements `raydp allreduce`, which runs nccl-tests' benchmark on the replicas and collectives that training uses."""
 
 import statistics
 from collections import Counter
@@ -50,7 +50,7 @@ def _measure(
     pool: ReplicaPool, settings: Settings, resources: ResourceRequest, request: BenchmarkRequest, show: Show
 ) -> ComparableRun:
     """Runs the benchmark on one group. If the group fails, the run keeps the rows that it had by then."""
-    rows, facts, marks, failure = list[CollectiveResult](), dict[str, str](), dict[str, bool](), None
+    rows, facts, caveats, failure = list[CollectiveResult](), dict[str, str](), dict[str, bool](), None
     try:
         with pool.group(resources, settings.timeout_seconds) as group:
             facts = _facts(settings, group)
@@ -63,10 +63,10 @@ def _measure(
                     rows.append(event)
                     show(_line(event))
             show(_footer(rows))
-            marks = {"simulated": group.simulated, "contended": pool.is_contended(group)}
+            caveats = {"simulated": group.simulated, "contended": pool.is_contended(group)}
     except (GroupError, DevicesUnavailable) as error:
         failure = str(error)
-    if wrong := next((row for row in rows if row.out_of_place.wrong or (row.in_place and row.in_place.wrong)), None):
+    if wrong := next((row for row in rows if any(timing.wrong for timing in _timings(row))), None):
         failure = f"wrong values at {wrong.bytes:,} bytes"
     run = ComparableRun(
         name=f"{settings.collective} devices={settings.devices}",
@@ -75,13 +75,14 @@ def _measure(
         rows=tuple(rows),
         operation="all_reduce",
         facts=facts | {"type": request.type, "redop": request.op},
-        caveats=tuple(caveat for caveat, applies in marks.items() if applies),
+        caveats=tuple(caveat for caveat, applies in caveats.items() if applies),
         failure=failure or (None if rows else "no size fits in memory"),
     )
     return with_metrics(run)
 
 
 def _facts(settings: Settings, group: ReplicaGroup) -> dict[str, str]:
+    """Returns the hardware, settings and versions to store with the run."""
     return {
         "hardware": ", ".join(sorted({rank.device for rank in group.ranks})),
         "nodes": str(len({rank.node_id for rank in group.ranks})),
@@ -91,41 +92,42 @@ def _facts(settings: Settings, group: ReplicaGroup) -> dict[str, str]:
     }
 
 
-def _cells(*cells: object) -> str:
-    return "".join(f" {cell!s:>{width}}" for cell, width in zip(cells, _WIDTHS, strict=True))
+def _aligned(*columns: object) -> str:
+    return "".join(f" {column!s:>{width}}" for column, width in zip(columns, _WIDTHS, strict=True))
 
 
-def _header(request: BenchmarkRequest, seats: Sequence[RankInfo], collective: str) -> str:
+def _header(request: BenchmarkRequest, ranks: Sequence[RankInfo], collective: str) -> str:
+    """Returns the lines above the table, in the format of nccl-tests."""
     lines = [
         f"# raydp all_reduce_perf over {collective}: minBytes {request.sizes[0]} maxBytes {request.sizes[-1]} "
         f"warmup iters: {request.warmup} iters: {request.iterations} validation: {request.checks}",
         "#",
         "# Using devices",
     ]
-    for rank, seat in enumerate(seats):
-        index = sum(other.node_id == seat.node_id for other in seats[:rank])
-        lines.append(f"#  Rank {rank:>2} on {seat.host} device {index:>2} {seat.device}")
-    names = _cells("size", "count", "type", "redop", "root", *("time", "algbw", "busbw", "#wrong") * 2)
-    units = _cells("(B)", "(elements)", "", "", "", *("(us)", "(GB/s)", "(GB/s)", "") * 2)
+    for rank, info in enumerate(ranks):
+        index = sum(other.node_id == info.node_id for other in ranks[:rank])
+        lines.append(f"#  Rank {rank:>2} on {info.host} device {index:>2} {info.device}")
+    names = _aligned("size", "count", "type", "redop", "root", *("time", "algbw", "busbw", "#wrong") * 2)
+    units = _aligned("(B)", "(elements)", "", "", "", *("(us)", "(GB/s)", "(GB/s)", "") * 2)
     return "\n".join([*lines, "#", f"#{'out-of-place':>79}{'in-place':>37}", f"#{names[1:]}", f"#{units[1:].rstrip()}"])
 
 
 def _line(row: CollectiveResult) -> str:
-    def timing(each: CollectiveTiming) -> list[object]:
-        # Four decimals, as two would show an Ethernet link as 0.01.
-        return [
-            f"{each.time_us:.1f}",
-            f"{each.algbw:.4f}",
-            f"{each.busbw:.4f}",
-            "N/A" if each.wrong is None else each.wrong,
-        ]
+    """Returns one row of the table. Bandwidths get four decimals, as two would show an Ethernet link as 0.01."""
+    columns: list[object] = [row.bytes, row.count, row.type, row.redop, -1]
+    for timing in _timings(row):
+        columns += [f"{timing.time_us:.1f}", f"{timing.algbw:.4f}", f"{timing.busbw:.4f}"]
+        columns.append("N/A" if timing.wrong is None else timing.wrong)
+    return _aligned(*columns)
 
-    assert row.in_place
-    return _cells(row.bytes, row.count, row.type, row.redop, -1, *timing(row.out_of_place), *timing(row.in_place))
+
+def _timings(row: CollectiveResult) -> list[CollectiveTiming]:
+    return [timing for timing in (row.out_of_place, row.in_place) if timing]
 
 
 def _footer(rows: Sequence[CollectiveResult]) -> str:
-    timings = [timing for row in rows for timing in (row.out_of_place, row.in_place) if timing]
+    """Returns the lines below the table, with the number of wrong values and the mean bus bandwidth."""
+    timings = [timing for row in rows for timing in _timings(row)]
     wrong = sum(timing.wrong or 0 for timing in timings)
     average = statistics.fmean([timing.busbw for timing in timings] or [0])
     return f"# Out of bounds values : {wrong} {'FAILED' if wrong else 'OK'}\n# Avg bus bandwidth    : {average:.4f}\n#"

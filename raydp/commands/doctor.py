@@ -1,7 +1,7 @@
-"""`raydp doctor`: is this cluster fit for a sweep, and if not, what has to be fixed?"""
+"""Implements `raydp doctor`, which checks that a cluster can run a sweep and says what to fix."""
 
 import contextlib
-import dataclasses
+import functools
 import ipaddress
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -13,8 +13,9 @@ from raydp.cluster.replica_group import GroupError, ReplicaGroup
 from raydp.collectives.request import BenchmarkRequest
 from raydp.core.comparable import CollectiveResult
 from raydp.core.errors import InputError
+from raydp.core.events import RankInfo
 from raydp.core.formats import pick
-from raydp.core.messages import logger
+from raydp.core.messages import counted, logger
 from raydp.core.resources import Node, ResourceRequest
 from raydp.core.settings import Accelerator, Settings
 from raydp.core.spec import TrialSpec
@@ -24,111 +25,97 @@ from raydp.driver.resolver import resolve_trial
 from raydp.report.table import in_bytes
 
 TIMEOUT_SECONDS = 30.0
-SMALL, LARGE = 8, 4 * 2**20
+_BENCHMARK = BenchmarkRequest(sizes=(8, 4 * 2**20), iterations=3, warmup=1)
 MIN_SHARED_MEMORY = 512 * 2**20
 _ACCELERATORS: tuple[tuple[Accelerator, str, str], ...] = (("cuda", "GPU", "nccl"), ("xla", "TPU", "xla"))
+_GROUP_ERRORS = (InputError, GroupError, DevicesUnavailable)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Diagnosis:
-    where: str
+    """The result of one check."""
+
+    where: str = "cluster"  # or a host's name, or `job`
     check: str
     found: str
     fix: str | None = None  # None if all is well; empty if `found` says what to do
 
     def as_json(self) -> dict[str, object]:
+        """Returns the result as `--json` prints it."""
         return pick(self, "where check found") | {"fix": self.fix or None, "ok": self.fix is None}
 
 
 def run_doctor(job: ResolvedJob | None, address: str | None) -> list[Diagnosis]:
+    """Checks every node and the network between them. With a `job`, it also checks that the job fits and loads."""
     with interruptible(), open_pool(address) as pool:
-        nodes = pool.inventory.live if any(each.resources.get("CPU") for each in pool.inventory.live) else _summon(pool)
-        specs = [resolve_trial(job, pool.inventory, settings) for settings in job.spec.grid] if job else []
+        inventory = pool.inventory
+        nodes = inventory.live if any(node.devices["CPU"] for node in inventory.live) else _start_nodes(pool)
+        specs = [resolve_trial(job, inventory, settings) for settings in job.spec.grid] if job else []
         reasons = dict.fromkeys(spec.skip_reason for spec in specs)
         findings = [Diagnosis(where="job", check="fit", found=reason, fix="") for reason in reasons if reason]
-        if len(nodes) < pool.inventory.limits.expected:
-            found = f"{len(nodes)} of {pool.inventory.limits.expected} nodes have joined"
-            findings.append(
-                Diagnosis(
-                    where="cluster", check="nodes", found=found, fix="See `ray monitor CLUSTER_FILE` for the reason."
-                )
-            )
-        sound = []
+        if len(nodes) < inventory.limits.expected:
+            found = f"{len(nodes)} of {inventory.limits.expected} nodes have joined"
+            findings.append(Diagnosis(check="nodes", found=found, fix="See `ray monitor CLUSTER_FILE` for the reason."))
+        working = []
         for node in nodes:
-            if node.resources.get("CPU"):
+            if node.devices["CPU"]:
                 logger.info(f"Checking {node.host}.")
-                own = list(_check_node(pool, node, len(nodes) > 1, specs[0] if specs else None))
-                sound += [node] if own[0].fix is None else []
-                findings += own
-        findings += _check_network(pool, sound)
-        if not sound and not findings:
-            findings.append(
-                Diagnosis(
-                    where="cluster", check="nodes", found="no node offers a CPU", fix="See `ray status` for the reason."
-                )
-            )
-    return findings
+                of_node = list(_check_node(pool, node, len(nodes) > 1, specs[0] if specs else None))
+                findings += of_node
+                if of_node[0].fix is None:  # a replica has started there
+                    working.append(node)
+        if working:
+            findings += _check_network(pool, working)
+    return findings or [Diagnosis(check="nodes", found="no node offers a CPU", fix="See `ray status` for the reason.")]
 
 
-def _summon(pool: ReplicaPool) -> list[Node]:
-    """With no worker running, starts two, so that the network between them can be checked."""
+def _start_nodes(pool: ReplicaPool) -> list[Node]:
+    """Has the autoscaler start two workers if it can, so that their network can be checked, and returns the live nodes.
+
+    It ignores errors, as the checks will show them. The replicas stay warm, so their nodes are not removed as idle.
+    """
     resource = next((name for name in ("GPU", "TPU") if pool.inventory.has(name)), "CPU")
     requests = (ResourceRequest(devices=count, resource=resource, devices_per_node=1) for count in (2, 1))
     if request := next((request for request in requests if not pool.inventory.shortfall(request)), None):
-        # The checks will show any fault. Until then these replicas stay warm, which keeps their nodes from idling out.
-        with (
-            contextlib.suppress(InputError, GroupError, DevicesUnavailable),
-            pool.group(request, Settings.timeout_seconds),
-        ):
+        with contextlib.suppress(*_GROUP_ERRORS), pool.group(request, Settings.timeout_seconds):
             pass
     return live_nodes()
 
 
 def _check_node(pool: ReplicaPool, node: Node, has_peers: bool, spec: TrialSpec | None) -> Iterator[Diagnosis]:
-    host = node.host
+    """Starts a replica on `node` and yields its checks. The first says whether the replica started."""
+    request = ResourceRequest(devices=1, may_share=True, only_on=frozenset([node.id]))
     try:
-        with pool.group(
-            ResourceRequest(devices=1, may_share=True, only_on=frozenset([node.id])), TIMEOUT_SECONDS
-        ) as group:
-            yield Diagnosis(
-                where=host, check="versions", found=", ".join(map(" ".join, group.replicas[0].versions.items()))
-            )
+        with pool.group(request, TIMEOUT_SECONDS) as group:
+            versions = ", ".join(map(" ".join, group.replicas[0].versions.items()))
+            yield Diagnosis(where=node.host, check="versions", found=versions)
             (facts,) = group.call(lambda replica: replica.facts())
-            yield from _judge(node, group, facts, has_peers)
+            yield from _check_facts(node, group.ranks[0], facts, has_peers)
             if spec:
-                yield _check_workload(group, spec, host)
-    except (InputError, GroupError, DevicesUnavailable) as error:
-        yield Diagnosis(where=host, check="replica", found=str(error), fix="")
+                yield _check_workload(group, spec, node.host)
+    except _GROUP_ERRORS as error:
+        yield Diagnosis(where=node.host, check="replica", found=str(error), fix="")
 
 
-def _judge(node: Node, group: ReplicaGroup, facts: NodeFacts, has_peers: bool) -> Iterator[Diagnosis]:
-    host, info = node.host, group.ranks[0]
-    cpus, gpus, tpus = (int(node.resources.get(name, 0)) for name in ("CPU", "GPU", "TPU"))
+def _check_facts(node: Node, info: RankInfo, facts: NodeFacts, has_peers: bool) -> Iterator[Diagnosis]:
+    """Yields the checks of a node's devices, shared memory, network interface and data."""
+    diagnosis = functools.partial(Diagnosis, where=node.host)
+    cpus, gpus, tpus = map(int, node.devices.values())
     fix = None
     if gpus > facts.gpus:
         fix = f"torch can use {facts.gpus} of the GPUs. Install a CUDA build of torch that suits the NVIDIA driver."
     elif cpus > info.cores:
         fix = f"Timings on more than its {info.cores} cores are simulated. Start Ray with --num-cpus={info.cores}."
-    yield Diagnosis(
-        where=host, check="devices", found=f"{cpus} cores ({info.device}), {gpus} GPUs, {tpus} TPU chips", fix=fix
-    )
+    yield diagnosis(check="devices", found=f"{cpus} cores ({info.device}), {gpus} GPUs, {tpus} TPU chips", fix=fix)
     if facts.shared_memory_bytes is not None:
         small = facts.shared_memory_bytes < MIN_SHARED_MEMORY
         fix = "NCCL and loader workers need more. In Docker, pass --shm-size=8g." if small else None
-        yield Diagnosis(
-            where=host, check="shared memory", found=f"{facts.shared_memory_bytes / 2**30:.2f} GiB", fix=fix
-        )
+        yield diagnosis(check="shared memory", found=f"{facts.shared_memory_bytes / 2**30:.2f} GiB", fix=fix)
     unreachable = has_peers and ipaddress.ip_address(info.address).is_loopback
     fix = "Other hosts cannot reach that. Pass --node-ip-address to `ray start`." if unreachable else None
-    yield Diagnosis(
-        where=host,
-        check="interface",
-        found=f"{info.address} on {facts.interface or 'no interface of its own'}",
-        fix=fix,
-    )
-    yield Diagnosis(
-        where=host, check="data", found=", ".join(facts.data) or "none yet: built-in data is downloaded on first use"
-    )
+    interface = facts.interface or "no interface of its own"
+    yield diagnosis(check="interface", found=f"{info.address} on {interface}", fix=fix)
+    yield diagnosis(check="data", found=", ".join(facts.data) or "none yet: built-in data is downloaded on first use")
 
 
 def _check_workload(group: ReplicaGroup, spec: TrialSpec, host: str) -> Diagnosis:
@@ -140,53 +127,46 @@ def _check_workload(group: ReplicaGroup, spec: TrialSpec, host: str) -> Diagnosi
 
 
 def _check_network(pool: ReplicaPool, nodes: list[Node]) -> Iterator[Diagnosis]:
-    if not nodes:
-        return
+    """Checks an allreduce over Gloo across the nodes, or within the only one, and then over all GPUs or TPU chips."""
     ids = frozenset(node.id for node in nodes)
-    across = ResourceRequest(devices=len(nodes), cpus_per_device=1, devices_per_node=1, may_share=True, only_on=ids)
-    yield _check_allreduce(
-        pool, across if len(nodes) > 1 else dataclasses.replace(across, devices=2, devices_per_node=None), "gloo"
-    )
+    devices, per_node = (len(nodes), 1) if len(nodes) > 1 else (2, None)
+    cores = ResourceRequest(devices=devices, cpus_per_device=1, devices_per_node=per_node, may_share=True, only_on=ids)
+    yield _check_allreduce(pool, cores, "gloo")
     for accelerator, resource, collective in _ACCELERATORS:
-        if (count := int(sum(node.resources.get(resource, 0) for node in nodes))) > 1:
+        if (count := int(sum(node.devices[resource] for node in nodes))) > 1:
             pool.keep_only([])
-            yield _check_allreduce(
-                pool,
-                ResourceRequest(devices=count, accelerator=accelerator, resource=resource, only_on=ids),
-                collective,
-            )
+            request = ResourceRequest(devices=count, accelerator=accelerator, resource=resource, only_on=ids)
+            yield _check_allreduce(pool, request, collective)
 
 
 def _check_allreduce(pool: ReplicaPool, request: ResourceRequest, collective: str) -> Diagnosis:
-    check, benchmark = f"allreduce ({collective})", BenchmarkRequest(sizes=(SMALL, LARGE), iterations=3, warmup=1)
+    """Times a small and a large allreduce, and checks their values."""
+    check, ranks = f"allreduce ({collective})", request.devices
     try:
         with pool.group(request, TIMEOUT_SECONDS) as group:
-            events = group.stream(
-                collective, lambda replica, peers: replica.allreduce(peers, benchmark, request.devices, 1)
-            )
+            events = group.stream(collective, lambda replica, peers: replica.allreduce(peers, _BENCHMARK, ranks, 1))
             rows = [event for event in events if isinstance(event, CollectiveResult)]
-            hosts = len({info.node_id for info in group.ranks})
-    except (InputError, GroupError, DevicesUnavailable) as error:
-        fix = "Open every TCP port between the nodes." + " Run a job with env.NCCL_DEBUG=INFO." * (collective == "nccl")
-        return Diagnosis(where="cluster", check=check, found=str(error), fix=fix)
-    where = f"{request.devices} ranks on {hosts} node{'s' * (hosts > 1)}"
+            layout = f"{ranks} ranks on {counted(len({info.node_id for info in group.ranks}), 'node')}"
+    except _GROUP_ERRORS as error:
+        fix = "Open every TCP port between the nodes."
+        if collective == "nccl":
+            fix += " Run a job with env.NCCL_DEBUG=INFO."
+        return Diagnosis(check=check, found=str(error), fix=fix)
     if any(row.out_of_place.wrong for row in rows):
-        return Diagnosis(
-            where="cluster",
-            check=check,
-            found=f"{where}: wrong values",
-            fix="Run `raydp allreduce` to see at which sizes.",
-        )
+        fix = "Run `raydp allreduce` to see at which sizes."
+        return Diagnosis(check=check, found=f"{layout}: wrong values", fix=fix)
     times = ", ".join(f"{in_bytes(row.bytes)} in {row.out_of_place.time_us:,.0f} µs" for row in rows)
-    return Diagnosis(where="cluster", check=check, found=f"{where}: {times}")
+    return Diagnosis(check=check, found=f"{layout}: {times}")
 
 
-def checkup_lines(findings: Sequence[Diagnosis]) -> list[str]:
+def diagnosis_lines(findings: Sequence[Diagnosis]) -> list[str]:
+    """Returns the lines that list the results, grouped by where they were found, and a summary."""
     lines = []
     for where in dict.fromkeys(finding.where for finding in findings):
         lines.append(where)
         for each in (finding for finding in findings if finding.where == where):
             lines.append(f"  {'ok ' if each.fix is None else 'FIX'} {each.check}: {each.found}")
-            lines += [f"      {each.fix}"] if each.fix else []
-    faults = sum(finding.fix is not None for finding in findings)
-    return [*lines, f"{faults} thing{'s' * (faults > 1)} to fix." if faults else "The cluster is fit."]
+            if each.fix:
+                lines.append(f"      {each.fix}")
+    problems = sum(finding.fix is not None for finding in findings)
+    return [*lines, f"{counted(problems, 'thing')} to fix." if problems else "The cluster is fit."]

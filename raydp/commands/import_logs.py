@@ -1,4 +1,7 @@
-"""`raydp import`: stores other tools' logs as MLflow runs. `raydp allreduce` stores and shows its runs the same way."""
+"""Implements `raydp import`, which stores other tools' logs as MLflow runs.
+
+`raydp allreduce` prints its runs with the same functions.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -24,7 +27,7 @@ def run_import(files: Sequence[Path], pattern: str | None, ranks: int | None, na
 
 
 def read_runs(file: Path, pattern: str | None, ranks: int | None = None) -> list[ComparableRun]:
-    """Returns the runs in a log, and tells the user which lines were skipped."""
+    """Returns the runs in a log, and reports which lines were skipped."""
     runs, skipped = read_log(file, pattern, ranks)
     for note in skipped:
         logger.info(f"{file}: {note}")

@@ -1,4 +1,4 @@
-"""`raydp report`: the answer and the report of a stored sweep."""
+"""Implements `raydp report`, which writes the answer and the report of a stored sweep."""
 
 from pathlib import Path
 
@@ -24,7 +24,7 @@ def run_report(reference: str | None, folder: Path | None) -> Outcome:
 
 
 def stored_findings(store: Store, sweep: Run) -> tuple[Findings, dict[str, str]]:
-    """Returns what follows from a stored sweep's records, and the ids of its runs by their trials' keys."""
+    """Returns the analysis of a stored sweep's records, and the ids of its runs by their trials' keys."""
     info, trials = store.current_trials(sweep)
     records = [each.record for each in trials if each.record]
     if not records:

@@ -1,4 +1,4 @@
-"""`raydp verify`: does this model train the same on N devices as on one?"""
+"""Implements `raydp verify`, which checks that a model trains the same on several devices as on one."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -20,27 +20,31 @@ from raydp.driver.resolved_job import ResolvedJob
 from raydp.driver.resolver import resolve_trial
 
 _CAUSES: dict[Cause, str] = {
-    "batch_norm": "BatchNorm normalises each replica's share of the batch by itself.",
-    "randomness": "Randomness (dropout or augmentation) is drawn for each replica's share.",
+    "batch_norm": "BatchNorm normalises each replica's part of the batch by itself.",
+    "randomness": "Randomness (dropout or augmentation) is drawn for each replica's part of the batch.",
     "mixed_samples": "The model's output for one sample depends on the other samples of its batch.",
     "loss": "The loss is not a mean over samples. For a sum, a token mean or class weights, return (sum, weight).",
     "unseeded": "Randomness comes from a generator that raydp does not seed. Draw from torch, numpy.random or random.",
-    "state": "The model keeps state in a buffer that each replica updates from its own share.",
+    "state": "The model keeps state in a buffer that each replica updates from its own part of the batch.",
 }
-_CURED_BY_PIECES = {"batch_norm", "randomness", "mixed_samples"}
+_FIXED_BY_MICRO_BATCH = {"batch_norm", "randomness", "mixed_samples"}
 
 
 @dataclass(frozen=True)
 class Check:
+    """The result of verifying one trial: either a comparison, or the error that prevented one."""
+
     trial: Trial
-    compared: Equivalence | None
-    error: str | None
+    compared: Equivalence | None = None
+    error: str | None = None
 
     @property
     def equivalent(self) -> bool:
+        """Whether at least one step was compared, and none differed by more than the tolerance."""
         return self.compared is not None and self.compared.steps > 0 and self.compared.mismatch is None
 
     def as_json(self) -> dict[str, Any]:
+        """Returns the result as `--json` prints it."""
         compared = self.compared
         return {
             "params": self.trial.settings.params(),
@@ -51,30 +55,31 @@ class Check:
         }
 
     def lines(self) -> list[str]:
+        """Returns the lines that describe the result, with the likely causes of a mismatch."""
         compared = self.compared
         if compared is None:
             return [f"{self.trial.name}: could not be checked: {self.error}"]
         if compared.steps == 0:
             return [f"{self.trial.name}: could not be checked: the first step is not finite even on one replica."]
         basis = f"{compared.precision}, tolerance {compared.tolerance:g}"
-        if (fault := compared.mismatch) is None:
+        if (mismatch := compared.mismatch) is None:
             return [
                 f"{self.trial.name}: the same as on one device, to rounding ({compared.steps} steps, {basis}).",
                 *(f"  largest {each.kind} difference: {each.size:.1e} ({each.tensor})" for each in compared.largest),
             ]
-        what = "the loss" if fault.kind == "loss" else f"the {fault.kind} of {fault.tensor}"
+        what = "the loss" if mismatch.kind == "loss" else f"the {mismatch.kind} of {mismatch.tensor}"
         lines = [
             f"{self.trial.name}: NOT the same as on one device.",
-            f"  They part at step {fault.step}, where {what} differs by {fault.size:.1e} of its size ({basis}).",
+            f"  At step {mismatch.step}, {what} first differs by {mismatch.size:.1e} of its size ({basis}).",
             *(f"  Cause: {_CAUSES[cause]}" for cause in compared.causes),
         ]
         if not compared.causes:
-            lines.append("  No usual cause shows. Look for code that reads the batch's size, the rank or a counter.")
+            lines.append("  No usual cause was found. Look for code that reads the batch size, the rank or a counter.")
         return lines
 
 
 def cases(job: ResolvedJob) -> list[Settings]:
-    """One for each way in which the job cuts a batch of some model, at the lowest learning rate."""
+    """Returns settings for each way in which the job splits a model's batch, at the lowest learning rate."""
     found: dict[object, Settings] = {}
     several = [settings for settings in job.spec.grid if settings.devices > 1]
     for settings in sorted(several or job.spec.grid, key=lambda settings: settings.effective_lr):
@@ -104,32 +109,32 @@ def run_verify(job: ResolvedJob, address: str | None, steps: int) -> list[Check]
 
 
 def _check(spec: TrialSpec, pool: ReplicaPool, steps: int) -> Check:
-    loaded = False
+    """Verifies one trial. It raises if the job is at fault, and returns any other failure in the result."""
+    collective, loaded = spec.settings.collective, False
     try:
         with pool.group(spec.resources, spec.settings.timeout_seconds) as group:
             group.load(spec)
             loaded = True
-            *_, result = group.stream(
-                spec.settings.collective, lambda replica, peers: replica.verify(peers, spec, steps)
-            )
+            *_, result = group.stream(collective, lambda replica, peers: replica.verify(peers, spec, steps))
     except (GroupError, DevicesUnavailable) as error:
         if isinstance(error, GroupError) and (error.cause == "input" or (not loaded and error.cause != "lost")):
             raise InputError(str(error)) from None
-        return Check(trial=spec.trial, compared=None, error=str(error))
+        return Check(trial=spec.trial, error=str(error))
     assert isinstance(result, Equivalence)
-    return Check(trial=spec.trial, compared=result, error=None)
+    return Check(trial=spec.trial, compared=result)
 
 
 def verdict_lines(checks: Sequence[Check]) -> list[str]:
+    """Returns the lines for all the checks, and suggests a `micro_batch` if that would remove a mismatch."""
     lines = [line for check in checks for line in check.lines()]
-    if any(check.compared and _CURED_BY_PIECES & set(check.compared.causes) for check in checks):
-        piece = min(_largest_piece(check.trial.settings) for check in checks)
-        lines.append(f"Remedy: set micro_batch={piece}, which cuts batches the same way on any number of devices.")
+    if any(check.compared and _FIXED_BY_MICRO_BATCH & set(check.compared.causes) for check in checks):
+        size = min(_largest_micro_batch(check.trial.settings) for check in checks)
+        lines.append(f"Remedy: set micro_batch={size}, which splits batches the same way on any number of devices.")
     return lines
 
 
-def _largest_piece(settings: Settings) -> int:
-    """The one that gives each device a piece, and if possible just one."""
+def _largest_micro_batch(settings: Settings) -> int:
+    """Returns a micro-batch size that gives each device at least one micro-batch, and if possible only one."""
     batch, devices = settings.global_batch, settings.devices
-    piece = -(-batch // devices)
-    return piece if -(-batch // piece) >= devices else max(1, batch // devices)
+    size = -(-batch // devices)
+    return size if -(-batch // size) >= devices else max(1, batch // devices)
