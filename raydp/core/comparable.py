@@ -1,22 +1,26 @@
-"""A run as `compare` sees it, whichever tool made it. These are stored, so a new field needs a default."""
+"""The runs that `raydp compare` works on, from raydp or another tool. They are stored: see `formats.py`."""
 
 from dataclasses import dataclass, field
 from typing import Literal
 
-Points = dict[int, float]  # by step, rising
+Points = dict[int, float]  # a value for each step, in the order of the steps
 Operation = Literal["all_reduce", "all_gather", "reduce_scatter", "alltoall", "broadcast", "reduce"]
 
 
 @dataclass(frozen=True)
 class CollectiveTiming:
+    """How fast a collective ran at one size, under the column names of nccl-tests."""
+
     time_us: float
-    algbw: float  # GB/s, as are the other bandwidths
+    algbw: float  # in GB/s, as are all bandwidths
     busbw: float
-    wrong: int | None  # None where values were not checked
+    wrong: int | None  # the number of wrong values, or None if they were not checked
 
 
 @dataclass(frozen=True)
 class CollectiveResult:
+    """One row of a collective's benchmark: the message that was sent, and its timings."""
+
     bytes: int
     count: int
     type: str
@@ -27,6 +31,8 @@ class CollectiveResult:
 
 @dataclass(frozen=True)
 class ComparableRun:
+    """The losses, rates or benchmark rows of one run. What its source does not state is left empty."""
+
     name: str
     kind: str  # the format that it was read from, or raydp
     ranks: int | None = None
@@ -42,4 +48,4 @@ class ComparableRun:
     facts: dict[str, str] = field(default_factory=dict)  # versions, hardware and settings
     caveats: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
-    failure: str | None = None  # the run's own validation failed
+    failure: str | None = None  # why the run's own validation failed, if it did

@@ -20,7 +20,7 @@ class SettingError(Exception):
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the choice nearest to `word`, or else all of them."""
+    """Returns a sentence that suggests the choice nearest to `word`, or lists them all if none is near."""
     options = sorted(choices)
     spelling = word.lower().replace("-", "_")
     nearest = difflib.get_close_matches(spelling, options, n=1)

@@ -6,12 +6,15 @@ from pathlib import Path
 
 
 def home() -> Path:
-    """Never the working directory, which under `ray job submit` is a disposable cache."""
+    """Returns `RAYDP_HOME`, the folder for raydp's files.
+
+    The default is not the working directory, because `ray job submit` runs in one that it later deletes.
+    """
     return Path(os.environ.get("RAYDP_HOME") or "~/raydp_results").expanduser().absolute()
 
 
 def write_atomically(path: Path, content: bytes, *, durable: bool = False) -> None:
-    """Readers see the whole file or none. `durable` extends that to a power cut."""
+    """Writes a file so that readers see all of it or none of it. With `durable`, that holds after a power cut too."""
     path.parent.mkdir(parents=True, exist_ok=True)
     descriptor, partial = tempfile.mkstemp(dir=path.parent, prefix=".partial-")
     try:

@@ -11,4 +11,5 @@ NO_CALLS_HOME = {
 
 
 def stop_calls_home() -> None:
+    """Turns the reports off, for this process and its children. Call it before Ray or MLflow starts."""
     os.environ.update(NO_CALLS_HOME)

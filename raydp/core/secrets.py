@@ -15,13 +15,13 @@ _QUERY_SECRET = re.compile(r"((?:[?&;]|%3B)[\w-]*?(?:secret|passw|pwd|token|key|
 
 
 def without_passwords(text: str) -> str:
-    """`text` with the password of any URI in it hidden."""
+    """Returns `text` with the passwords and tokens in its URIs hidden."""
     text = _URI_TOKEN.sub(rf"\1{HIDDEN}@", _URI_PASSWORD.sub(rf"\1{HIDDEN}@", text))
     return _QUERY_SECRET.sub(rf"\1{HIDDEN}", text)
 
 
 def redacted(value: Any, name: str = "") -> Any:
-    """A copy of nested settings in which text under a name like `HF_TOKEN` is hidden."""
+    """Returns a copy of nested settings that hides passwords in URIs, and text under a name such as `HF_TOKEN`."""
     if isinstance(value, dict):
         return {key: redacted(item, str(key)) for key, item in value.items()}
     if isinstance(value, list | tuple):

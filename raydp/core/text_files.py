@@ -1,12 +1,14 @@
-"""Reads a small text file that a person wrote, as any editor or spreadsheet may have saved it."""
+"""Reads the small text files that people write, such as job files."""
 
-import codecs
 from pathlib import Path
+
+import webencodings
 
 from raydp.core.errors import InputError
 
 
 def read_small_text(path: Path, what: str, max_bytes: int) -> str:
+    """Returns the text of a file in UTF-8, or in UTF-16 with a byte-order mark. Errors call the file `what`."""
     try:
         with path.open("rb") as file:
             raw = file.read(max_bytes + 1)
@@ -15,7 +17,7 @@ def read_small_text(path: Path, what: str, max_bytes: int) -> str:
     if len(raw) > max_bytes:
         raise InputError(f"{path}: {what} holds at most {max_bytes // 1024} KiB.")
     try:
-        return raw.decode("utf-16" if raw[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+        return webencodings.decode(raw, "utf-8", errors="strict")[0]
     except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}:{line}: this is not UTF-8 text. Save the file as UTF-8.") from None

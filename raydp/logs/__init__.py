@@ -1,1 +1,1 @@
-"""Readers for other tools' logs. They stream, and recognise a format by its content."""
+"""Readers for other tools' logs. They read a line at a time, and recognise a format by its content."""

@@ -1,56 +1,59 @@
-"""A CSV of `devices,samples_per_sec`."""
+"""Reads the CSV file of `devices,samples_per_sec` that `raydp predict` accepts in place of a sweep."""
 
-import csv
-import re
 import statistics
-from collections import defaultdict
 from pathlib import Path
 
 from raydp.core.errors import InputError
 from raydp.core.text_files import read_small_text
+from raydp.logs.csv_format import AMBIGUOUS_NUMBER, Header, find_header, parse_number
+from raydp.logs.text import SkipLine
 
 MAX_BYTES = 2**20
-MAX_SPREAD = 1.3
-COLUMNS = ("devices", "samples_per_sec")
+MAX_SPREAD = 1.3  # of the fastest repeat over the slowest
 
 
 def read_throughputs(path: Path) -> dict[int, float]:
-    """By device count. Rows with the same count are repeats."""
-    content = read_small_text(path, "a table of throughputs", MAX_BYTES)
-    lines = [(number, text) for number, text in enumerate(content.splitlines(), 1) if text.strip(" \t,;\x1a")]
-    lines = [(number, text) for number, text in lines if not text.startswith(("#", "sep="))]
-    delimiter = max(",;\t", key=lines[0][1].count) if lines else ","
-    rows = [(number, _cells(text, delimiter, f"{path}:{number}")) for number, text in lines]
-    header = [name.lower() for name in rows[0][1]] if rows else []
-    if any(header.count(name) != 1 for name in COLUMNS):
-        raise InputError(f"{path}: its first line has to name the columns devices and samples_per_sec, once each.")
-    if {"run_id", "caveats"} <= set(header):
-        raise InputError(f"{path}: this lists a sweep's trials. Give the sweep's id, or its job's name.")
-    rates: dict[int, list[float]] = defaultdict(list)
-    for number, cells in rows[1:]:
-        if len(cells) != len(header):
-            raise InputError(
-                f"{path}:{number}: {len(cells)} values under {len(header)} columns. Write 1449.5, not 1,449.5."
-            )
-        devices, rate = (cells[header.index(name)] for name in COLUMNS)
-        if not re.fullmatch(r"[1-9]\d{0,6}(\.0)?", devices, re.ASCII):
-            raise InputError(f"{path}:{number}: devices {devices[:40]!r} is not a whole number from 1.")
-        if not (re.fullmatch(r"(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", rate, re.ASCII) and 1e-9 < float(rate) < 1e15):
-            raise InputError(f"{path}:{number}: samples_per_sec {rate[:40]!r} is not a number above 0, such as 1449.5.")
-        if delimiter == ";" and re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", rate):
-            raise InputError(f"{path}:{number}: {rate} may be in thousands. Write {rate.replace('.', '')} or {rate}0.")
-        (repeats := rates[int(float(devices))]).append(float(rate))
+    """Returns the mean throughput at each device count. Every row counts here, so a bad one is an error."""
+    header = None
+    rates: dict[int, list[float]] = {}
+    for number, text in enumerate(read_small_text(path, "a table of throughputs", MAX_BYTES).splitlines(), 1):
+        if not text.strip(" \t,;\x1a") or text.startswith("#"):
+            continue
+        try:
+            if header is None:
+                header = find_header(text.lower(), _names_both_columns)
+                continue
+            devices, rate = _read_row(header, text)
+        except SkipLine as reason:
+            raise InputError(f"{path}:{number}: {reason}. Write numbers as 1449.5, not 1,449.5.") from None
+        except InputError as error:
+            raise InputError(f"{path}:{number}: {error}") from None
+        (repeats := rates.setdefault(devices, [])).append(rate)
         if max(repeats) > MAX_SPREAD * min(repeats):
-            raise InputError(f"{path}:{number}: {rate} is too far from the other figure at {devices} to be a repeat.")
+            raise InputError(f"{path}:{number}: {rate:g} is too far from the other value at {devices} to be a repeat.")
+    if header is None:
+        raise InputError(f"{path}: its header has to name the columns devices and samples_per_sec, once each.")
     if len(rates) < 2:
-        raise InputError(f"{path}: a trend needs figures at two device counts or more, and this has {len(rates)}.")
+        raise InputError(f"{path}: a trend needs throughputs at two device counts or more, and this has {len(rates)}.")
     return {devices: statistics.fmean(values) for devices, values in sorted(rates.items())}
 
 
-def _cells(text: str, delimiter: str, place: str) -> list[str]:
-    try:
-        return [
-            cell.strip() for cell in next(csv.reader([text], delimiter=delimiter, skipinitialspace=True, strict=True))
-        ]
-    except csv.Error as error:
-        raise InputError(f"{place}: not valid CSV: {error}.") from None
+def _names_both_columns(names: tuple[str, ...]) -> bool:
+    if {"run_id", "caveats"} <= set(names):
+        raise InputError("this lists a sweep's trials. Give the sweep's id, or its job's name.")
+    return names.count("devices") == names.count("samples_per_sec") == 1
+
+
+def _read_row(header: Header, text: str) -> tuple[int, float]:
+    """Returns the device count and the throughput in one row."""
+    row = dict(zip(header.names, header.row(text), strict=False))
+    devices_text, rate_text = row["devices"], row["samples_per_sec"]
+    if header.delimiter == ";" and AMBIGUOUS_NUMBER.fullmatch(rate_text):
+        raise InputError(f"{rate_text} may be in thousands. Write {rate_text[:-4]}{rate_text[-3:]} or {rate_text}0.")
+    devices = parse_number(devices_text, header.delimiter, whole=True)
+    if not (devices and 1 <= devices < 1e7 and devices.is_integer()):
+        raise InputError(f"devices {devices_text[:40]!r} is not a whole number from 1.")
+    rate = parse_number(rate_text, header.delimiter)
+    if not (rate and 1e-9 < rate < 1e15):
+        raise InputError(f"samples_per_sec {rate_text[:40]!r} is not a number above 0, such as 1449.5.")
+    return int(devices), rate

@@ -114,7 +114,7 @@ def test_a_spreadsheets_csv(tmp_path, encoding):
     [
         ("1,10", "two device counts"),
         ("1,10\n1,20\n2,30", "to be a repeat"),
-        ("1,10\n2,1,449", ":3: 3 values"),
+        ("1,10\n2,1,449", ":3: a row with more or fewer values"),
         ("1,10\n2,nan", ":3:"),
         ("0,1\n1,2", ":2:"),
     ],

@@ -8,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from raydp.core.errors import InputError
-from raydp.logs import collector
+from raydp.logs import collector, reading
+from raydp.logs.reader import Reader
 from raydp.logs.reading import read_log
 from tests.support import log_samples as samples
 
@@ -103,8 +104,9 @@ ENCODINGS = {
     "utf-8": str.encode,
     "bom": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.encode("utf-16"),
-    "utf-16-be": lambda text: text.encode("utf-16-be"),
+    "utf-16-be": lambda text: f"\ufeff{text}".encode("utf-16-be"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "cr": lambda text: text.replace("\n", "\r").encode(),
     "gzip": lambda text: gzip.compress(text.encode()),
 }
 losses = st.dictionaries(st.integers(0, 10**6), st.floats(1e-9, 1e6), min_size=1, max_size=20).map(
@@ -246,3 +248,30 @@ def test_a_run_of_nccl_tests_that_crashed():
     assert "no footer" in only(table).notes[0]
     assert only(table + "mpirun noticed that rank 3 exited on signal 11\n").failure
     assert only("box-0: Test NCCL failure common.cu:1 'internal error'\n").failure
+
+
+class ToyReader(Reader):
+    kind = "toy"
+
+    def read(self, line):
+        step, found, loss = line.text.partition(" => ")
+        if found:
+            self.collector.add(int(step), {"loss": float(loss)}, source=line.source)
+        return bool(found)
+
+
+def test_a_new_format_is_one_reader_and_one_line(monkeypatch):
+    log = gzip.compress(b"[rank0]:1 => 2\n[rank1]:1 => 4\nhello\n[rank0]:2 => 1\n[rank0]:1 => 9\n")
+    with pytest.raises(InputError, match="nothing to read"):
+        read(log)
+    monkeypatch.setattr(reading, "READERS", [ToyReader, *reading.READERS])
+    runs, skipped = read(log)
+    assert [(run.kind, run.losses) for run in runs] == [("toy", {1: 3, 2: 1}), ("toy", {1: 9})]
+    assert skipped == ["Skipped line 3: no measurement."]
+    with pytest.raises(InputError, match="raydp knows toy, "):
+        read("hello\n")
+
+
+def test_a_line_longer_than_any_buffer_is_skipped_whole():
+    (run,), skipped = read(f"step 1 loss 2\r\n{'x' * 500_000} step 2 loss 9\r\nstep 3 loss 1\r\n")
+    assert run.losses == {1: 2, 3: 1} and skipped == ["Skipped line 2: over 65,536 characters long."]
