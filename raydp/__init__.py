@@ -32,6 +32,7 @@ _MODULES = {
 
 
 def __getattr__(name: str) -> Any:
+    """Imports a public name when it is first used."""
     if name not in _MODULES:
         raise AttributeError(f"module 'raydp' has no attribute {name!r}")
     return getattr(importlib.import_module(f"raydp.{_MODULES[name]}"), name)

@@ -1,3 +1,5 @@
+"""Runs the `raydp` command as `python -m raydp`."""
+
 from raydp.cli import main
 
 main()

@@ -35,6 +35,7 @@ def _root(
 
 
 def main() -> None:
+    """Runs the `raydp` command. Characters that the terminal cannot show, such as ±, are escaped and cause no error."""
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # an ASCII locale must not lose a sweep's table over a ±
+        sys.stdout.reconfigure(errors="backslashreplace")
     app(prog_name="raydp")

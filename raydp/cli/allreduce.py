@@ -1,17 +1,16 @@
-"""`raydp allreduce`"""
+"""Defines the arguments and the exit status of `raydp allreduce`."""
 
 import os
 import re
-from typing import TYPE_CHECKING, Annotated, Any, get_args
+from typing import Annotated, Any, cast, get_args
 
 import typer
 
 from raydp.cli.common import Address, AsJson, show, working
 from raydp.collectives.request import TYPES, BenchmarkRequest, Reduction
-from raydp.core.errors import InputError, did_you_mean
-
-if TYPE_CHECKING:
-    from raydp.core.settings import Settings
+from raydp.core.errors import InputError, SettingError, did_you_mean
+from raydp.core.settings import Settings
+from raydp.job.schema import checked, checked_axis, find_conflict
 
 MAX_SIZES = 10_000
 
@@ -47,8 +46,8 @@ def allreduce(
                 raise InputError(f"{flag}: there is no {value!r}. {did_you_mean(value, choices)}")
         sizes = _sizes(_bytes("-b", smallest), _bytes("-e", largest), factor, increment, TYPES[datatype][1])
         request = BenchmarkRequest(
-            sizes=sizes, iterations=iterations, warmup=warmup, checks=checks, type=datatype, op=op
-        )  # type: ignore[arg-type]
+            sizes=sizes, iterations=iterations, warmup=warmup, checks=checks, type=datatype, op=cast(Reduction, op)
+        )
         options = {"devices_per_node": devices_per_node, "accelerator": accelerator, "collective": collective}
         grid = _grid(devices, env or [], options | {"share_devices": share_devices})
         from raydp.commands.allreduce import run_allreduce
@@ -61,17 +60,21 @@ def allreduce(
 
 
 def _bytes(flag: str, text: str) -> int:
+    """Returns the number of bytes in a size such as `64K`."""
     if not (found := re.fullmatch(r"(\d{1,15}(?:\.\d+)?)([KMG]?)", text.upper())):
         raise InputError(f"{flag}: {text!r} is not a size, such as 8, 64K, 1M or 1G.")
     return int(float(found[1]) * 1024 ** " KMG".index(found[2] or " "))
 
 
 def _sizes(size: int, largest: int, factor: int | None, increment: str | None, element: int) -> tuple[int, ...]:
-    """In whole elements. As in nccl-tests, a factor above 1 wins over an increment."""
+    """Returns the sizes to measure, rounded down to whole elements of `element` bytes.
+
+    As in nccl-tests, a factor above 1 takes precedence over an increment.
+    """
     factor = factor or (1 if increment else 2)
     step = 0 if factor > 1 else _bytes("-i", increment or "1M")
-    if size > largest or largest < element or (factor == 1 and step == 0):
-        raise InputError(f"-b, -e and -i give no size of at least one element ({element} bytes).")
+    if factor == 1 and step == 0:
+        raise InputError("-i: the increment has to be above 0.")
     sizes: list[int] = []
     while size <= largest:
         sizes.append(size // element * element)
@@ -83,21 +86,18 @@ def _sizes(size: int, largest: int, factor: int | None, increment: str | None, e
     return tuple(size for size in dict.fromkeys(sizes) if size)
 
 
-def _grid(devices: str, variables: list[str], options: dict[str, Any]) -> "list[Settings]":
-    from raydp.core.errors import SettingError
-    from raydp.core.settings import Settings
-    from raydp.job.schema import checked, checked_axis, conflicts
-
+def _grid(devices: str, variables: list[str], options: dict[str, Any]) -> list[Settings]:
+    """Returns the settings for each device count, checked by the same rules as a job's."""
     if bare := next((each for each in variables if "=" not in each), None):
         raise InputError(f"--env: {bare!r} is not NAME=VALUE.")
     try:
         values = {name: checked(name, value) for name, value in options.items()}
         values["env"] = checked("env", dict(each.split("=", 1) for each in variables))
         grid = [Settings(devices=count, **values) for count in checked_axis("devices", devices.split(","))]
-        for fault in conflicts(grid[0]):
-            raise fault
-    except SettingError as fault:
-        raise InputError(f"--{fault.setting.replace('_', '-')}: {fault.problem}") from None
+        if conflict := find_conflict(grid[0]):
+            raise conflict
+    except SettingError as error:
+        raise InputError(f"--{error.setting.replace('_', '-')}: {error.problem}") from None
     if any(settings.devices < 2 for settings in grid):
         raise InputError("--devices: an allreduce needs at least 2.")
     return grid

@@ -1,4 +1,4 @@
-"""`raydp compare`"""
+"""Defines the arguments and the exit status of `raydp compare`."""
 
 import re
 from pathlib import Path
@@ -24,14 +24,14 @@ def compare(
     markdown: Annotated[bool, typer.Option("--markdown", help="Print Markdown, for a pull request.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Tell whether two runs' losses differ, and whether B is slower. Exits 1 if so."""
+    """Check whether two runs' losses differ, and whether B is slower. Exits 1 if so."""
     with working():
         limits = _fraction("--tolerance", tolerance), _fraction("--threshold", threshold), _steps(steps)
         if plot and (plot.suffix not in (".png", ".svg", ".pdf") or not plot.absolute().parent.is_dir()):
             raise InputError(f"--plot: {plot} is not a .png, .svg or .pdf in a folder that exists.")
-        from raydp.commands import compare as driver
+        from raydp.commands import compare as command
 
-        result = driver.compare(driver.load_sides(sides, pattern), *limits)
+        result = command.compare(command.load_sides(sides, pattern), *limits)
         if plot:
             result.plot(plot)
     show(as_json, result.as_json(), result.lines(markdown))
@@ -39,6 +39,7 @@ def compare(
 
 
 def _fraction(flag: str, text: str) -> float:
+    """Returns the fraction in `2%` or `0.02`."""
     try:
         value = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
     except ValueError:
@@ -49,6 +50,7 @@ def _fraction(flag: str, text: str) -> float:
 
 
 def _steps(text: str | None) -> range:
+    """Returns the steps that `FIRST:END` selects. Either end may be left out."""
     if not (found := re.fullmatch(r"(?:(\d*):)?(\d*)", text or "")):
         raise InputError(f"--steps: {text!r} is not FIRST:END, as in 100:500, 100: or :50.")
     return range(int(found[1] or 0), int(found[2] or 2**62))

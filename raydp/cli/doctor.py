@@ -1,4 +1,4 @@
-"""`raydp doctor`"""
+"""Defines the arguments and the exit status of `raydp doctor`."""
 
 from typing import Annotated
 

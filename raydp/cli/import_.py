@@ -1,4 +1,4 @@
-"""`raydp import`"""
+"""Defines the arguments and the exit status of `raydp import`."""
 
 from pathlib import Path
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""`raydp predict`"""
+"""Defines the arguments and the exit status of `raydp predict`."""
 
 import re
 from typing import Annotated
@@ -8,20 +8,17 @@ import typer
 from raydp.cli.common import AsJson, show, working
 from raydp.core.errors import InputError
 
-_RATES = {
-    f"{prefix}{unit}": 1000.0**power / bits
+_BYTES_PER_UNIT = {
+    f"{prefix}{unit}": 1000.0**power / per_byte
     for power, prefix in enumerate(("", "k", "M", "G", "T"))
-    for unit, bits in (("bit", 8), ("bps", 8), ("b", 8), ("B", 1), ("Bps", 1))
+    for unit, per_byte in (("bit", 8), ("bps", 8), ("b", 8), ("B", 1), ("Bps", 1))
 }
-_TIMES = {"us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1.0}
+_SECONDS_PER_UNIT = {"us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1.0}
 
 
 def predict(
     source: Annotated[
-        str,
-        typer.Argument(
-            metavar="SWEEP", help="A sweep's or trial's id, a job's name, or a CSV of devices,samples_per_sec."
-        ),
+        str, typer.Argument(metavar="SWEEP", help="A sweep or trial id, a job name, or a devices,samples_per_sec CSV.")
     ],
     devices: Annotated[str, typer.Option(help="The device counts to predict, such as 8,16.")],
     network: Annotated[str | None, typer.Option(help="An allreduce curve: a run's id, or an nccl-tests log.")] = None,
@@ -46,8 +43,8 @@ def predict(
 
         link, stated = None, []
         if bandwidth:
-            rate = _quantity("--bandwidth", bandwidth.removesuffix("/s"), _RATES, "25Gbit or 3GB/s")
-            hop = _quantity("--latency", latency or "50us", _TIMES, "20us")
+            rate = _quantity("--bandwidth", bandwidth.removesuffix("/s"), _BYTES_PER_UNIT, "25Gbit or 3GB/s")
+            hop = _quantity("--latency", latency or "50us", _SECONDS_PER_UNIT, "20us")
             if rate < 1:
                 raise InputError("--bandwidth: it has to be above 0.")
             link = Network.stated(rate, hop)
@@ -59,7 +56,10 @@ def predict(
 
 
 def _quantity(flag: str, text: str, units: dict[str, float], example: str) -> float:
-    """A bare number is refused: a link is sold in bits, and measured in bytes."""
+    """Returns a number with a unit, such as `25Gbit`, in the base unit of `units`.
+
+    A bare number is refused, because links are sold in bits but measured in bytes.
+    """
     found = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(\D+)", text, re.ASCII)
     unit = found and (found[2].capitalize() if found[2].endswith("bit") and found[2] not in units else found[2])
     if not (found and unit in units):

@@ -1,4 +1,4 @@
-"""`raydp report`"""
+"""Defines the arguments and the exit status of `raydp report`."""
 
 import dataclasses
 from pathlib import Path

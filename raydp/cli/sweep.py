@@ -1,4 +1,4 @@
-"""`raydp sweep`"""
+"""Defines the arguments and the exit status of `raydp sweep`."""
 
 import dataclasses
 from typing import Annotated
@@ -25,9 +25,9 @@ def sweep(
         resolved = load_resolved_job(job, [word for word in words if word != sweep_id], address)
     if dry_run:
         with working():
-            from raydp.commands import dry_run as driver
+            from raydp.commands import dry_run as command
 
-            listing = driver.dry_run(resolved)
+            listing = command.dry_run(resolved)
         show(as_json, *listing)
         return
     with working():

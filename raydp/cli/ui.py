@@ -1,4 +1,4 @@
-"""`raydp ui`"""
+"""Defines the arguments and the exit status of `raydp ui`."""
 
 import os
 import socket
@@ -9,7 +9,7 @@ import typer
 
 from raydp.cli.common import working
 from raydp.core.errors import InputError
-from raydp.core.secrets import without_passwords
+from raydp.core.messages import logger
 
 
 def ui(port: Annotated[int, typer.Option(min=1, max=65535, help="The port on 127.0.0.1.")] = 5000) -> None:
@@ -17,10 +17,8 @@ def ui(port: Annotated[int, typer.Option(min=1, max=65535, help="The port on 127
     with working():
         from raydp.tracking.location import is_server, run_page, tracking_uri, ui_address, ui_command
 
-        if is_server(tracking_uri()):
-            raise InputError(
-                f"MLFLOW_TRACKING_URI names a server, which has its own UI: {without_passwords(tracking_uri())}"
-            )
+        if is_server(uri := tracking_uri()):
+            raise InputError(f"MLFLOW_TRACKING_URI names a server, which has its own UI: {uri}")
         command, environment = ui_command(port)
         try:
             socket.create_server(("127.0.0.1", port)).close()
@@ -33,6 +31,6 @@ def ui(port: Annotated[int, typer.Option(min=1, max=65535, help="The port on 127
         recover(store)
         if latest := next(store.sweeps(), None):
             page = run_page(latest.info.experiment_id, latest.info.run_id)
-            print(f"The latest sweep: {ui_address(store.uri, port)}{page}")
-        print(f"Serving {store.uri} at http://127.0.0.1:{port}. Ctrl-C ends it.")
+            logger.info(f"The latest sweep: {ui_address(store.uri, port)}{page}")
+        logger.info(f"Serving {store.uri} at http://127.0.0.1:{port}. Ctrl-C ends it.")
     os.execve(sys.executable, command, environment)

@@ -1,4 +1,4 @@
-"""`raydp verify`"""
+"""Defines the arguments and the exit status of `raydp verify`."""
 
 from typing import Annotated
 

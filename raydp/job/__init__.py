@@ -1,1 +1,1 @@
-"""The job file: reading it, overriding it, checking it, and expanding it into trials."""
+"""Reads a job file, applies overrides to it, checks it, and expands it into trials."""

@@ -1,8 +1,12 @@
-"""YAML as people write job files: `1e-3` is a number, every key knows its line, and size is bounded."""
+"""Reads and writes the YAML of job files.
+
+Unlike `yaml.safe_load`, it reads `1e-3` as a number, remembers the line of every key, and limits the size of the
+result.
+"""
 
 import itertools
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,15 +19,11 @@ MAX_BYTES = 256 * 1024
 MAX_DEPTH = 16
 MAX_VALUES = 20_000
 
-Key = tuple[str | int, ...]
+Key = tuple[str | int, ...]  # the path to a value, such as ("sweep", "lr")
 
 _INTEGER = re.compile(r"[-+]?\d+(_\d+)*", re.ASCII)
 _FLOAT = re.compile(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
-_WORDS: dict[str, bool | None] = {
-    **dict.fromkeys(("true", "yes", "on"), True),
-    **dict.fromkeys(("false", "no", "off"), False),
-    **dict.fromkeys(("null", "~", ""), None),
-}
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _TEXT_KEYS = ("name", "workload", "data", "storage")
 _HINTS = {
     "\t": " Indent with spaces, not tabs.",
@@ -39,13 +39,13 @@ class Document:
 
     content: dict[str, Any]
     origins: dict[Key, str]
+    overrides: tuple[str, ...] = ()  # those that have been applied to it
 
 
-def scalar(text: str, key: Key) -> Any:
-    """The value of unquoted text. Unlike in YAML 1.1, `010` is ten, and `1:30` and dates are text."""
-    in_sweep = key[:1] == ("sweep",)
-    setting = str(key[in_sweep]) if len(key) > in_sweep else ""
-    if text.lower() in _WORDS and _WORDS[text.lower()] is None:
+def parse_scalar(text: str, key: Key) -> Any:
+    """Returns the value of unquoted text at `key`. Unlike in YAML 1.1, `010` is ten, and `1:30` and dates are text."""
+    setting = str(next(iter(key[1:] if key[:1] == ("sweep",) else key), ""))
+    if text.lower() in ("null", "~", ""):
         return None
     if setting in _TEXT_KEYS or setting.partition(".")[0] == "env":
         return text
@@ -53,10 +53,11 @@ def scalar(text: str, key: Key) -> Any:
         return int(text)
     if _FLOAT.fullmatch(text):
         return float(text)
-    return _WORDS.get(text.lower(), text)
+    return _BOOLEANS.get(text.lower(), text)
 
 
 def read_document(path: Path) -> Document:
+    """Returns the content of a job file, with the line of each key."""
     content, lines = parse(read_small_text(path, "a job file", MAX_BYTES), str(path))
     if not isinstance(content, dict):
         raise InputError(f"{path}: a job file holds `key: value` lines, such as `workload: lenet`.")
@@ -64,19 +65,20 @@ def read_document(path: Path) -> Document:
 
 
 def write_document(content: dict[str, Any]) -> str:
-    """YAML that reads back the same here, and under YAML 1.1."""
+    """Returns YAML that both `parse` and other YAML readers read back as `content`."""
 
     class Writer(yaml.SafeDumper):
-        pass
+        """Quotes text such as `1e3`, which would be read back as a number."""
 
-    Writer.add_implicit_resolver(
-        "tag:yaml.org,2002:float", re.compile(f"{_FLOAT.pattern}$"), None
-    )  # so '1e3' is quoted
+    Writer.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(f"{_FLOAT.pattern}$"), None)
     return yaml.dump(content, Dumper=Writer, sort_keys=False, allow_unicode=True)
 
 
 def parse(text: str, origin: str, key: Key = ()) -> tuple[Any, dict[Key, int]]:
-    """The value that `text` holds, and the line of each key in it."""
+    """Returns the value in YAML `text`, and the line of each key. Errors start with `origin`.
+
+    `key` is where the value belongs in a job, if `text` is only a part of one.
+    """
     builder = _Builder(origin)
     try:
         _check_depth(text, origin)
@@ -94,7 +96,7 @@ def parse(text: str, origin: str, key: Key = ()) -> tuple[Any, dict[Key, int]]:
 
 
 def _check_depth(text: str, origin: str) -> None:
-    """Runs on the event stream, as composing a deeply nested file overflows the stack."""
+    """Checks the nesting on the parser's events, because composing a deeply nested file would overflow the stack."""
     depth = 0
     for event in yaml.parse(text, _Parser):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
@@ -103,54 +105,55 @@ def _check_depth(text: str, origin: str) -> None:
             raise InputError(f"{origin}:{line}: nested more than {MAX_DEPTH} deep.")
 
 
+@dataclass
 class _Builder:
-    """Turns YAML nodes into plain values, counting an alias each time that it is used."""
+    """Turns YAML nodes into plain values. An alias counts towards the limits each time that it is used."""
 
-    def __init__(self, origin: str) -> None:
-        self.origin = origin
-        self.lines: dict[Key, int] = {}
-        self.values = 0
-        self.characters = 0
+    origin: str
+    lines: dict[Key, int] = field(default_factory=dict)
+    values: int = 0
+    characters: int = 0
 
-    def refuse(self, node: yaml.Node, problem: str) -> InputError:
+    def error(self, node: yaml.Node, problem: str) -> InputError:
+        """Returns an error that names the line of `node`."""
         return InputError(f"{self.origin}:{node.start_mark.line + 1}: {problem}")
 
     def value(self, node: yaml.Node, key: Key, depth: int = 0) -> Any:
+        """Returns the value of `node`, which is at `key` in the job."""
         self.values += 1
         self.characters += len(node.value) if isinstance(node, yaml.ScalarNode) else 0
         if self.values > MAX_VALUES or self.characters > MAX_BYTES:
-            raise self.refuse(
-                node, f"more than {MAX_VALUES:,} values or {MAX_BYTES // 1024} KiB, with aliases written out."
-            )
+            raise self.error(node, f"more than {MAX_VALUES:,} values or {MAX_BYTES >> 10} KiB, with aliases expanded.")
         if depth > MAX_DEPTH:
-            raise self.refuse(node, f"nested more than {MAX_DEPTH} deep, with aliases written out.")
+            raise self.error(node, f"nested more than {MAX_DEPTH} deep, with aliases expanded.")
         if not re.fullmatch(r"tag:yaml\.org,2002:(?!binary|set)\w+", node.tag):
-            raise self.refuse(node, f"the tag {node.tag} is not allowed in a job file.")
+            raise self.error(node, f"the tag {node.tag} is not allowed in a job file.")
         if isinstance(node, yaml.SequenceNode):
             for left, right in itertools.pairwise(node.value):
                 touching = right.start_mark.index == left.end_mark.index + 1 and isinstance(right.value, str)
                 if touching and re.fullmatch(r"0\d\d", right.value):
-                    raise self.refuse(left, f"{left.value},{right.value} is two values. Write numbers without commas.")
+                    raise self.error(left, f"{left.value},{right.value} is two values. Write numbers without commas.")
             return [self.value(item, (*key, index), depth + 1) for index, item in enumerate(node.value)]
         if isinstance(node, yaml.MappingNode):
             return self.mapping(node, key, depth)
-        return node.value if getattr(node, "style", None) else scalar(node.value, key)
+        return node.value if getattr(node, "style", None) else parse_scalar(node.value, key)
 
     def mapping(self, node: yaml.MappingNode, key: Key, depth: int) -> dict[str, Any]:
+        """Returns a mapping with its `<<` merges applied. A key that is written twice is an error."""
         merged: dict[str, Any] = {}
         own: dict[str, Any] = {}
         for name_node, value_node in node.value:
             if not isinstance(name_node, yaml.ScalarNode):
-                raise self.refuse(name_node, "a key must be a plain name.")
+                raise self.error(name_node, "a key must be a plain name.")
             name = name_node.value
             if name == "<<":
                 parents = value_node.value if isinstance(value_node, yaml.SequenceNode) else [value_node]
                 if not all(isinstance(parent, yaml.MappingNode) for parent in parents):
-                    raise self.refuse(name_node, "`<<` merges mappings only.")
+                    raise self.error(name_node, "`<<` merges mappings only.")
                 for parent in reversed(parents):
                     merged |= self.value(parent, key, depth + 1)
             elif name in own:
-                raise self.refuse(name_node, f"{name} is also set on line {self.lines[*key, name]}. Keep one.")
+                raise self.error(name_node, f"{name} is also set on line {self.lines[*key, name]}. Keep one.")
             else:
                 self.lines[*key, name] = name_node.start_mark.line + 1
                 own[name] = self.value(value_node, (*key, name), depth + 1)

@@ -1,4 +1,4 @@
-"""A checked job, and its expansion into the settings of each trial."""
+"""Checks a job, and expands it into the settings of each trial."""
 
 import itertools
 import math
@@ -12,16 +12,18 @@ from typing import Any
 from raydp.core.errors import InputError, SettingError
 from raydp.core.secrets import redacted
 from raydp.core.settings import DEFAULT_DATA, Settings
+from raydp.job import schema
 from raydp.job.document import Document, Key, read_document, write_document
 from raydp.job.overrides import overridden
-from raydp.job.schema import MAX_TRIALS, TRIAL_KEYS, checked, checked_axis, conflicts
-from raydp.job.search import DEFAULT_TRIALS, Search, checked_member, checked_range, is_range
+from raydp.job.schema import MAX_TRIALS
+from raydp.job.search import DEFAULT_TRIALS, Search, is_range
 
 
 class Job:
-    """What to sweep. Takes a job file's keys: `Job(workload="lenet", sweep={"devices": [1, 2]})`.
+    """A workload with the settings to try: `Job(workload="lenet", sweep={"devices": [1, 2]})`.
 
-    Raises `InputError` if one of them is wrong. Paths start from the working directory.
+    It takes the keys of a job file, and raises `InputError` if one is wrong. Relative paths start from the working
+    directory.
     """
 
     def __init__(self, **keys: Any) -> None:
@@ -39,15 +41,13 @@ class Job:
 
 
 class JobSpec:
-    """The inside of a `Job`, which is free to change between releases."""
+    """A job whose keys have been checked. Unlike the public `Job` that wraps it, it may change between releases."""
 
-    def __init__(
-        self, document: Document, folder: Path, reference: str | None = None, overrides: Sequence[str] = ()
-    ) -> None:
+    def __init__(self, document: Document, folder: Path, reference: str | None = None) -> None:
         self._origins = document.origins
-        self.folder = folder
+        self._overrides = document.overrides
+        self.folder = folder  # where relative paths start
         self.reference = reference  # how the command line names this job
-        self._overrides = overrides
         self.axes: dict[str, list[Any]] = {}
         self.ranges: dict[str, bool] = {}  # axes that hold a range's two ends, and whether it is on a log scale
         self._keys: dict[str, Any] = {}
@@ -55,12 +55,12 @@ class JobSpec:
             with self._located(key):
                 if str(key).startswith("search."):
                     raise SettingError(key, "goes under `search:`, without the prefix.")
-                self._keys[key] = checked(key, value)
+                self._keys[key] = schema.checked(key, value)
         for key, values in self._keys.pop("sweep", {}).items():
             with self._located("sweep", key):
                 if is_range(values):
-                    values, self.ranges[key] = checked_range(key, values)
-                self.axes[key] = checked_axis(key, values)
+                    values, self.ranges[key] = schema.checked_range(key, values)
+                self.axes[key] = schema.checked_axis(key, values)
         if "workload" not in self._keys:
             raise self.error("workload", "is missing. Name a built-in one, such as lenet, or my_model.py:build.")
         self.workload: str = self._keys["workload"]
@@ -73,22 +73,22 @@ class JobSpec:
         self.planner: str = "search" if self.search else self._keys.get("plan", "full")
         if (count := math.prod(map(len, self.axes.values()))) > MAX_TRIALS and not self.search:
             raise self.error("sweep", f"makes {count:,} trials, and the most is {MAX_TRIALS:,}. Shorten an axis.")
-        # Of a search, these are the corners of its space, which are checked before any point inside is drawn.
+        # For a search, the grid is the corners of its space. They are checked before any point inside is drawn.
         self.grid = [self.settings(point) for point in itertools.islice(self._points(), MAX_TRIALS)]
 
     def _search(self) -> Search | None:
-        """None also where overrides have fixed every axis but the seed, which leaves plain trials."""
+        """Returns the job's search. It is None if there is none, or if overrides have fixed every axis but the seed."""
         if self._keys.get("search") is None:
             for axis in self.ranges:
                 raise self.error(axis, "a range needs a search. Add `search: {trials: 20}`, or list values as [a, b].")
             return None
-        members = {}
+        options = {}
         for name, value in self._keys["search"].items():
             with self._located("search", name):
-                members[name] = checked_member(name, value)
-        if not (members.get("trials") or members.get("minutes")):
-            members["trials"] = DEFAULT_TRIALS
-        search = Search(**members)
+                options[name] = schema.checked_search_option(name, value)
+        if not (options.get("trials") or options.get("minutes")):
+            options["trials"] = DEFAULT_TRIALS
+        search = Search(**options)
         if (plan := self._keys.get("plan", "full")) != "full":
             raise self.error("plan", f"{plan} fills in a grid, and a search has none. Keep one of them.")
         if search.objective != "accuracy" and self.target is None:
@@ -100,8 +100,8 @@ class JobSpec:
         return search
 
     def settings(self, point: Mapping[str, Any]) -> Settings:
-        """The job's settings at one value of each axis."""
-        values = {key: value for key, value in self._keys.items() if key in TRIAL_KEYS}
+        """Returns the settings of the trial at `point`, which has one value for each axis."""
+        values = {key: value for key, value in self._keys.items() if key in schema.TRIAL_KEYS}
         for key in sorted(point, key=lambda key: "." in key):
             group, dot, member = key.partition(".")
             if dot:
@@ -112,38 +112,42 @@ class JobSpec:
                 values[key] = point[key]
         values["data"] = values.get("data") or DEFAULT_DATA.get(self.workload)
         settings = Settings(**values)
-        for fault in conflicts(settings):
-            raise self.error(fault.setting, fault.problem)
+        if conflict := schema.find_conflict(settings):
+            raise self.error(conflict.setting, conflict.problem)
         return settings
 
     def _points(self) -> Iterator[dict[str, Any]]:
-        """The grid in running order.
+        """Yields the points of the grid, in the order in which they run.
 
-        Axes that need new actors or new data change least often. Device counts change with every
-        trial, back and forth, so that a machine that drifts does not favour one of them.
+        Axes that need new actors or new data change least often. The device count changes with every trial, going up
+        and then down, so that a machine whose speed drifts does not favour one count.
         """
         costly = ("accelerator", "env", "cpus_per_device", "args", "data")
-        others = sorted(self.axes.keys() - {"devices"}, key=list(self.axes).index)
-        others.sort(key=lambda key: key.partition(".")[0] not in costly)
+        others = sorted((key for key in self.axes if key != "devices"), key=lambda key: key.split(".")[0] not in costly)
         counts = [{"devices": count} for count in self.axes.get("devices", [])] or [{}]
         for turn, values in enumerate(itertools.product(*(self.axes[key] for key in others))):
             for count in reversed(counts) if turn % 2 else counts:
                 yield dict(zip(others, values, strict=True)) | count
 
     def path(self, text: str) -> Path:
+        """Returns the path that `text` means in this job."""
         return self.folder / os.path.expanduser(text)
 
     def resolved(self) -> dict[str, Any]:
-        """A job file that runs this job again, with defaults written out and secrets hidden."""
+        """Returns the keys of a job that runs this one again, with defaults written out and secrets hidden."""
         fixed = {key: value for key, value in vars(Settings()).items() if value is not None} | self._keys
         fixed = {key: value for key, value in fixed.items() if key not in self.axes or key in ("args", "env")}
-        ranges = {
-            key: {"low": self.axes[key][0], "high": self.axes[key][1], "log": log} for key, log in self.ranges.items()
-        }
-        return dict(redacted({"name": self.name, "workload": self.workload} | fixed | {"sweep": self.axes | ranges}))
+        axes: dict[str, Any] = dict(self.axes)
+        for key, log in self.ranges.items():
+            axes[key] = {"low": axes[key][0], "high": axes[key][1], "log": log}
+        return dict(redacted({"name": self.name, "workload": self.workload} | fixed | {"sweep": axes}))
 
     def without_axes(self) -> tuple[tuple[str, ...], dict[str, Any]]:
-        """To run one trial again: the job's words on a command line, or else its keys. Secrets are hidden."""
+        """Returns what `rerun_command` needs to run one trial again, with secrets hidden.
+
+        For a job file, that is its command-line arguments without the axes. For a job made in Python, it is its keys.
+        The other item of the pair is empty.
+        """
         if self.reference is None:
             return (), redacted({key: value for key, value in self._keys.items() if key not in ("search", "plan")})
         names = (word.partition("=")[0].removeprefix("sweep.") for word in self.shown_overrides())
@@ -151,14 +155,16 @@ class JobSpec:
         return (self.reference, *itertools.compress(self.shown_overrides(), fixed)), {}
 
     def resolved_yaml(self) -> str:
+        """Returns `resolved()` as the text of a job file."""
         return write_document(self.resolved())
 
     def shown_overrides(self) -> list[str]:
+        """Returns the overrides from the command line, with secrets hidden."""
         pairs = (override.partition("=")[::2] for override in self._overrides)
         return [f"{name}={redacted(value, name)}" for name, value in pairs]
 
     def error(self, setting: str, problem: str) -> InputError:
-        """An error that names where `setting` was written."""
+        """Returns an error that names the file and the line where `setting` was written."""
         return self._error(("sweep", setting) if setting in self.axes else tuple(setting.split(".", 1)), problem)
 
     def _error(self, key: Key, problem: str) -> InputError:
@@ -167,27 +173,25 @@ class JobSpec:
 
     @contextmanager
     def _located(self, *key: str) -> Iterator[None]:
+        """Turns a `SettingError` into an `InputError` that says where `key` was written."""
         try:
             yield
-        except SettingError as fault:
-            raise self._error(key, fault.problem) from None
+        except SettingError as error:
+            raise self._error(key, error.problem) from None
 
 
 def load_job(reference: str | PathLike[str], overrides: Sequence[str] = ()) -> JobSpec:
-    path = Path(os.path.expanduser(reference))
+    """Returns the job in the file `reference`, or else the built-in job of that name, with `overrides` applied."""
+    path, package = Path(os.path.expanduser(reference)), Path(__file__).parents[1]
     if not os.path.isfile(path):
-        known = _built_in_jobs()
-        if str(reference) not in known:
-            raise InputError(f"{reference}: no such job file. The built-in jobs are {', '.join(sorted(known))}.")
-        path = known[str(reference)]
-    return JobSpec(overridden(read_document(path), overrides), path.absolute().parent, str(reference), overrides)
+        folder = package / "jobs" if (package / "jobs").is_dir() else package.parent / "jobs"  # a wheel, or a checkout
+        built_in = {file.stem: file for file in folder.glob("*.yaml")}
+        if str(reference) not in built_in:
+            raise InputError(f"{reference}: no such job file. The built-in jobs are {', '.join(sorted(built_in))}.")
+        path = built_in[str(reference)]
+    return JobSpec(overridden(read_document(path), overrides), path.absolute().parent, str(reference))
 
 
 def as_spec(job: Job | str | PathLike[str]) -> JobSpec:
+    """Returns the `JobSpec` of a `Job`, of a job file, or of a built-in job's name."""
     return job._spec if isinstance(job, Job) else load_job(job)
-
-
-def _built_in_jobs() -> dict[str, Path]:
-    package = Path(__file__).parents[1]
-    folder = package / "jobs" if (package / "jobs").is_dir() else package.parent / "jobs"  # a wheel, or a checkout
-    return {path.stem: path for path in folder.glob("*.yaml")}

@@ -1,4 +1,4 @@
-"""`key=value` on the command line: one value fixes a setting, and several make it an axis."""
+"""Applies `key=value` from the command line. One value fixes a setting, and several make it an axis."""
 
 import copy
 import os
@@ -8,19 +8,20 @@ from typing import Any
 
 from raydp.core.errors import InputError
 from raydp.core.settings import BUILT_IN_DATA
-from raydp.job.document import Document, Key, parse, scalar
+from raydp.job.document import Document, Key, parse, parse_scalar
 from raydp.job.search import is_range
 
-_RIVALS = {"batch_size": "batch_per_device", "batch_per_device": "batch_size"}
+_REPLACES = {"batch_size": "batch_per_device", "batch_per_device": "batch_size"}
 
 
 def overridden(document: Document, overrides: Sequence[str]) -> Document:
+    """Returns a copy of `document` with `overrides` applied. Giving one kind of batch size removes the other."""
     content, origins = copy.deepcopy(document.content), dict(document.origins)
     for group in ("sweep", "args", "env"):
         if content.get(group) is None:
             content[group] = {}
         if not isinstance(content[group], dict):
-            return document  # checking it gives the better message
+            return document  # the job's own checks will refuse it, with a better message
     seen: set[str] = set()
     for override in overrides:
         name, equals, text = override.partition("=")
@@ -30,20 +31,17 @@ def overridden(document: Document, overrides: Sequence[str]) -> Document:
         if name in seen:
             raise InputError(f"command line: {name} is given twice. For an axis, write {name}=A,B.")
         seen.add(name)
-        rival = _RIVALS.get(name)
-        if rival and rival not in seen:
-            content.pop(rival, None)
-            content["sweep"].pop(rival, None)
-        origins[_set(content, name, _values(name, text))] = "command line"
-    return Document(content, origins)
+        if (other := _REPLACES.get(name)) and other not in seen:
+            content.pop(other, None)
+            content["sweep"].pop(other, None)
+        origins[_set(content, name, _parse_values(name, text))] = "command line"
+    return Document(content=content, origins=origins, overrides=tuple(overrides))
 
 
 def _set(content: dict[str, Any], name: str, values: list[Any]) -> Key:
-    if len(values) == 1 and is_range(values[0]) and name not in ("args", "env"):
-        content["sweep"][name] = values[0]
-        return ("sweep", name)
-    if len(values) > 1:
-        content["sweep"][name] = values
+    """Writes an override into `content`, as an axis or as a fixed value, and returns the key that it went to."""
+    if len(values) > 1 or (is_range(values[0]) and name not in ("args", "env")):
+        content["sweep"][name] = values if len(values) > 1 else values[0]
         return ("sweep", name)
     content["sweep"].pop(name, None)
     group, dot, member = name.partition(".")
@@ -59,21 +57,23 @@ def _set(content: dict[str, Any], name: str, values: list[Any]) -> Key:
     return (name,)
 
 
-def _values(name: str, text: str) -> list[Any]:
+def _parse_values(name: str, text: str) -> list[Any]:
+    """Returns the values in the text after `name=`."""
     if re.fullmatch(r"\d+,0\d\d", text):
         raise InputError(f"command line: {name}: write {text} without the comma, which separates an axis's values.")
     values = []
     for item in _split(text):
         if not item:
             raise InputError(f"command line: {name} has an empty value between its commas.")
-        values.append(parse(item, f"command line: {name}", (name,))[0] if item[0] in "[{'\"" else scalar(item, (name,)))
+        is_yaml = item[0] in "[{'\""
+        values.append(parse(item, f"command line: {name}", (name,))[0] if is_yaml else parse_scalar(item, (name,)))
     if len(values) == 1 and isinstance(values[0], list) and not name.startswith("args."):
         values = values[0] or [[]]
-    return [_from_here(name, value) for value in values]
+    return [_absolute(name, value) for value in values]
 
 
 def _split(text: str) -> list[str]:
-    """Cuts at the commas that are outside brackets and quotes."""
+    """Splits `text` at the commas that are outside brackets and quotes."""
     items, depth, quote = [""], 0, ""
     for character in text:
         if quote:
@@ -89,8 +89,8 @@ def _split(text: str) -> list[str]:
     return [item.strip() for item in items]
 
 
-def _from_here(name: str, value: Any) -> Any:
-    """A path on the command line starts from the working directory, not from the job file."""
+def _absolute(name: str, value: Any) -> Any:
+    """Makes a path absolute, as on the command line it starts from the working directory and not the job's folder."""
     if name in ("data", "storage", "workload") and isinstance(value, str) and value not in BUILT_IN_DATA:
         path = value.rpartition(":")[0] if name == "workload" else value
         if path and "://" not in path and (name == "storage" or os.path.exists(path)):

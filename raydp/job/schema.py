@@ -1,18 +1,16 @@
-"""What a job may say, and errors that give the place, the value, the rule and the remedy."""
+"""The rules for a job's keys. An error gives the value, the rule that it breaks, and the remedy."""
 
 import functools
-import math
 import re
-from collections.abc import Iterator
-from dataclasses import fields
 from typing import Annotated, Any, Literal, get_type_hints
 
-from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, TypeAdapter, ValidationError
+from pydantic import BeforeValidator, Field, JsonValue, TypeAdapter, ValidationError
 
 from raydp.core.errors import SettingError, did_you_mean
 from raydp.core.identity import settings_that_affect
 from raydp.core.secrets import redacted
 from raydp.core.settings import Affects, Settings
+from raydp.job.search import Search
 
 MAX_TRIALS = 10_000
 
@@ -23,13 +21,8 @@ def _not_boolean(value: Any) -> Any:
     return value
 
 
-def _finite(value: float) -> float:
-    if not math.isfinite(value):
-        raise ValueError("should be a finite number")
-    return value
-
-
-def _variables(value: Any) -> Any:
+def _environment(value: Any) -> Any:
+    """Checks the names of environment variables, and turns numbers among their values into text."""
     if not isinstance(value, dict):
         return value
     for name in value:
@@ -38,33 +31,33 @@ def _variables(value: Any) -> Any:
     return {name: str(item) if isinstance(item, int | float) else item for name, item in value.items()}
 
 
-def _whole(**limits: Any) -> Any:
+def _integer(**limits: Any) -> Any:
     return Annotated[int, Field(**limits), BeforeValidator(_not_boolean)]
 
 
 def _real(**limits: Any) -> Any:
-    return Annotated[float, Field(**limits), BeforeValidator(_not_boolean), AfterValidator(_finite)]
+    return Annotated[float, Field(allow_inf_nan=False, **limits), BeforeValidator(_not_boolean)]
 
 
-_COUNT = _whole(ge=1, le=2**40)
+_COUNT = _integer(ge=1, le=2**40)
 _TEXT = Annotated[str, Field(min_length=1)]
 
-# The rest of a trial's settings need nothing beyond their type in `Settings`.
+# A setting that is not listed here is checked against its type in `Settings`.
 _TRIAL_RULES: dict[str, Any] = {
     "args": dict[str, JsonValue],
-    "env": Annotated[dict[str, str], BeforeValidator(_variables)],
+    "env": Annotated[dict[str, str], BeforeValidator(_environment)],
     "data": _TEXT | None,
-    "devices": _whole(ge=1, le=2**16),
-    "epochs": _whole(ge=1, le=10**6),
-    "seed": _whole(ge=0, lt=2**32),
-    "loader_workers": _whole(ge=0, le=256) | None,
-    "max_restarts": _whole(ge=0),
+    "devices": _integer(ge=1, le=2**16),
+    "epochs": _integer(ge=1, le=10**6),
+    "seed": _integer(ge=0, lt=2**32),
+    "loader_workers": _integer(ge=0, le=256) | None,
+    "max_restarts": _integer(ge=0),
     "lr": _real(gt=0),
     "momentum": _real(ge=0, lt=1),
     "weight_decay": _real(ge=0),
     "warmup_epochs": _real(ge=0),
     "grad_clip": _real(gt=0) | None,
-    "evals_per_epoch": _whole(ge=1, le=10**4),
+    "evals_per_epoch": _integer(ge=1, le=10**4),
     "target_accuracy": _real() | None,
     "price_per_device_hour": _real(gt=0, le=10**6) | None,
     "checkpoint_seconds": _real(gt=0),
@@ -76,21 +69,20 @@ _JOB_RULES: dict[str, Any] = {
     "name": Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f]*$")],
     "workload": _TEXT,
     "sweep": dict[str, Any],
-    "max_concurrent": _whole(ge=1, le=1024),
+    "max_concurrent": _integer(ge=1, le=1024),
     "storage": _TEXT | None,
     "plan": Literal["full", "factored"],  # each is a key of `planners.PLANNERS`
     "search": dict[str, Any] | None,
 }
 _SEARCH_RULES: dict[str, Any] = {
-    "search.sampler": Literal["tpe", "random"],
-    "search.trials": _whole(ge=1, le=MAX_TRIALS) | None,
+    **{f"search.{name}": hint for name, hint in get_type_hints(Search).items()},
+    "search.trials": _integer(ge=1, le=MAX_TRIALS) | None,
     "search.minutes": _real(gt=0, le=10**7) | None,
-    "search.objective": Literal["accuracy", "time_to_target", "cost_to_target"],
-    "search.prune": bool,
 }
-TRIAL_KEYS = tuple(field.name for field in fields(Settings))
+_RULES = get_type_hints(Settings) | _TRIAL_RULES | _JOB_RULES | _SEARCH_RULES
+TRIAL_KEYS = tuple(vars(Settings()))
 
-_OTHER_NAMES = {
+_SYNONYMS = {
     "learning_rate": "lr",
     "model": "workload",
     "dataset": "data",
@@ -103,19 +95,21 @@ _OTHER_NAMES = {
 
 @functools.cache
 def _adapter(setting: str) -> TypeAdapter[Any]:
-    return TypeAdapter((get_type_hints(Settings) | _TRIAL_RULES | _JOB_RULES | _SEARCH_RULES)[setting])
+    return TypeAdapter(_RULES[setting])
 
 
 def checked(setting: str, value: Any) -> Any:
-    """`value` in the type that `setting` takes. `args.NAME` and `env.NAME` are settings too."""
+    """Returns `value` in the type that `setting` takes, or raises `SettingError`.
+
+    `args.NAME` and `env.NAME` count as settings too.
+    """
     group, dot, member = setting.partition(".")
     if dot and member and group in ("args", "env"):
         return checked(group, {member: value})[member]
-    if setting not in TRIAL_KEYS and setting not in _JOB_RULES and setting not in _SEARCH_RULES:
-        advice = did_you_mean(_OTHER_NAMES.get(setting, setting), (*TRIAL_KEYS, *_JOB_RULES))
-        raise SettingError(
-            setting, f"unknown key {'' if setting.isascii() else ascii(setting)}".strip() + f". {advice}"
-        )
+    if setting not in _RULES:
+        problem = "unknown key" if setting.isascii() else f"unknown key {setting!a}"  # shows look-alike characters
+        advice = did_you_mean(_SYNONYMS.get(setting, setting), (*TRIAL_KEYS, *_JOB_RULES))
+        raise SettingError(setting, f"{problem}. {advice}")
     if value is None and setting in ("args", "env", "sweep"):
         return {}
     try:
@@ -135,6 +129,7 @@ def checked(setting: str, value: Any) -> Any:
 
 
 def checked_axis(setting: str, values: Any) -> list[Any]:
+    """Returns the values of an axis, each in the type that `setting` takes. A single value is an axis of one."""
     if setting in _JOB_RULES or setting in _SEARCH_RULES or setting in settings_that_affect(Affects.JUDGING):
         raise SettingError(setting, "holds for the whole sweep, so it cannot be an axis.")
     if isinstance(values, dict):
@@ -145,44 +140,63 @@ def checked_axis(setting: str, values: Any) -> list[Any]:
         raise SettingError(setting, "an axis needs at least one value.")
     seen = set()
     for value in results:
-        if (text := repr(value)) in seen:
-            raise SettingError(
-                setting, f"{redacted(value, setting)!r} is listed twice. To repeat a trial, make `seed` an axis."
-            )
-        seen.add(text)
+        if repr(value) in seen:
+            shown = redacted(value, setting)
+            raise SettingError(setting, f"{shown!r} is listed twice. To repeat a trial, make `seed` an axis.")
+        seen.add(repr(value))
     return results
 
 
-def conflicts(settings: Settings) -> Iterator[SettingError]:
-    """The rules that span several settings."""
+def checked_range(setting: str, value: dict[str, Any]) -> tuple[list[Any], bool]:
+    """Returns the two ends of a range, and whether it is on a log scale."""
+    if unknown := value.keys() - {"low", "high", "log"}:
+        raise SettingError(setting, f"a range has low, high and log, and no {min(unknown)}.")
+    ends: list[Any] = [value.get("low"), value.get("high")]
+    if None not in ends:
+        ends = [checked(setting, end) for end in ends]
+    if not all(type(end) in (int, float) and abs(end) < 1e300 for end in ends):
+        raise SettingError(setting, "a range needs two numbers, as in {low: 1e-3, high: 1}. Or list values as [a, b].")
+    (low, high), log = ends, value.get("log", setting == "lr")
+    if not isinstance(log, bool):
+        raise SettingError(setting, f"log is true or false, not {log!r}.")
+    if low >= high:
+        raise SettingError(setting, f"low ({low:g}) has to be below high ({high:g}).")
+    if log and low <= 0:
+        raise SettingError(setting, f"a log scale cannot start at {low:g}. Raise low, or set log: false.")
+    return ends, log
+
+
+def checked_search_option(name: str, value: Any) -> Any:
+    """Returns `value` in the type that the option `name` of `search:` takes."""
+    if name not in (known := vars(Search())):
+        raise SettingError(name, f"unknown key. {did_you_mean(name.removeprefix('n_'), known)}")
+    return checked(f"search.{name}", value)
+
+
+def find_conflict(settings: Settings) -> SettingError | None:
+    """Returns the first problem with settings that are valid one by one but not together, if there is one."""
     if settings.batch_size and settings.batch_per_device:
-        yield SettingError("batch_per_device", "cannot be set with batch_size, the global batch. Keep one.")
-    if settings.lr_scaling != "none" and not settings.base_batch_size:
-        yield SettingError(
-            "lr_scaling", f"{settings.lr_scaling} needs base_batch_size, the batch that lr was tuned at."
-        )
+        return SettingError("batch_per_device", "cannot be set with batch_size, the global batch. Keep one.")
+    if (scaling := settings.lr_scaling) != "none" and not settings.base_batch_size:
+        return SettingError("lr_scaling", f"{scaling} needs base_batch_size, the batch that lr was tuned at.")
     if settings.optimizer != "sgd" and (settings.momentum or settings.nesterov):
         setting = "momentum" if settings.momentum else "nesterov"
-        yield SettingError(setting, f"applies to sgd alone, and optimizer is {settings.optimizer}. Remove it.")
+        return SettingError(setting, f"applies to sgd alone, and optimizer is {settings.optimizer}. Remove it.")
     if settings.nesterov and not settings.momentum:
-        yield SettingError("nesterov", "needs momentum above 0.")
+        return SettingError("nesterov", "needs momentum above 0.")
     if settings.warmup_epochs > settings.epochs:
-        yield SettingError("warmup_epochs", f"{settings.warmup_epochs:g} is more than epochs ({settings.epochs}).")
+        return SettingError("warmup_epochs", f"{settings.warmup_epochs:g} is more than epochs ({settings.epochs}).")
     if settings.stop_at_target and settings.target_accuracy is None:
-        yield SettingError("stop_at_target", "needs target_accuracy.")
-    if problem := accelerator_conflict(settings):
-        yield problem
+        return SettingError("stop_at_target", "needs target_accuracy.")
+    return accelerator_conflict(settings)
 
 
 def accelerator_conflict(settings: Settings) -> SettingError | None:
-    accelerator = settings.accelerator
-    if accelerator == "auto":
-        return None
-    needed = {"nccl": "cuda", "xla": "xla", "shm": "cpu"}.get(settings.collective, accelerator)
-    if needed != accelerator:
-        return SettingError(
-            "collective", f"{settings.collective} needs accelerator {needed}, not {accelerator}. Use auto."
-        )
+    """Returns the problem if a setting does not work on the accelerator. With `auto`, nothing is known yet."""
+    accelerator, collective = settings.accelerator, settings.collective
+    needed = {"nccl": "cuda", "xla": "xla", "shm": "cpu"}.get(collective, accelerator)
+    if accelerator not in ("auto", needed):
+        return SettingError("collective", f"{collective} needs accelerator {needed}, not {accelerator}. Use auto.")
     if accelerator == "xla" and settings.precision in ("fp16", "fp64", "tf32"):
         return SettingError("precision", f"{settings.precision} is not available on xla. Use fp32 or bf16.")
     if accelerator == "cpu" and settings.precision == "tf32":

@@ -1,14 +1,13 @@
-"""The published data sets: finding their files, checking them, and keeping one decoded copy per node."""
+"""Finds, downloads and checks the published data sets, and keeps one decoded copy of each on every node."""
 
 import gzip
 import hashlib
-import http.client
 import io
 import json
 import pickle
 import sys
 import tarfile
-import urllib.request
+import tempfile
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -26,17 +25,18 @@ CACHE_FORMAT = 1
 PREFIXES = ("/usr", sys.prefix)  # `make` unpacks Debian's package into the environment, which needs no root
 Arrays = tuple[NDArray[Any], ...]  # training images and labels, then test images and labels
 _ARRAY_FILES = ("train-images.npy", "train-labels.npy", "test-images.npy", "test-labels.npy")
-_UNREADABLE = (OSError, EOFError, zlib.error, tarfile.TarError, http.client.HTTPException)
+_IDX_DOWNLOADS = tuple(f"{a}-{b}-ubyte.gz" for a in ("train", "t10k") for b in ("images-idx3", "labels-idx1"))
 
 
 @dataclass(frozen=True)
 class Archive:
+    """A published data set: where to download it, how to check it, and how to decode it."""
+
     name: str
-    checksums: dict[str, str]  # MD5 of each file once unpacked, as different packers give different bytes
+    checksums: dict[str, str]  # the MD5 of each unpacked file, as the packed bytes depend on who packed them
     decode: Callable[[list[bytes]], Arrays]
     url: str
-    downloads: tuple[str, ...]
-    packaged: bool = False  # by Debian
+    downloads: tuple[str, ...]  # the names of the files at `url`
 
 
 def _decode_idx(files: list[bytes]) -> Arrays:
@@ -46,45 +46,35 @@ def _decode_idx(files: list[bytes]) -> Arrays:
 
 
 def _decode_cifar(files: list[bytes]) -> Arrays:
-    batches = [pickle.loads(file, encoding="latin1") for file in files]  # only files whose checksum matched
+    batches = [pickle.loads(file, encoding="latin1") for file in files]  # safe, as their checksums matched
     images = [batch["data"].reshape(-1, 3, 32, 32) for batch in batches]
     labels = [np.array(batch["labels"], np.int64) for batch in batches]
     return np.concatenate(images[:-1]), np.concatenate(labels[:-1]), images[-1], labels[-1]
 
 
-def _idx_archive(name: str, url: str, checksums: tuple[str, ...], packaged: bool = False) -> Archive:
-    files = [f"{split}-{kind}-ubyte" for split in ("train", "t10k") for kind in ("images-idx3", "labels-idx1")]
-    downloads = tuple(f"{file}.gz" for file in files)
-    return Archive(
-        name=name,
-        checksums=dict(zip(files, checksums, strict=True)),
-        decode=_decode_idx,
-        url=url,
-        downloads=downloads,
-        packaged=packaged,
-    )
-
-
-FASHION_MNIST = _idx_archive(
-    "fashion-mnist",
-    "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/",
-    (
-        "f4a8712d7a061bf5bd6d2ca38dc4d50a",
-        "9018921c3c673c538a1fc5bad174d6f9",
-        "8181f5470baa50b63fa0f6fddb340f0a",
-        "15d484375f8d13e6eb1aabb0c3f46965",
-    ),
-    packaged=True,
+FASHION_MNIST = Archive(
+    name="fashion-mnist",
+    checksums={
+        "train-images-idx3-ubyte": "f4a8712d7a061bf5bd6d2ca38dc4d50a",
+        "train-labels-idx1-ubyte": "9018921c3c673c538a1fc5bad174d6f9",
+        "t10k-images-idx3-ubyte": "8181f5470baa50b63fa0f6fddb340f0a",
+        "t10k-labels-idx1-ubyte": "15d484375f8d13e6eb1aabb0c3f46965",
+    },
+    decode=_decode_idx,
+    url="http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/",
+    downloads=_IDX_DOWNLOADS,
 )
-MNIST = _idx_archive(
-    "mnist",
-    "https://ossci-datasets.s3.amazonaws.com/mnist/",
-    (
-        "6bbc9ace898e44ae57da46a324031adb",
-        "a25bea736e30d166cdddb491f175f624",
-        "2646ac647ad5339dbf082846283269ea",
-        "27ae3e4e09519cfbb04c329615203637",
-    ),
+MNIST = Archive(
+    name="mnist",
+    checksums={
+        "train-images-idx3-ubyte": "6bbc9ace898e44ae57da46a324031adb",
+        "train-labels-idx1-ubyte": "a25bea736e30d166cdddb491f175f624",
+        "t10k-images-idx3-ubyte": "2646ac647ad5339dbf082846283269ea",
+        "t10k-labels-idx1-ubyte": "27ae3e4e09519cfbb04c329615203637",
+    },
+    decode=_decode_idx,
+    url="https://ossci-datasets.s3.amazonaws.com/mnist/",
+    downloads=_IDX_DOWNLOADS,
 )
 CIFAR10 = Archive(
     name="cifar10",
@@ -104,36 +94,34 @@ ARCHIVES = {archive.name: archive for archive in (FASHION_MNIST, MNIST, CIFAR10)
 
 
 def load_archive(archive: Archive, folder: Path | None = None) -> Arrays:
-    """The data set, from `folder` if one is named; else from the cache, the system's package or its publisher.
+    """Returns the data set in `folder`, or else that in the cache, in Debian's package, or at its publisher.
 
-    The arrays map the cache's files, so all replicas on a node share one copy in memory.
+    The arrays are memory-mapped from the cache, so all replicas on a node use one copy in memory.
     """
-    named = _checked(archive, _folder_files(archive, folder), str(folder)) if folder else None
+    files = _read_checked(archive, folder) if folder else None
     cache = home() / "data" / archive.name
     cache.mkdir(parents=True, exist_ok=True)
     with FileLock(cache / "lock"):
-        if not _is_whole(cache):
-            _write_cache(cache, archive.decode(named or _fetch(archive)))
+        if not _is_intact(cache):
+            _write_cache(cache, archive.decode(files or _fetch(archive)))
     return tuple(np.load(cache / name, mmap_mode="c") for name in _ARRAY_FILES)
 
 
 def recognise(folder: Path) -> Archive | None:
-    """Which published data set `folder` holds, judged by any one file that is whole."""
-    present = [archive for archive in ARCHIVES.values() if any(_paths(archive, folder))]
-    for archive in present:
-        try:
-            if any(archive.checksums.get(name) == _md5(content) for name, content in _folder_files(archive, folder)):
-                return archive
-        except _UNREADABLE as error:
-            raise InputError(f"data: {folder}: {error}.") from None
-    if present:
-        names = " or ".join(archive.name for archive in present)
+    """Returns the published data set that is in `folder`, if any. One file with the right checksum is enough."""
+    candidates = [archive for archive in ARCHIVES.values() if any(_paths(archive, folder))]
+    for archive in candidates:
+        if any(archive.checksums.get(name) == _md5(content) for name, content in _unpack(archive, folder, folder)):
+            return archive
+    if candidates:
+        names = " or ".join(archive.name for archive in candidates)
         raise InputError(f"data: the files in {folder} are named like {names}, but none has its checksum.")
     return None
 
 
 def is_on_node(archive: Archive) -> bool:
-    return _package_folder(archive) is not None or _is_whole(home() / "data" / archive.name)
+    """Returns whether this node can load the data set without downloading it."""
+    return _package_folder(archive) is not None or _is_intact(home() / "data" / archive.name)
 
 
 def _package_folder(archive: Archive) -> Path | None:
@@ -142,59 +130,55 @@ def _package_folder(archive: Archive) -> Path | None:
 
 
 def _fetch(archive: Archive) -> list[bytes]:
-    if folder := _package_folder(archive):
-        return _checked(archive, _folder_files(archive, folder), str(folder))
+    """Returns the data set's files from Debian's package, or else downloads them."""
+    if package := _package_folder(archive):
+        return _read_checked(archive, package)
+    import pooch  # only now, as importing it slows the start of every replica
+
     try:
-        return _checked(archive, _downloaded_files(archive), archive.url)
-    except InputError as error:
-        package = " install Debian's dataset-fashion-mnist, or" if archive.packaged else ""
-        raise InputError(
-            f"{error} {archive.name} is not on this node and could not be downloaded:{package} "
-            f"put {', '.join(archive.downloads)} in a folder and set data to it."
-        ) from None
+        with tempfile.TemporaryDirectory() as folder:
+            site = pooch.create(folder, base_url=archive.url, registry=dict.fromkeys(archive.downloads))
+            for name in archive.downloads:
+                site.fetch(name, downloader=pooch.HTTPDownloader(timeout=60))
+            return _read_checked(archive, Path(folder), origin=archive.url)
+    except (InputError, OSError) as error:
+        problem = error if isinstance(error, InputError) else f"data: {archive.url}: {error}."
+        install = " install Debian's dataset-fashion-mnist, or" if archive is FASHION_MNIST else ""
+        advice = f"{install} put {', '.join(archive.downloads)} in a folder and set data to it."
+        raise InputError(f"{problem} {archive.name} is not on this node and could not be downloaded:{advice}") from None
 
 
 def _paths(archive: Archive, folder: Path) -> Iterator[Path]:
-    for place in (folder, folder / "raw", folder / "cifar-10-batches-py"):  # the last two as torchvision has them
+    """Yields the data set's files, packed or not, that are in `folder` or in the subfolders that torchvision makes."""
+    for place in (folder, folder / "raw", folder / "cifar-10-batches-py"):
         yield from (place / name for name in (*archive.checksums, *archive.downloads) if (place / name).is_file())
 
 
-def _folder_files(archive: Archive, folder: Path) -> Iterator[tuple[str, bytes]]:
+def _unpack(archive: Archive, folder: Path, origin: Path | str) -> Iterator[tuple[str, bytes]]:
+    """Yields the name and the content of each file, unpacked in memory because the folder may be read-only."""
     for path in _paths(archive, folder):
-        yield from _unpacked(path.name, path.read_bytes())
+        try:
+            if path.name.endswith(".tar.gz"):
+                with tarfile.open(path) as tar:
+                    for member in tar:
+                        if member.isfile() and (file := tar.extractfile(member)):
+                            yield Path(member.name).name, file.read()
+            else:
+                yield path.stem, gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
+        except (OSError, EOFError, zlib.error, tarfile.TarError) as error:
+            raise InputError(f"data: {origin}: {path.name} is unreadable, damaged or incomplete ({error}).") from None
 
 
-def _downloaded_files(archive: Archive) -> Iterator[tuple[str, bytes]]:
-    for name in archive.downloads:
-        with urllib.request.urlopen(archive.url + name, timeout=60) as response:
-            yield from _unpacked(name, response.read())
-
-
-def _unpacked(name: str, content: bytes) -> Iterator[tuple[str, bytes]]:
-    try:
-        if name.endswith(".tar.gz"):
-            with tarfile.open(fileobj=io.BytesIO(content)) as tar:
-                for member in tar:
-                    if member.isfile() and (file := tar.extractfile(member)):
-                        yield Path(member.name).name, file.read()
-        else:
-            yield name.removesuffix(".gz"), gzip.decompress(content) if name.endswith(".gz") else content
-    except _UNREADABLE as error:
-        raise OSError(f"{name} is damaged or incomplete ({error})") from None
-
-
-def _checked(archive: Archive, files: Iterator[tuple[str, bytes]], place: str) -> list[bytes]:
+def _read_checked(archive: Archive, folder: Path, origin: str | None = None) -> list[bytes]:
+    """Returns the files in the order of `archive.checksums`. Errors name `origin`, if the files came from there."""
     found: dict[str, bytes] = {}
-    try:
-        for name, content in files:
-            if name in archive.checksums and name not in found:
-                if _md5(content) != archive.checksums[name]:
-                    raise InputError(f"data: {name} from {place} does not have {archive.name}'s checksum.")
-                found[name] = content
-    except _UNREADABLE as error:
-        raise InputError(f"data: {place}: {error}.") from None
+    for name, content in _unpack(archive, folder, origin or folder):
+        if name in archive.checksums and name not in found:
+            if _md5(content) != archive.checksums[name]:
+                raise InputError(f"data: {name} from {origin or folder} does not have {archive.name}'s checksum.")
+            found[name] = content
     if missing := [name for name in archive.checksums if name not in found]:
-        raise InputError(f"data: {place} lacks {', '.join(missing)}.")
+        raise InputError(f"data: {origin or folder} lacks {', '.join(missing)}.")
     return [found[name] for name in archive.checksums]
 
 
@@ -206,7 +190,7 @@ def _manifest(cache: Path) -> dict[str, Any]:
     return {"format": CACHE_FORMAT, "md5": [_md5((cache / name).read_bytes()) for name in _ARRAY_FILES]}
 
 
-def _is_whole(cache: Path) -> bool:
+def _is_intact(cache: Path) -> bool:
     try:
         return bool(json.loads((cache / "manifest.json").read_bytes()) == _manifest(cache))
     except (OSError, ValueError):

@@ -1,4 +1,4 @@
-"""The built-in image data, kept as uint8, and the changes made to whole batches of it."""
+"""Loads the image data of the built-in workloads as uint8, and augments whole batches of it."""
 
 import random
 from collections.abc import Callable
@@ -18,7 +18,7 @@ from raydp.workloads.workload import Workload
 
 @dataclass(frozen=True)
 class Images:
-    """Data sets of `(uint8 image, class index)`. `shape` is channels, height and width."""
+    """A training set and a test set of `(uint8 image, class index)`. `shape` is channels, height and width."""
 
     train: Any
     test: Any
@@ -27,9 +27,10 @@ class Images:
 
 
 def load_images(data: str, size: int = 32) -> Images:
-    """`fashion-mnist`, `mnist`, `cifar10`, a folder with the files of one of those, or an image folder.
+    """Returns the training and test images that `data` names.
 
-    An image folder has `train/CLASS/*` and `test/CLASS/*` (or `val/`); its images are cropped to `size`.
+    `data` is `fashion-mnist`, `mnist`, `cifar10`, a folder with the files of one of those, or an image folder. An image
+    folder has `train/CLASS/*` and `test/CLASS/*` (or `val/`), and its images are resized and cropped to `size`.
     """
     folder = None if data in ARCHIVES else Path(data)
     if folder and not folder.is_dir():
@@ -38,14 +39,13 @@ def load_images(data: str, size: int = 32) -> Images:
     if archive is None:
         return _image_folder(Path(data), size)
     tensors = [torch.from_numpy(array) for array in load_archive(archive, folder)]
+    train, test = TensorDataset(*tensors[:2]), TensorDataset(*tensors[2:])
     _, channels, height, width = tensors[0].shape
-    return Images(
-        train=TensorDataset(*tensors[:2]), test=TensorDataset(*tensors[2:]), shape=(channels, height, width), classes=10
-    )
+    return Images(train=train, test=test, shape=(channels, height, width), classes=10)
 
 
 def synthetic_images(shape: tuple[int, int, int], classes: int, samples: int) -> Images:
-    """Noise with random labels, for throughput. A few hundred images repeat to make up an epoch."""
+    """Returns noise with random labels, for measuring throughput. 512 images repeat to make up `samples`."""
     generator = torch.Generator().manual_seed(0)
     images = torch.randint(256, (768, *shape), dtype=torch.uint8, generator=generator)
     labels = torch.randint(classes, (768,), generator=generator)
@@ -70,12 +70,13 @@ def _image_folder(folder: Path, size: int) -> Images:
         raise InputError(f"data: {folder}: {error}") from None
     if different := set(train.classes) ^ set(test.classes):
         raise InputError(f"data: {folder}: only one of train/ and {held_out.name}/ has {sorted(different)[0]}/.")
-    for dataset in (train, test):  # listed class by class, the first `train_samples` would be of one class
+    for dataset in (train, test):  # unshuffled, the first `train_samples` would all be of one class
         random.Random(0).shuffle(dataset.samples)
     return Images(train=train, test=test, shape=(3, size, size), classes=len(train.classes))
 
 
 def to_unit_range(images: torch.Tensor) -> torch.Tensor:
+    """Returns uint8 images as floats from 0 to 1."""
     return images / 255
 
 
@@ -93,6 +94,7 @@ def crop_and_flip(images: torch.Tensor, padding: int = 4) -> torch.Tensor:
 
 
 def classifier(model: Callable[[], nn.Module], images: Images, augment: bool) -> Workload:
+    """Returns the workload that trains `model` to classify `images`, with cross-entropy as the loss."""
     return Workload(
         model=model,
         train=images.train,

@@ -1,4 +1,4 @@
-"""The reference LeNet: 129,068 parameters on Fashion-MNIST."""
+"""The built-in `lenet` workload. On Fashion-MNIST, its model has 129,068 parameters."""
 
 from torch import nn
 
@@ -7,6 +7,7 @@ from raydp.workloads.workload import Workload
 
 
 def lenet_model(shape: tuple[int, int, int] = (1, 28, 28), classes: int = 10) -> nn.Module:
+    """Returns a LeNet for images of `shape`, which is channels, height and width."""
     channels, height, width = shape
     pooled = [((side - 2) // 2 - 4) // 2 for side in (height, width)]
     model = nn.Sequential(
@@ -30,5 +31,6 @@ def lenet_model(shape: tuple[int, int, int] = (1, 28, 28), classes: int = 10) ->
 
 
 def lenet(data: str = "fashion-mnist", augment: bool = False) -> Workload:
+    """Returns the workload that trains a LeNet on `data`."""
     images = synthetic_images((1, 28, 28), 10, 60_000) if data == "synthetic" else load_images(data, 28)
     return classifier(lambda: lenet_model(images.shape, images.classes), images, augment)

@@ -1,16 +1,15 @@
 """Runs a workload's code on a replica, from the snapshot that the driver took."""
 
 import dataclasses
-import importlib
 import importlib.abc
-import importlib.machinery
 import linecache
 import random
 import sys
 import traceback
 from collections.abc import Sequence
+from importlib.machinery import ModuleSpec
 from pathlib import Path
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -23,38 +22,39 @@ from raydp.core.spec import Source
 from raydp.workloads.workload import Workload
 
 
-class _Snapshot(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+class _SnapshotImporter(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     """Imports the user's modules from memory, so that editing them cannot change a sweep that is running."""
 
     def __init__(self, source: Source) -> None:
         self.source = source
         self.packages = {name.rsplit(".", up)[0] for name in source.files for up in range(1, name.count(".") + 1)}
 
-    def find_spec(
-        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
-    ) -> importlib.machinery.ModuleSpec | None:
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        """Returns the spec of a module or a package in the snapshot, or None for any other name."""
         file = self.source.files.get(name)
         if file is None and name not in self.packages:
             return None
-        spec = importlib.machinery.ModuleSpec(name, self, origin=file.path if file else None)
+        spec = ModuleSpec(name, self, origin=file.path if file else None)
         spec.has_location = file is not None
         if file is None or file.path.endswith("__init__.py"):
             spec.submodule_search_locations = [str(Path(file.path).parent)] if file else []
         return spec
 
     def exec_module(self, module: ModuleType) -> None:
+        """Runs a module's text from the snapshot."""
         if file := self.source.files.get(module.__name__):
-            # With no modification time, tracebacks keep to this text, whatever the node's disk holds.
+            # An entry with no modification time makes tracebacks show this text, and not the file on the node's disk.
             linecache.cache[file.path] = (len(file.text), None, file.text.splitlines(keepends=True), file.path)
             exec(compile(file.text, file.path, "exec", dont_inherit=True), module.__dict__)
 
 
 def _import(source: Source) -> ModuleType:
-    current = next((finder for finder in sys.meta_path if isinstance(finder, _Snapshot)), None)
+    """Imports the workload's module. If the snapshot has changed, the user's modules are imported afresh."""
+    current = next((finder for finder in sys.meta_path if isinstance(finder, _SnapshotImporter)), None)
     if current is None or current.source != source:
         if current:
             sys.meta_path.remove(current)
-        snapshot = _Snapshot(source)
+        snapshot = _SnapshotImporter(source)
         for name in (*source.files, *snapshot.packages, *(current.source.files if current else ())):
             sys.modules.pop(name, None)
         sys.meta_path.insert(0, snapshot)
@@ -70,7 +70,7 @@ def _seed_everything() -> None:
 
 
 def load_workload(source: Source, settings: Settings, data: str | None) -> Workload:
-    """Calls the workload's function under a fixed seed, so that every replica makes the same data."""
+    """Returns the workload. Its function runs under a fixed seed, so that every replica makes the same data."""
     _seed_everything()
     module = _import(source)
     if not callable(build := getattr(module, source.function, None)):
@@ -87,6 +87,7 @@ def load_workload(source: Source, settings: Settings, data: str | None) -> Workl
 
 
 def _first(dataset: Any, count: int | None, setting: str) -> Any:
+    """Returns the first `count` samples of a data set, or all of it if `count` is None."""
     if count is None or count == len(dataset):
         return dataset
     if count > len(dataset):
@@ -95,23 +96,21 @@ def _first(dataset: Any, count: int | None, setting: str) -> Any:
 
 
 def explain(error: BaseException) -> str:
-    """An error as its author needs it: the traceback from their first line on."""
-    package = str(Path(__file__).parents[1])
+    """Returns an error as the workload's author needs it, with the traceback from their own code onwards."""
     frames = traceback.extract_tb(error.__traceback__)
-    library = (package, str(Path(torch.__file__).parent), str(Path(importlib.__file__).parent), "<frozen")
-    # A function that the driver sent has the driver's path, so raydp's own frames are also told by their module.
-    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
-    theirs = [
-        n
-        for n, frame in enumerate(frames)
-        if not (frame.filename.startswith(library) or modules[n].startswith("raydp."))
-    ]
+    users = [n for n, (frame, _) in enumerate(traceback.walk_tb(error.__traceback__)) if _is_user_code(frame)]
     if isinstance(error, InputError):
-        return f"{frames[theirs[-1]].filename}:{frames[theirs[-1]].lineno}: {error}" if theirs else str(error)
+        return f"{frames[users[-1]].filename}:{frames[users[-1]].lineno}: {error}" if users else str(error)
     summary = "".join(traceback.format_exception_only(error)).strip()
-    shown = [
-        frame
-        for frame in frames[theirs[0] if theirs else 0 :]
-        if not frame.filename.endswith("torch/nn/modules/module.py")
-    ]
+    shown = [each for each in frames[min(users, default=0) :] if not each.filename.endswith("nn/modules/module.py")]
     return f"{summary}\n{''.join(traceback.format_list(shown))}".rstrip()
+
+
+def _is_user_code(frame: FrameType) -> bool:
+    """Returns whether a frame is outside raydp, torch and the import system.
+
+    The module's name is checked too, because a function that the driver sent has the path of the driver's raydp.
+    """
+    folders = (Path(__file__).parents[1], Path(torch.__file__).parent, Path(importlib.__file__).parent, "<frozen")
+    in_library = frame.f_code.co_filename.startswith(tuple(map(str, folders)))
+    return not in_library and not frame.f_globals.get("__name__", "").startswith("raydp.")

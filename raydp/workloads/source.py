@@ -19,7 +19,10 @@ MAX_SHIPPED_BYTES = 32 * 2**20
 
 
 def find_source(workload: str, folder: Path) -> Source:
-    """`workload` is a built-in name, `file.py:function` relative to `folder`, or `package.module:function`."""
+    """Returns the code of a workload, or raises `InputError` if it cannot be found.
+
+    `workload` is a built-in name, `file.py:function` relative to `folder`, or `package.module:function`.
+    """
     if workload in BUILT_IN:
         module, function = BUILT_IN[workload].split(":")
         return Source(module=f"{__package__}.{module}", function=function, digest=_BUILT_IN_DIGESTS[module])
@@ -33,16 +36,17 @@ def find_source(workload: str, folder: Path) -> Source:
         path = (folder / os.path.expanduser(location)).resolve()
         if not os.path.isfile(path):
             raise InputError(f"{path} does not exist. The path starts from the job file's folder.")
-        return _shipped(path, function)
+        return _file_source(path, function)
     if not all(part.isidentifier() for part in location.split(".")):
         raise InputError(f"{location!r} is neither a .py file nor the name of a module.")
     for root in (folder, Path.cwd()):
-        if files := _closure(root, [location]):
+        if files := _local_modules(root, [location]):
             return _snapshot(location, function, root, files)
-    return _installed(location, function)
+    return _installed_source(location, function)
 
 
-def _shipped(path: Path, function: str) -> Source:
+def _file_source(path: Path, function: str) -> Source:
+    """Returns a snapshot of the file at `path`, and of the modules beside it that it imports."""
     root, module = path.parent, path.stem
     while (root / "__init__.py").is_file() and root.name.isidentifier():  # so that relative imports work
         root, module = root.parent, f"{root.name}.{module}"
@@ -50,11 +54,12 @@ def _shipped(path: Path, function: str) -> Source:
         module = "raydp_workload"
     main = _read(path)
     imports = list(_imports(main))
-    files = _closure(path.parent, imports) | _closure(root, [module, *imports]) | {module: main}
+    files = _local_modules(path.parent, imports) | _local_modules(root, [module, *imports]) | {module: main}
     return _snapshot(module, function, path.parent, files)
 
 
 def _snapshot(module: str, function: str, folder: Path, files: dict[str, SourceFile]) -> Source:
+    """Returns the source that consists of `files`, after checking that `module` may have the function."""
     if module not in files:
         raise InputError(f"there is no module {module} in {folder}.")
     digest = _digest(f"{name}\n{files[name].text}" for name in sorted(files))
@@ -64,7 +69,8 @@ def _snapshot(module: str, function: str, folder: Path, files: dict[str, SourceF
     return source
 
 
-def _installed(module: str, function: str) -> Source:
+def _installed_source(module: str, function: str) -> Source:
+    """Returns the source of an installed module. It is hashed but not sent, so every node must have it."""
     spec = importlib.util.find_spec(module.partition(".")[0])
     if spec is None:
         raise InputError(f"the module {module} is neither installed nor beside the job file.")
@@ -74,25 +80,26 @@ def _installed(module: str, function: str) -> Source:
     return Source(module=module, function=function, digest=digest)
 
 
-def _closure(root: Path, imports: Iterable[str]) -> dict[str, SourceFile]:
-    """The modules under `root` that `imports` lead to. A package is taken whole."""
+def _local_modules(root: Path, imports: Iterable[str]) -> dict[str, SourceFile]:
+    """Returns the modules under `root` that `imports` lead to, directly or not. A package is taken whole."""
     files: dict[str, SourceFile] = {}
-    waiting, seen, size = list(imports), set(sys.stdlib_module_names) | {"raydp"}, 0
-    while waiting:
-        top = waiting.pop().partition(".")[0]
+    pending, seen, size = list(imports), set(sys.stdlib_module_names) | {"raydp"}, 0
+    while pending:
+        top = pending.pop().partition(".")[0]
         if top in seen:
             continue
         seen.add(top)
         for path in _module_paths(root, top):
             parts = path.relative_to(root).with_suffix("").parts
             file = files[".".join(parts[:-1] if parts[-1] == "__init__" else parts)] = _read(path)
-            waiting += _imports(file, strict=path.parent == root)
+            pending += _imports(file, strict=path.parent == root)
             if (size := size + len(file.text)) > MAX_SHIPPED_BYTES:
                 raise InputError(f"imports over {MAX_SHIPPED_BYTES >> 20} MiB of code. Install {top} on the nodes.")
     return files
 
 
 def _module_paths(root: Path, name: str) -> list[Path]:
+    """Returns the files of the module or package `name` under `root`."""
     is_package = (root / name / "__init__.py").is_file()
     if not is_package and (root / f"{name}.py").is_file():
         return [root / f"{name}.py"]
@@ -113,6 +120,7 @@ def _read(path: Path) -> SourceFile:
 
 
 def _imports(file: SourceFile, strict: bool = True) -> Iterator[str]:
+    """Yields the absolute imports in a file. A syntax error is reported only if `strict`."""
     try:
         tree = ast.parse(file.text, file.path)
     except SyntaxError as error:
@@ -136,8 +144,8 @@ def argument_error(source: Source, arguments: Mapping[str, object]) -> SettingEr
     defaults |= {each.arg: node for each, node in zip(signature.kwonlyargs, signature.kw_defaults, strict=True) if node}
     accepted = {each.arg for each in (*signature.args, *signature.kwonlyargs)}
     for name in sorted(defaults.keys() & arguments.keys()):
-        is_switch = isinstance(getattr(defaults[name], "value", None), bool)
-        if is_switch and isinstance(arguments[name], str):  # any text would count as true
+        is_flag = isinstance(getattr(defaults[name], "value", None), bool)
+        if is_flag and isinstance(arguments[name], str):  # any text would count as true
             return SettingError(f"args.{name}", f"{arguments[name]!r} should be true or false.")
     for name in () if signature.kwarg else sorted(arguments.keys() - accepted):
         if name == "data":
@@ -158,7 +166,4 @@ def _definitions(source: Source) -> dict[str, ast.FunctionDef]:
 
 
 def _digest(texts: Iterable[str]) -> str:
-    digest = hashlib.sha256()
-    for text in texts:
-        digest.update(text.encode())
-    return digest.hexdigest()[:16]
+    return hashlib.sha256("".join(texts).encode()).hexdigest()[:16]

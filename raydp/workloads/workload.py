@@ -1,4 +1,4 @@
-"""The one description of a model, its data and its loss, for users' workloads and built-in ones alike."""
+"""Defines `Workload`, which describes what to train. Users' models and the built-in ones both use it."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -17,14 +17,16 @@ BatchFunction = Callable[[Any, Any], torch.Tensor | tuple[torch.Tensor, torch.Te
 class Workload:
     """A model, its data and its loss.
 
-    model: makes a fresh `nn.Module`, which is called as `model(input)`.
-    train, test, validation: map-style data sets of `(input, target)`; either may be nested tuples or dicts.
-    loss: `loss(output, target)` gives the batch's mean, one value per sample, or `(sum, weight)`.
-    score: used in place of accuracy, in the same forms as `loss`; `higher_is_better` says which way.
-    collate: turns a list of samples into `(input, target)`.
-    augment: changes a batch of inputs on the device, in training only.
-    transform: changes a batch of inputs on the device, after `augment`, in training and evaluation.
-    optimizer: `optimizer(model, lr)` makes the optimizer, in place of the job's.
+    Attributes:
+        model: A function that returns a new `nn.Module`. The module is called as `model(input)`.
+        train, test, validation: Map-style data sets of `(input, target)`. Either may be nested tuples or dicts.
+        loss: `loss(output, target)` returns the batch's mean, one value per sample, or `(sum, weight)`.
+        score: A function of the same form as `loss`, which is used in place of accuracy.
+        higher_is_better: Whether a higher `score` is a better one.
+        collate: A function that turns a list of samples into `(input, target)`.
+        augment: A function that changes a batch of inputs on the device, in training only.
+        transform: A function that changes a batch of inputs on the device, after `augment`, in evaluation too.
+        optimizer: `optimizer(model, lr)` returns the optimizer to use in place of the job's.
     """
 
     model: Callable[[], nn.Module]
