@@ -79,7 +79,7 @@ class JobSpec:
     def _search(self) -> Search | None:
         """Returns the job's search. It is None if there is none, or if overrides have fixed every axis but the seed."""
         if self._keys.get("search") is None:
-            for axis in self.ranges:
+            if axis := next(iter(self.ranges), None):
                 raise self.error(axis, "a range needs a search. Add `search: {trials: 20}`, or list values as [a, b].")
             return None
         options = {}
@@ -104,10 +104,8 @@ class JobSpec:
         values = {key: value for key, value in self._keys.items() if key in schema.TRIAL_KEYS}
         for key in sorted(point, key=lambda key: "." in key):
             group, dot, member = key.partition(".")
-            if dot:
-                values[group] = values.get(group, {}) | {member: point[key]}
-            elif key in ("args", "env"):
-                values[key] = values.get(key, {}) | point[key]
+            if group in ("args", "env"):
+                values[group] = values.get(group, {}) | ({member: point[key]} if dot else point[key])
             else:
                 values[key] = point[key]
         values["data"] = values.get("data") or DEFAULT_DATA.get(self.workload)

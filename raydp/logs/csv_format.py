@@ -38,6 +38,11 @@ def find_header(text: str, accept: Callable[[tuple[str, ...]], object]) -> Heade
     return None
 
 
+def name_in_words(name: str) -> str:
+    """Returns a column's name as lower-case words, so that `samplesPerSec` and `Samples_per_sec` are the same."""
+    return " ".join(re.findall(r"[a-z\d]+", re.sub(r"([a-z])([A-Z])", r"\1 \2", name).lower()))
+
+
 def _split(text: str, delimiter: str) -> list[str]:
     try:
         return [each.strip() for each in next(csv.reader([text], delimiter=delimiter, skipinitialspace=True))]
@@ -51,7 +56,7 @@ def parse_number(value: str, delimiter: str, whole: bool = False) -> float | Non
     Raises `InputError` for a number such as `1,234`, unless the context decides it: commas are decimal in a table
     with semicolons, and elsewhere they group thousands in a number that has to be `whole`.
     """
-    text = re.sub(r"(?<=\d)[ '’](?=\d{3})", "", value)
+    text = re.sub(r"(?<=\d)[\s'’](?=\d{3})", "", value)
     if text.lower() in _MISSING:
         return None
     if AMBIGUOUS_NUMBER.fullmatch(text):

@@ -66,10 +66,8 @@ class PatternReader(Reader):
             raise InputError(f"--pattern: not a regular expression: {error}.") from None
         names = self._pattern.groupindex.keys()
         if "step" not in names or not names & {"loss", "rate"} or names - {"step", "loss", "rate", "epoch", "rank"}:
-            raise InputError(
-                "--pattern: needs the group step, and loss or rate; epoch and rank are the only others. "
-                r"For example: 'it (?P<step>\d+) L=(?P<loss>\S+)'."
-            )
+            rule = "needs the group step, and loss or rate; epoch and rank are the only others"
+            raise InputError(rf"--pattern: {rule}. For example: 'it (?P<step>\d+) L=(?P<loss>\S+)'.")
 
     def read(self, line: Line) -> bool:
         """Reads a line that the pattern matches, with or without its launcher's prefix."""

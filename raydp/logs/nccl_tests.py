@@ -42,6 +42,7 @@ class NcclTestsReader(Reader):
     kind = "nccl-tests"
 
     def __init__(self) -> None:
+        super().__init__()
         self._tables: list[_Table] = []
         self._title = ""
         self._program: Operation | None = None

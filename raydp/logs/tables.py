@@ -5,7 +5,7 @@ import json
 import re
 from typing import NamedTuple
 
-from raydp.logs.csv_format import Header, find_header, parse_number
+from raydp.logs.csv_format import Header, find_header, name_in_words, parse_number
 from raydp.logs.reader import Reader
 from raydp.logs.text import Line, SkipLine
 
@@ -35,7 +35,7 @@ def _find_columns(names: tuple[str, ...]) -> _Columns | None:
 
     If no column is plainly the loss, each column such as `gpu_loss` is a run of its own.
     """
-    words = [" ".join(re.findall(r"[a-z\d]+", re.sub(r"([a-z])([A-Z])", r"\1 \2", name).lower())) for name in names]
+    words = [name_in_words(name) for name in names]
     roles = {}
     for role, pattern in _NAMES_BY_ROLE.items():
         if found := [index for index, word in enumerate(words) if re.fullmatch(pattern, word)]:
@@ -110,6 +110,6 @@ class JsonLinesReader(_TableReader):
             record, _ = json.JSONDecoder().raw_decode(line.text, line.text.index("{"))
         except (ValueError, RecursionError):
             if self.collector.runs and line.text.startswith("{"):
-                raise SkipLine("a JSON record that is cut off") from None
+                raise SkipLine("a JSON record that is cut off or not valid") from None
             return False
         return self._add_row(tuple(record), ["" if each is None else str(each).strip() for each in record.values()])

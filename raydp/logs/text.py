@@ -60,7 +60,7 @@ def read_lines(path: Path, skipped: SkippedLines) -> Iterator[Line]:
     number, previous = 0, ""
     try:
         for number, (raw, has_newline) in enumerate(_raw_lines(path), 1):
-            text = _COLOURS.sub("", raw if raw.isascii() else raw.translate(_TO_ASCII)).rstrip("\x1a ")
+            text = _COLOURS.sub("", raw if raw.isascii() else raw.translate(_TO_ASCII)).rstrip("\0\x1a ")
             if text.startswith("|") and text.endswith("|"):  # copied from a table on a web page
                 text = text.strip("| ")
             if len(raw) >= MAX_LINE:

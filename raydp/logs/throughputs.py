@@ -5,7 +5,7 @@ from pathlib import Path
 
 from raydp.core.errors import InputError
 from raydp.core.text_files import read_small_text
-from raydp.logs.csv_format import AMBIGUOUS_NUMBER, Header, find_header, parse_number
+from raydp.logs.csv_format import AMBIGUOUS_NUMBER, Header, find_header, name_in_words, parse_number
 from raydp.logs.text import SkipLine
 
 MAX_BYTES = 2**20
@@ -17,15 +17,15 @@ def read_throughputs(path: Path) -> dict[int, float]:
     header = None
     rates: dict[int, list[float]] = {}
     for number, text in enumerate(read_small_text(path, "a table of throughputs", MAX_BYTES).splitlines(), 1):
-        if not text.strip(" \t,;\x1a") or text.startswith("#"):
+        if not text.strip(" \t,;\x1a") or text.startswith(("#", "```")):
             continue
         try:
             if header is None:
-                header = find_header(text.lower(), _names_both_columns)
+                header = find_header(text, _names_both_columns)
                 continue
             devices, rate = _read_row(header, text)
         except SkipLine as reason:
-            raise InputError(f"{path}:{number}: {reason}. Write numbers as 1449.5, not 1,449.5.") from None
+            raise InputError(f"{path}:{number}: {reason}. Put each row on one line, and 1,449.5 as 1449.5.") from None
         except InputError as error:
             raise InputError(f"{path}:{number}: {error}") from None
         (repeats := rates.setdefault(devices, [])).append(rate)
@@ -39,15 +39,16 @@ def read_throughputs(path: Path) -> dict[int, float]:
 
 
 def _names_both_columns(names: tuple[str, ...]) -> bool:
-    if {"run_id", "caveats"} <= set(names):
+    words = [name_in_words(name) for name in names]
+    if "run id" in words and "caveats" in words:
         raise InputError("this lists a sweep's trials. Give the sweep's id, or its job's name.")
-    return names.count("devices") == names.count("samples_per_sec") == 1
+    return words.count("devices") == words.count("samples per sec") == 1
 
 
 def _read_row(header: Header, text: str) -> tuple[int, float]:
     """Returns the device count and the throughput in one row."""
-    row = dict(zip(header.names, header.row(text), strict=False))
-    devices_text, rate_text = row["devices"], row["samples_per_sec"]
+    row = dict(zip(map(name_in_words, header.names), header.row(text), strict=False))
+    devices_text, rate_text = row["devices"], row["samples per sec"]
     if header.delimiter == ";" and AMBIGUOUS_NUMBER.fullmatch(rate_text):
         raise InputError(f"{rate_text} may be in thousands. Write {rate_text[:-4]}{rate_text[-3:]} or {rate_text}0.")
     devices = parse_number(devices_text, header.delimiter, whole=True)

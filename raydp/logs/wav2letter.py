@@ -21,8 +21,8 @@ class Wav2LetterReader(Reader):
     kind = "wav2letter"
 
     def __init__(self) -> None:
+        super().__init__()
         self._runs: list[list[dict[str, float]]] = []
-        self._count = 0
 
     def read(self, line: Line) -> bool:
         """Reads one report. A duration such as `03:03:23` becomes seconds."""
@@ -38,13 +38,12 @@ class Wav2LetterReader(Reader):
         same_run = bool(last) and all(record.get(name, 0) >= last.get(name, 0) for name in ("epoch", "nupdates"))
         if not record.keys() >= _NEEDED or (same_run and record.keys() < last.keys()):
             raise SkipLine("a record of wav2letter that is cut off")
-        if self._count >= MAX_STEPS // 10:
-            raise SkipLine(f"only the first {self._count:,} records of wav2letter are kept")
+        if (count := sum(map(len, self._runs))) >= MAX_STEPS // 10:
+            raise SkipLine(f"only the first {count:,} records of wav2letter are kept")
         if not same_run:
             check_run_count(len(self._runs))
             self._runs.append([])
         self._runs[-1].append(record)
-        self._count += 1
         return True
 
     def runs(self) -> Iterator[ComparableRun]:

@@ -25,7 +25,8 @@ CACHE_FORMAT = 1
 PREFIXES = ("/usr", sys.prefix)  # `make` unpacks Debian's package into the environment, which needs no root
 Arrays = tuple[NDArray[Any], ...]  # training images and labels, then test images and labels
 _ARRAY_FILES = ("train-images.npy", "train-labels.npy", "test-images.npy", "test-labels.npy")
-_IDX_DOWNLOADS = tuple(f"{a}-{b}-ubyte.gz" for a in ("train", "t10k") for b in ("images-idx3", "labels-idx1"))
+_IDX_KINDS = ("images-idx3", "labels-idx1")
+_IDX_DOWNLOADS = tuple(f"{split}-{kind}-ubyte.gz" for split in ("train", "t10k") for kind in _IDX_KINDS)
 
 
 @dataclass(frozen=True)

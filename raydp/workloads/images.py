@@ -59,10 +59,8 @@ def _image_folder(folder: Path, size: int) -> Images:
 
     held_out = next((folder / name for name in ("test", "val") if (folder / name).is_dir()), None)
     if not (folder / "train").is_dir() or held_out is None:
-        raise InputError(
-            f"data: {folder} has neither the files of {', '.join(ARCHIVES)}, "
-            "nor train/CLASS/ and test/CLASS/ folders of images."
-        )
+        layout = "train/CLASS/ and test/CLASS/ folders of images"
+        raise InputError(f"data: {folder} has neither the files of {', '.join(ARCHIVES)}, nor {layout}.")
     decode = transforms.Compose([transforms.Resize(size), transforms.CenterCrop(size), transforms.PILToTensor()])
     try:
         train, test = (datasets.ImageFolder(path, decode) for path in (folder / "train", held_out))

@@ -147,12 +147,12 @@ def argument_error(source: Source, arguments: Mapping[str, object]) -> SettingEr
         is_flag = isinstance(getattr(defaults[name], "value", None), bool)
         if is_flag and isinstance(arguments[name], str):  # any text would count as true
             return SettingError(f"args.{name}", f"{arguments[name]!r} should be true or false.")
-    for name in () if signature.kwarg else sorted(arguments.keys() - accepted):
-        if name == "data":
+    if not signature.kwarg and (unknown := arguments.keys() - accepted):
+        if (name := min(unknown)) == "data":
             return SettingError("data", f"{function}() has no `data` argument to receive it.")
         advice = did_you_mean(name, accepted - {"data"})
         return SettingError(f"args.{name}", f"{function}() has no such argument. {advice}")
-    for name in sorted(accepted - defaults.keys() - arguments.keys()):
+    if name := min(accepted - defaults.keys() - arguments.keys(), default=""):
         return SettingError("args", f"{function}() needs {name}. Set {'data' if name == 'data' else f'args.{name}'}.")
     return None
 

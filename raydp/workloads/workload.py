@@ -62,9 +62,7 @@ def _check_dataset(name: str, dataset: Any) -> None:
         raise InputError(f"Workload: {name} is a DataLoader. Pass its .dataset: raydp makes the batches.")
     indexable = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
     if not indexable or isinstance(dataset, IterableDataset | torch.Tensor | Mapping | str):
-        raise InputError(
-            f"Workload: {name} must be a map-style data set of (input, target), such as "
-            f"TensorDataset(inputs, targets), not {type(dataset).__name__}."
-        )
+        expected = "a map-style data set of (input, target), such as TensorDataset(inputs, targets)"
+        raise InputError(f"Workload: {name} must be {expected}, not {type(dataset).__name__}.")
     if len(dataset) == 0:
         raise InputError(f"Workload: {name} has no samples.")

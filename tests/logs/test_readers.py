@@ -11,6 +11,7 @@ from raydp.core.errors import InputError
 from raydp.logs import collector, reading
 from raydp.logs.reader import Reader
 from raydp.logs.reading import read_log
+from raydp.logs.throughputs import read_throughputs
 from tests.support import log_samples as samples
 
 seeded = settings(derandomize=True, max_examples=150, deadline=None, database=None)
@@ -275,3 +276,27 @@ def test_a_new_format_is_one_reader_and_one_line(monkeypatch):
 def test_a_line_longer_than_any_buffer_is_skipped_whole():
     (run,), skipped = read(f"step 1 loss 2\r\n{'x' * 500_000} step 2 loss 9\r\nstep 3 loss 1\r\n")
     assert run.losses == {1: 2, 3: 1} and skipped == ["Skipped line 2: over 65,536 characters long."]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "My benchmark\nDevices;Samples Per Sec\n1;1\xa0449,5\n2;2\u202f800\n",
+        '```csv\nsamplesPerSec,devices,\n"1,449.5",1,\n2800,2,\n```\n',
+    ],
+    ids=["spreadsheet", "markdown"],
+)
+def test_throughputs_as_people_save_them(tmp_path, text):
+    (tmp_path / "a.csv").write_text(text, "utf-8")
+    assert read_throughputs(tmp_path / "a.csv") == {1: 1449.5, 2: 2800}
+
+
+@pytest.mark.parametrize("row", ["1;1.449", "1;1,449"])
+def test_a_throughput_that_may_be_in_thousands_is_refused(tmp_path, row):
+    (tmp_path / "a.csv").write_text(f"devices;samples_per_sec\n{row}\n2;2800\n")
+    with pytest.raises(InputError, match=r"a.csv:2: .* Write 1449 or"):
+        read_throughputs(tmp_path / "a.csv")
+
+
+def test_nul_padding_at_the_end_of_lines():
+    assert only(samples.nccl().replace("\n", "\0\n")) == only(samples.nccl())
