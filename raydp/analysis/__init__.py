@@ -1,1 +1,1 @@
-"""Pure functions on records: speed, scaling, and which trial to take."""
+"""Computes speed, scaling and the recommendation from records. Nothing here trains a model or reads a file."""

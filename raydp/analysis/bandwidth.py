@@ -1,46 +1,43 @@
-"""Latency and bandwidth from a collective's curve, and where two curves cross."""
+"""Reads the latency and the bandwidth from a collective's curve, which is its time at each message size."""
 
 import itertools
 import statistics
 from collections.abc import Sequence
 
-from raydp.core.comparable import CollectiveResult
+from raydp.core.comparable import CollectiveResult, CollectiveTiming
 
 SMALL_BYTES = 1024
-BANDWIDTH_BOUND = 5  # times the latency: below that, a time says little about bandwidth
+BANDWIDTH_BOUND = 5  # a time under this many times the latency says little about the bandwidth
 
 
 def fit_curve(rows: Sequence[CollectiveResult]) -> dict[str, float]:
-    """`latency_us`, and in GB/s `peak_busbw` and `fitted_busbw`, as far as the sizes that were run show them."""
-    timed = sorted((row for row in rows if row.bytes and row.out_of_place.time_us > 0), key=lambda row: row.bytes)
-    small = [row.out_of_place.time_us for row in timed if row.bytes <= SMALL_BYTES]
-    latency = statistics.median(small) if small else None
-    metrics = {} if latency is None else {"latency_us": latency}
-    large = [
-        row for row in timed if row.bytes > SMALL_BYTES and row.out_of_place.time_us > BANDWIDTH_BOUND * (latency or 0)
-    ]
-    if not large or (latency is None and large[-1].bytes < 2**20):
+    """Returns `latency_us`, and `peak_busbw` and `fitted_busbw` in GB/s, as far as the measured sizes show them.
+
+    The fitted model is `time = latency + bytes / bandwidth`.
+    """
+    timed = [(row.bytes, row.out_of_place) for row in sorted(rows, key=lambda row: row.bytes)]
+    timed = [(size, timing) for size, timing in timed if size and timing.time_us > 0]
+    small = [timing.time_us for size, timing in timed if size <= SMALL_BYTES]
+    latency = statistics.median(small) if small else 0
+    metrics = {"latency_us": latency} if small else {}
+    large = [(size, each) for size, each in timed if size > SMALL_BYTES and each.time_us > BANDWIDTH_BOUND * latency]
+    if not large or (not small and large[-1][0] < 2**20):
         return metrics
-    metrics["peak_busbw"] = max(row.out_of_place.busbw for row in timed)
-    largest = large[-1].out_of_place
-    if latency is not None and largest.algbw:
-        # The model is time = latency + bytes / bandwidth.
-        algbw = statistics.median(row.bytes / (row.out_of_place.time_us - latency) / 1000 for row in large[-3:])
+    metrics["peak_busbw"] = max(timing.busbw for _, timing in timed)
+    if small and (largest := large[-1][1]).algbw:
+        algbw = statistics.median(size / (timing.time_us - latency) / 1000 for size, timing in large[-3:])
         metrics["fitted_busbw"] = algbw * largest.busbw / largest.algbw
     return metrics
 
 
-def by_size(rows: Sequence[CollectiveResult]) -> dict[int, CollectiveResult]:
-    return {row.bytes: row for row in sorted(rows, key=lambda row: row.bytes) if row.bytes}
+def by_size(rows: Sequence[CollectiveResult]) -> dict[int, CollectiveTiming]:
+    """Returns the out-of-place timing at each message size above zero, from the smallest to the largest."""
+    return {row.bytes: row.out_of_place for row in sorted(rows, key=lambda row: row.bytes) if row.bytes}
 
 
 def crossover(one: Sequence[CollectiveResult], other: Sequence[CollectiveResult]) -> int | None:
-    """The size from which the curve that was behind stays ahead. Leads under 5% count as level."""
+    """Returns the size from which the curve that was slower stays faster. Times within 5% count as equal."""
     first, second = by_size(one), by_size(other)
-    leads = []
-    for size in sorted(first.keys() & second.keys()):
-        times = first[size].out_of_place.time_us, second[size].out_of_place.time_us
-        if max(times) > 1.05 * min(times):
-            leads.append((size, times[0] < times[1]))
-    changes = [size for (_, before), (size, after) in itertools.pairwise(leads) if before != after]
-    return changes[-1] if changes else None
+    times = {size: (first[size].time_us, second[size].time_us) for size in first if size in second}
+    leads = [(size, a < b) for size, (a, b) in times.items() if max(a, b) > 1.05 * min(a, b)]
+    return max((size for (_, before), (size, after) in itertools.pairwise(leads) if before != after), default=None)

@@ -1,23 +1,24 @@
-"""Which trial trained the best model."""
+"""Finds the trial that trained the best model."""
 
+import statistics
 from collections.abc import Sequence
 
 from raydp.core.records import TrialRecord
 
 
 def scored(records: Sequence[TrialRecord]) -> list[TrialRecord]:
-    """The finished trials whose quality can be compared. On synthetic data it means nothing."""
-    candidates = [
-        record
-        for record in records
-        if record.status == "finished" and record.quality is not None and record.trial.settings.data != "synthetic"
-    ]
-    metrics = [record.deciding_metric for record in candidates]  # args can change what a workload measures
-    usual = max(dict.fromkeys(metrics), key=metrics.count, default=None)
+    """Returns the finished trials whose scores can be compared.
+
+    A score on synthetic data means nothing. `args` can change what a workload measures, so only the trials that are
+    judged by the most common metric count.
+    """
+    finished = [record for record in records if record.status == "finished" and record.quality is not None]
+    candidates = [record for record in finished if record.trial.settings.data != "synthetic"]
+    usual = statistics.mode([record.deciding_metric for record in candidates] or [None])
     return [record for record in candidates if record.deciding_metric == usual]
 
 
 def best_trial(records: Sequence[TrialRecord]) -> TrialRecord | None:
-    """Among equals, the one on the fewest devices. A derived trial has no model."""
+    """Returns the trial with the best score, and then the fewest devices. Derived trials have no model to offer."""
     trained = [record for record in scored(records) if not record.sources]
     return max(trained, key=lambda record: (record.quality, -record.trial.settings.devices), default=None)

@@ -1,4 +1,4 @@
-"""Which configuration to take, and which others cannot be told from it."""
+"""Chooses the configuration to recommend, and finds the others that are within the noise of it."""
 
 import math
 import statistics
@@ -9,214 +9,188 @@ from typing import Any
 
 from raydp.analysis.best import scored
 from raydp.analysis.limits import MIN_EFFICIENCY
-from raydp.analysis.scaling import Pooled, ScalingPoint, margin
+from raydp.analysis.scaling import ScalingPoint, margin
 from raydp.analysis.target import samples_to_target
 from raydp.core.identity import CANNOT_AFFECT_RESULT, LAYOUT, configuration_key, training_key
 from raydp.core.records import SweepInfo, TrialRecord
 from raydp.core.settings import Settings
 
-EDGE = 0.1  # of a range, from either end
+EDGE = 0.1  # the fraction of a search's range, at either end, that counts as its edge
+
+PointsByKey = Mapping[str, ScalingPoint]  # by the key of each trial that has a timing
 
 
-@dataclass(frozen=True, eq=False)
-class Group:
-    """Trials that differ in their seed alone."""
+class Configuration:
+    """Sums up the trials that differ in their seed alone.
 
-    records: Sequence[TrialRecord]  # that finished, from the worst to the best
-    diverged: int
-    seeds: int  # with those that diverged or failed
-    reached: Sequence[tuple[int, TrialRecord]]  # the samples to the target of each that got there, rising
-    point: ScalingPoint | None
+    The median seed stands for them all, as the best one would flatter. The times to the target come from the pooled
+    timing, so that no trial wins because it happened to run fast.
+    """
 
-    @property
-    def samples(self) -> list[int]:
-        return [samples for samples, _ in self.reached]
+    def __init__(
+        self, finished: list[TrialRecord], statuses: list[str], *, target: float | None, points: PointsByKey
+    ) -> None:
+        self.records = sorted(finished, key=lambda record: record.quality or 0)  # from the worst to the best
+        self.typical = self.records[(len(finished) - 1) // 2]
+        self.settings, self.metric = self.typical.trial.settings, str(self.typical.deciding_metric)
+        self.scores = [record.scores[self.metric] for record in self.records]
+        self.qualities = [record.quality or 0 for record in self.records]  # the scores, negated if lower is better
+        self.quality = statistics.fmean(self.qualities)
+        self.diverged = statuses.count("diverged")
+        self.seeds = len(finished) + self.diverged + statuses.count("failed")
 
-    @property
-    def timing(self) -> Pooled | None:
-        return self.point.pooled if self.point else None
-
-    @property
-    def typical(self) -> TrialRecord:
-        """The median seed's, as the best one's would flatter."""
-        return self.records[(len(self.records) - 1) // 2]
-
-    @property
-    def settings(self) -> Settings:
-        return self.typical.trial.settings
-
-    @property
-    def qualities(self) -> list[float]:
-        return [record.quality for record in self.records if record.quality is not None]
-
-    @property
-    def seconds(self) -> list[float]:
-        """To the target, on the pooled timing, so that no trial wins by a lucky clock."""
-        return [samples * self.timing.seconds_per_sample for samples in self.samples] if self.timing else []
-
-    @property
-    def device_seconds(self) -> list[float]:
-        return [seconds * self.settings.devices for seconds in self.seconds]
+        timed = [points[record.trial.key] for record in self.records if record.trial.key in points]
+        self.point = min(timed, key=lambda point: point.contended, default=None)
+        reached = [(samples, record) for record in self.records if (samples := samples_to_target(record, target))]
+        self.reached = sorted(reached, key=lambda pair: pair[0])  # the seeds that reached the target, soonest first
+        self.samples = [samples for samples, _ in self.reached]
+        self.seconds = [each * self.point.timing.seconds_per_sample for each in self.samples] if self.point else []
+        self.success_rate = len(reached) / self.seeds
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Winner:
-    group: Group
-    record: TrialRecord  # the seed that stands for it
-    ties: Sequence[Group]
+    """Holds the configuration that is best by some measure, and those that tie with it."""
+
+    configuration: Configuration
+    record: TrialRecord  # of the seed that stands for it
+    ties: Sequence[Configuration]
 
 
-@dataclass(frozen=True)
 class Choice:
-    groups: Sequence[Group]
-    most_accurate: Winner
-    fastest: Winner | None  # to the target
-    cheapest: Winner | None  # None too where the devices differ, as one price cannot fit them all
-    recommended: Winner
+    """Picks the winners among a sweep's configurations, and recommends the one that the objective asks for.
+
+    There is no cheapest where the devices differ, as one price cannot fit them all.
+    """
+
+    def __init__(self, configurations: Sequence[Configuration], objective: str | None) -> None:
+        reached = [each for each in configurations if each.seconds]
+        device_kinds = {(each.typical.hardware, each.settings.cpus_per_device) for each in reached}
+        self.most_accurate = _most_accurate(configurations)
+        self.fastest = _soonest(reached, weight=lambda each: 1) if reached else None
+        self.cheapest = _soonest(reached, weight=lambda each: each.settings.devices) if len(device_kinds) == 1 else None
+        wanted = {"accuracy": self.most_accurate, "cost_to_target": self.cheapest}.get(objective or "")
+        self.recommended = wanted or self.fastest or self.most_accurate
 
 
-def choose(info: SweepInfo, trials: Sequence[TrialRecord], points: Mapping[str, ScalingPoint]) -> Choice | None:
-    groups = _groups(info, trials, points)
-    if not groups:
-        return None
-    most_accurate = _most_accurate(groups)
-    reached = [group for group in groups if group.seconds]
-    fastest = _soonest(reached, lambda group: group.seconds)
-    kinds = {(group.typical.hardware, group.settings.cpus_per_device) for group in reached}
-    cheapest = _soonest(reached, lambda group: group.device_seconds) if len(kinds) == 1 else None
-    wanted = {"accuracy": most_accurate, "cost_to_target": cheapest}.get(info.objective or "")
-    return Choice(
-        groups=groups,
-        most_accurate=most_accurate,
-        fastest=fastest,
-        cheapest=cheapest,
-        recommended=wanted or fastest or most_accurate,
-    )
-
-
-def _groups(info: SweepInfo, trials: Sequence[TrialRecord], points: Mapping[str, ScalingPoint]) -> list[Group]:
-    members: dict[str, list[TrialRecord]] = defaultdict(list)
-    for record in sorted(scored(trials), key=lambda record: record.quality or 0):
-        members[configuration_key(record.trial.settings, info.axes)].append(record)
+def group_seeds(info: SweepInfo, trials: Sequence[TrialRecord], points: PointsByKey) -> list[Configuration]:
+    """Returns the configurations of which at least one seed finished with a score, in the order of `trials`."""
     statuses: dict[str, list[str]] = defaultdict(list)
+    finished: dict[str, list[TrialRecord]] = defaultdict(list)
     for record in trials:
         statuses[configuration_key(record.trial.settings, info.axes)].append(record.status)
-    groups = []
-    for name in (name for name in statuses if name in members):  # in the trials' order
-        records, diverged = members[name], statuses[name].count("diverged")
-        timings = [points[record.trial.key] for record in records if record.trial.key in points]
-        reached = [(samples, each) for each in records if (samples := samples_to_target(each, info.target))]
-        seeds = len(records) + diverged + statuses[name].count("failed")
-        point = min(timings, key=lambda point: point.contended, default=None)
-        groups.append(
-            Group(
-                records=records,
-                diverged=diverged,
-                seeds=seeds,
-                reached=sorted(reached, key=lambda each: each[0]),
-                point=point,
-            )
-        )
-    return groups
+    for record in scored(trials):
+        finished[configuration_key(record.trial.settings, info.axes)].append(record)
+    keys = [key for key in statuses if key in finished]
+    return [Configuration(finished[key], statuses[key], target=info.target, points=points) for key in keys]
 
 
-def training_of(record: TrialRecord) -> str:
-    """Equal for trials that take the same steps, up to rounding and to which sample gets which random draw."""
+def same_training(configuration: Configuration, candidates: Sequence[Configuration]) -> list[Configuration]:
+    """Returns the candidates that take the same steps as `configuration` on any layout, including itself."""
+    keys = set(map(_training_key, configuration.records))
+    return [other for other in candidates if _training_key(other.typical) in keys]
+
+
+def _training_key(record: TrialRecord) -> str:
+    """Returns a key that is equal for trials that take the same steps, up to rounding and random draws.
+
+    BatchNorm makes the steps depend on the layout, unless `micro_batch` is set.
+    """
     settings = record.trial.settings
     exact = settings.micro_batch or not (record.started and record.started.batch_norm)
     return training_key(settings, also=() if exact else LAYOUT)
 
 
-def _most_accurate(groups: Sequence[Group]) -> Winner:
-    def seconds(group: Group) -> float:
-        return group.timing.seconds_per_sample if group.timing else math.inf
+def _most_accurate(configurations: Sequence[Configuration]) -> Winner:
+    """Returns the configuration with the fewest diverged seeds, and then the best mean score.
 
-    def layout_order(group: Group) -> tuple[float, ...]:
-        scaling = group.point.scaling if group.point else None
-        return (0, seconds(group)) if scaling and scaling.efficiency >= MIN_EFFICIENCY else (1, group.settings.devices)
+    Rounding must not pick the device count. So among the layouts of that training which score the same, the winner
+    is the fastest one that scales efficiently, or else the one with the fewest devices.
+    """
 
-    ranked = sorted(groups, key=lambda each: (each.diverged, -statistics.fmean(each.qualities), seconds(each)))
-    top, rounding = ranked[0], _rounding(groups)
-    # Rounding must not pick the device count: of one training's layouts, take the fastest that pays.
-    level = [
-        twin
-        for twin in twins(top, ranked)
-        if twin.diverged == top.diverged
-        and statistics.fmean(top.qualities) - statistics.fmean(twin.qualities) <= _quality_noise(top, twin, 1e-6)
-    ]
-    best = min(level, key=layout_order)
-    seen, ties = {training_of(record) for record in best.records}, []
+    def seconds(each: Configuration) -> float:
+        return each.point.timing.seconds_per_sample if each.point else math.inf
+
+    def layout_order(each: Configuration) -> tuple[float, ...]:
+        scaling = each.point.scaling if each.point else None
+        return (0, seconds(each)) if scaling and scaling.efficiency >= MIN_EFFICIENCY else (1, each.settings.devices)
+
+    fewest = min(each.diverged for each in configurations)
+    stable = [each for each in configurations if each.diverged == fewest]
+    ranked = sorted(stable, key=lambda each: (-each.quality, seconds(each)))
+    layouts = [each for each in same_training(ranked[0], ranked) if _scores_tie(ranked[0], each, rounding=1e-6)]
+    best = min(layouts, key=layout_order)
+    seen, ties, rounding = set(map(_training_key, best.records)), [], _rounding_noise(configurations)
     for other in ranked:
-        gap = statistics.fmean(best.qualities) - statistics.fmean(other.qualities)
-        if training_of(other.typical) not in seen and other.diverged == best.diverged:
-            seen |= {training_of(record) for record in other.records}
-            ties += [other] if gap <= _quality_noise(best, other, rounding) else []
-    return Winner(group=best, record=best.typical, ties=ties)
+        if _training_key(other.typical) not in seen:
+            seen.update(map(_training_key, other.records))
+            if _scores_tie(best, other, rounding):
+                ties.append(other)
+    return Winner(configuration=best, record=best.typical, ties=ties)
 
 
-def twins(group: Group, groups: Sequence[Group]) -> list[Group]:
-    """Those that take the same steps on any layout, with `group` itself."""
-    trainings = set(map(training_of, group.records))
-    return [other for other in groups if training_of(other.typical) in trainings]
+def _scores_tie(best: Configuration, other: Configuration, rounding: float) -> bool:
+    """Returns whether chance explains the lead of `best` over `other`.
 
-
-def _quality_noise(one: Group, other: Group, rounding: float) -> float:
-    """The gap that chance explains. Seeds show all of it; without them, only the test set's size and rounding do."""
-    if len(one.records) > 1 and len(other.records) > 1:
-        return _between_seeds(one.qualities, other.qualities)
-    started, metric = one.typical.started, str(one.typical.deciding_metric)
+    Seeds show all of the noise. Without them, only rounding and the sampling error of an accuracy are known.
+    """
+    started, noise = best.typical.started, rounding
     samples = started and (started.validation_samples or started.test_samples)
-    if not (samples and metric.endswith("_accuracy")):
-        return rounding
-    rates = statistics.fmean(one.qualities), statistics.fmean(other.qualities)
-    return max(rounding, 1.96 * math.sqrt(sum(rate * (1 - rate) for rate in rates) / samples))
+    if len(best.records) > 1 and len(other.records) > 1:
+        noise = _seed_noise(best.qualities, other.qualities)
+    elif samples and best.metric.endswith("_accuracy"):
+        variance = sum(each.quality * (1 - each.quality) for each in (best, other)) / samples
+        noise = max(rounding, 1.96 * math.sqrt(variance))
+    return best.quality - other.quality <= noise
 
 
-def _between_seeds(ones: Sequence[float], others: Sequence[float]) -> float:
+def _seed_noise(ones: Sequence[float], others: Sequence[float]) -> float:
+    """Returns the 95% margin of the difference between two means, as in a t-test with a pooled variance."""
     degrees = len(ones) + len(others) - 2
     squares = sum(statistics.pvariance(values) * len(values) for values in (ones, others))
     return margin(squares / degrees * (1 / len(ones) + 1 / len(others)), degrees) if degrees else 0.0
 
 
-def _rounding(groups: Sequence[Group]) -> float:
-    """The median gap between trials that differ in their devices alone."""
+def _rounding_noise(configurations: Sequence[Configuration]) -> float:
+    """Returns the median gap in score between trials that differ in their layout alone."""
     qualities: dict[str, list[float]] = defaultdict(list)
-    for record in (record for group in groups for record in group.records if not record.sources):
-        qualities[training_of(record)].append(record.quality or 0)
+    for record in (record for each in configurations for record in each.records if not record.sources):
+        qualities[_training_key(record)].append(record.quality or 0)
     return statistics.median([max(each) - min(each) for each in qualities.values() if len(each) > 1] or [0.0])
 
 
-def _soonest(groups: Sequence[Group], measure: Callable[[Group], list[float]]) -> Winner | None:
-    """One that reaches the target with more of its seeds comes first, however slowly."""
+def _soonest(reached: Sequence[Configuration], weight: Callable[[Configuration], int]) -> Winner:
+    """Returns the configuration whose time to the target, multiplied by `weight`, is least.
 
-    def reliability(group: Group) -> float:
-        return len(group.samples) / group.seeds
-
-    def order(group: Group) -> tuple[float, ...]:
-        return -reliability(group), round(math.log(statistics.fmean(measure(group))), 9), -max(group.qualities)
-
-    if not groups:
-        return None
-    best, *others = sorted(groups, key=order)
-    gaps = ((other, order(other)[1] - order(best)[1]) for other in others if reliability(other) == reliability(best))
-    ties = [other for other, gap in gaps if gap <= _time_noise(best, other)]
-    return Winner(group=best, record=best.reached[len(best.reached) // 2][1], ties=ties)
+    One that reaches the target with more of its seeds comes first, however slow it is.
+    """
+    log_time = {each: round(math.log(statistics.fmean(each.seconds) * weight(each)), 9) for each in reached}
+    best, *others = sorted(reached, key=lambda each: (-each.success_rate, log_time[each], -max(each.qualities)))
+    rivals = [other for other in others if other.success_rate == best.success_rate]
+    ties = [other for other in rivals if log_time[other] - log_time[best] <= _time_noise(best, other)]
+    return Winner(configuration=best, record=best.reached[len(best.reached) // 2][1], ties=ties)
 
 
-def _time_noise(one: Group, other: Group) -> float:
-    """In the logarithm of their ratio: from the seeds' samples, and from the timings unless they share one."""
-    noises = [_between_seeds(*([math.log(samples) for samples in group.samples] for group in (one, other)))]
-    if one.timing and other.timing and one.timing is not other.timing:
-        degrees = one.timing.degrees + other.timing.degrees
-        noises.append(margin((one.timing.variance or 0) + (other.timing.variance or 0), degrees) if degrees else 0)
-    return math.hypot(*noises)
+def _time_noise(one: Configuration, other: Configuration) -> float:
+    """Returns the 95% margin of the logarithm of the ratio between two times to the target.
+
+    It comes from the samples that the seeds needed, and from the timings unless both use the same one.
+    """
+    noise = _seed_noise(list(map(math.log, one.samples)), list(map(math.log, other.samples)))
+    timings = [point.timing for point in {one.point, other.point} if point]
+    if len(timings) == 2 and (degrees := sum(timing.degrees for timing in timings)):
+        return math.hypot(noise, margin(sum(timing.variance or 0 for timing in timings), degrees))
+    return noise
 
 
 def edges(info: SweepInfo, settings: Settings, tried: Sequence[Settings]) -> dict[str, str]:
-    """The axes on which `settings` lies at the `low` or the `high` end, and on which a value beyond it exists."""
+    """Returns `lower` or `higher` for each numeric axis on which `settings` lies at that end of what was tried.
+
+    An axis that starts at zero, or a count that starts at one, has nothing lower to try.
+    """
     found = {}
     values: list[Any] = [vars(each) | each.params() for each in (settings, *tried)]
-    for axis in (axis for axis in info.axes if axis not in ("seed", *LAYOUT, *CANNOT_AFFECT_RESULT, "evals_per_epoch")):
+    for axis in info.axes.keys() - {"seed", "evals_per_epoch", *LAYOUT, *CANNOT_AFFECT_RESULT}:
         own, *others = (each.get(axis) for each in values)
         numbers: list[Any] = info.axes[axis] if axis in info.ranges else others
         if not all(type(number) in (int, float) for number in (own, *numbers)) or len(set(numbers)) < 2:
@@ -225,7 +199,7 @@ def edges(info: SweepInfo, settings: Settings, tried: Sequence[Settings]) -> dic
         value, low, high = (scale(number) for number in (own, min(numbers), max(numbers)))
         near = EDGE * (high - low) if axis in info.ranges else 0
         if value >= high - near:
-            found[axis] = "high"
+            found[axis] = "higher"
         elif value <= low + near and min(numbers) != 0 and (min(numbers), type(own)) != (1, int):
-            found[axis] = "low"
+            found[axis] = "lower"
     return found

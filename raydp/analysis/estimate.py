@@ -12,20 +12,20 @@ from raydp.core.spec import timing_steps
 
 
 class Estimator:
-    """Estimates from earlier records, which are given with the latest first."""
+    """Estimates the wall time of trials from earlier records, which are given with the latest first."""
 
     def __init__(self, earlier: Sequence[TrialRecord]) -> None:
-        self._alike: dict[object, list[TrialRecord]] = defaultdict(list)
-        self.hardware: set[str] = set()  # that the estimates so far rest on
+        self._by_key: dict[object, list[TrialRecord]] = defaultdict(list)
+        self.hardware: set[str] = set()  # the device models behind the estimates so far
         for record in (record for record in earlier if "contended" not in record.caveats):
             if record.speed and record.status in ("finished", "pruned") and record.wall_seconds:
-                self._alike[_key(record.trial.settings)].append(record)
+                self._by_key[_key(record.trial.settings)].append(record)
 
     def seconds(self, settings: Settings, timing: bool = False) -> float | None:
         """Returns the wall time of a trial that runs to its last step, or None if nothing like it has been timed."""
         records = [
             record
-            for record in self._alike[_key(settings)]
+            for record in self._by_key[_key(settings)]
             if settings.accelerator in ("auto", record.trial.settings.accelerator)
             and settings.collective in ("auto", record.trial.settings.collective)
         ]
@@ -38,22 +38,23 @@ class Estimator:
         else:
             steps, evaluations = settings.max_steps or started.total_steps, len(records[0].evaluations)
         samples = settings.samples_by(timing_steps(steps) if timing else steps, started.train_samples)
-        pauses = [0] if timing else [each.seconds for record in records for each in record.evaluations]
-        start = statistics.median([_start_seconds(record) for record in records if not record.restarts] or [0])
+        evaluation_seconds = [each.seconds for record in records for each in record.evaluations if not timing]
+        startup = statistics.median([_startup_seconds(record) for record in records if not record.restarts] or [0])
         self.hardware.update(records[0].hardware)
         training = statistics.fmean(_training_seconds(record, samples) for record in records)
-        return start + training + evaluations * statistics.median(pauses or [0])
+        return startup + training + evaluations * statistics.median(evaluation_seconds or [0])
 
 
 def _key(settings: Settings) -> object:
-    return speed_key(settings, ignoring=("accelerator", "collective")), settings.devices  # a dry run may have `auto`
+    """Returns a key that is equal for trials of the same speed, apart from settings that may still be `auto`."""
+    return speed_key(settings, ignoring=("accelerator", "collective")), settings.devices
 
 
 def _training_seconds(record: TrialRecord, samples: int) -> float:
     return samples / record.speed.samples_per_sec if record.speed else 0
 
 
-def _start_seconds(record: TrialRecord) -> float:
-    """Returns what a trial spent only once, as on building its model and warming up."""
+def _startup_seconds(record: TrialRecord) -> float:
+    """Returns the time that a trial spent only once, such as on building its model and on warming up."""
     training = _training_seconds(record, record.samples_by(record.steps))
     return max(0, (record.wall_seconds or 0) - training - sum(each.seconds for each in record.evaluations))

@@ -1,49 +1,49 @@
-"""Where scaling stops paying, and what limits it."""
+"""Finds the device count up to which scaling is efficient, and the part of the step that limits it."""
 
 import statistics
 from dataclasses import dataclass
 from typing import Literal
 
-from raydp.analysis.scaling import Curve, ScalingPoint
+from raydp.analysis.scaling import Curve, ScalingPoint, distinct_counts
 
 MIN_EFFICIENCY = 0.7  # the efficiency below which more devices are not worth their price
 Cause = Literal["data", "compute", "allreduce", "straggler"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Limit:
-    paying: ScalingPoint  # the most devices up to which scaling pays
-    beyond: ScalingPoint | None  # the next count, if one was tried
-    cause: Cause | None  # of the loss against ideal scaling, at `beyond` or else at `paying`
-    share: float  # of that loss
+    """Says where a scaling curve first falls below `MIN_EFFICIENCY`, and why."""
+
+    efficient_devices: int  # the most devices before it does
+    point: ScalingPoint  # the first point that is below it, or else the last one
+    cause: Cause | None  # what loses the most time at that point, compared with ideal scaling
+    fraction: float  # of the lost time that is due to that cause
 
 
 def find_limit(curve: Curve) -> Limit | None:
-    """None with under two device counts to compare."""
-    fair: dict[int, ScalingPoint] = {}
-    for point in (point for point in curve if point.scaling):
-        fair.setdefault(point.devices, point)  # an undisturbed timing comes before a contended one
-    if len(fair) < 2:
+    """Returns the limit of a curve, or None if it has fewer than two device counts to compare."""
+    points = distinct_counts([point for point in curve if point.scaling])
+    if len(points) < 2:
         return None
-    points = list(fair.values())
-    beyond = next((point for point in points if point.scaling and point.scaling.efficiency < MIN_EFFICIENCY), None)
-    paying = points[points.index(beyond) - 1 if beyond else -1]
-    ideal, actual = _cost_of_a_sample(points[0]), _cost_of_a_sample(beyond or paying)
+    below = next((point for point in points if point.scaling and point.scaling.efficiency < MIN_EFFICIENCY), None)
+    efficient, point = points[points.index(below) - 1 if below else -1], below or points[-1]
+    ideal, actual = _device_seconds_per_sample(points[0]), _device_seconds_per_sample(point)
     lost = {cause: actual[cause] - ideal[cause] for cause in ideal if actual.get(cause, 0) > ideal[cause]}
     cause = max(lost, key=lambda cause: lost[cause], default=None)
-    return Limit(paying=paying, beyond=beyond, cause=cause, share=lost[cause] / sum(lost.values()) if cause else 0)
+    fraction = lost[cause] / sum(lost.values()) if cause else 0
+    return Limit(efficient_devices=efficient.devices, point=point, cause=cause, fraction=fraction)
 
 
-def _cost_of_a_sample(point: ScalingPoint) -> dict[Cause, float]:
-    """In device time, which ideal scaling keeps level."""
+def _device_seconds_per_sample(point: ScalingPoint) -> dict[Cause, float]:
+    """Returns the device time of one sample, divided among the causes. Under ideal scaling it stays constant."""
     if not (parts := point.step_ms):
         return {}
     waiting = statistics.fmean(record.speed.straggler_ms for record in point.measured if record.speed)
-    own = sum(parts.values()) - parts["allreduce"]
-    typical = 1 - waiting / own  # the parts are the busiest rank's
+    busy = sum(parts.values()) - parts["allreduce"]
+    typical = 1 - waiting / busy  # scales the parts, which are the busiest rank's, to a typical rank
     costs: dict[Cause, float] = {
         "data": parts["data"] * typical,
-        "compute": (own - parts["data"]) * typical,
+        "compute": (busy - parts["data"]) * typical,
         "allreduce": parts["allreduce"],
         "straggler": waiting,
     }

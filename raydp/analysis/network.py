@@ -1,4 +1,4 @@
-"""How long an allreduce takes, at any size and on any number of ranks."""
+"""Models how long an allreduce takes, at any message size and on any number of ranks."""
 
 import math
 from collections.abc import Sequence
@@ -12,42 +12,47 @@ from raydp.core.errors import InputError
 from raydp.core.events import Bucket
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Network:
-    """A curve at one number of ranks, taken apart into latency and transfer."""
+    """Holds an allreduce curve at one number of ranks, split into latency and transfer time."""
 
     ranks: int
-    latency: float
-    sizes: Sequence[float]
-    transfers: Sequence[float]  # seconds beyond the latency
+    latency: float  # in seconds
+    sizes: Sequence[float]  # in bytes, rising
+    transfers: Sequence[float]  # the seconds beyond the latency, at each size
 
     @classmethod
     def stated(cls, bytes_per_sec: float, hop_seconds: float) -> "Network":
-        return cls(2, 2 * hop_seconds, (0, bytes_per_sec), (0, 1))
+        """Returns the network of a link with that bandwidth and that latency for one hop."""
+        return cls(ranks=2, latency=2 * hop_seconds, sizes=(0, bytes_per_sec), transfers=(0, 1))
 
     @classmethod
     def measured(cls, run: ComparableRun) -> "Network":
+        """Returns the network that an allreduce benchmark measured. Raises `InputError` if the run cannot show one."""
         ranks = run.ranks or 0
-        faults = {
+        problems = {
             "is not an allreduce curve": not run.rows or run.operation not in ("all_reduce", None),
             f"failed: {run.failure}": run.failure,
             "has no size large enough to show a bandwidth. Give --bandwidth": "peak_busbw" not in run.metrics,
             "does not state two or more ranks. Use `raydp import --ranks`, and give that run's id": ranks < 2,
         }
-        if fault := next((fault for fault, applies in faults.items() if applies), None):
-            raise InputError(f"--network: {run.name} {fault}.")
-        latency, rows = run.metrics.get("latency_us", 0) / 1e6, by_size(run.rows)
-        transfers = [max(0, row.out_of_place.time_us / 1e6 - latency) for row in rows.values()]
-        return cls(ranks, latency, (0, *rows), (0, *transfers))
+        if problem := next((problem for problem, applies in problems.items() if applies), None):
+            raise InputError(f"--network: {run.name} {problem}.")
+        latency, timings = run.metrics.get("latency_us", 0) / 1e6, by_size(run.rows)
+        transfers = [max(0, timing.time_us / 1e6 - latency) for timing in timings.values()]
+        return cls(ranks=ranks, latency=latency, sizes=(0, *timings), transfers=(0, *transfers))
 
     def seconds(self, size: float, ranks: int, ring: bool) -> float:
-        """Each rank sends 2(n−1)/n of the bytes. Latency grows with n in a ring, and with log n in a tree."""
+        """Returns the time of one allreduce of `size` bytes.
+
+        Each of n ranks sends 2(n−1)/n of the bytes. The latency grows with n in a ring, and with log n in a tree.
+        """
         hops = (ranks - 1) / (self.ranks - 1) if ring else math.log(ranks, self.ranks)
         transfer = float(np.interp(size, self.sizes, self.transfers)) * max(1, size / self.sizes[-1])
         return self.latency * hops + transfer * (1 - 1 / ranks) / (1 - 1 / self.ranks)
 
     def exposed(self, buckets: Sequence[Bucket], backward: float, ranks: int, ring: bool) -> float:
-        """The seconds that are left of sending `buckets`, one after another, when backward ends."""
+        """Returns for how long the buckets' allreduces, one after another, outlast a backward pass of that length."""
         clock = 0.0
         for size, ready in buckets:
             clock = max(clock, ready * backward) + self.seconds(size, ranks, ring)

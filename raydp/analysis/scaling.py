@@ -1,4 +1,4 @@
-"""Speedup and efficiency, from timings pooled over the trials that repeat them."""
+"""Computes speedup and scaling efficiency, from timings that are pooled over the trials that repeat them."""
 
 import math
 import statistics
@@ -6,139 +6,137 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from scipy.special import stdtrit
+
 from raydp.core.events import STEP_PARTS
 from raydp.core.identity import speed_key
 from raydp.core.records import Speed, TrialRecord
-from raydp.core.settings import Settings
 
-Interval = tuple[float, float]
-
-MAX_BASELINES = 50  # that a trial names; all are pooled
+MAX_BASELINE_KEYS = 50  # a trial names at most this many of its baseline's trials, though all are pooled
 
 
 @dataclass(frozen=True, kw_only=True)
-class Pooled:
+class PooledTiming:
+    """Holds the mean time per sample over repeated trials, and its uncertainty."""
+
     seconds_per_sample: float
-    variance: float | None  # of that mean, over its square
-    degrees: int
+    variance: float | None  # of that mean, divided by its square; None with a single measurement
+    degrees: int  # of freedom
 
 
 @dataclass(frozen=True, kw_only=True)
 class Scaling:
+    """Compares a timing with its baseline: `efficiency = speedup / (devices / baseline_devices)`."""
+
     speedup: float
     efficiency: float
     baseline_devices: int
     baseline_keys: tuple[str, ...]
-    interval: Interval | None  # 95%, of the efficiency
+    interval: tuple[float, float] | None  # the 95% interval of the efficiency
 
     def metrics(self) -> dict[str, float]:
+        """Returns the speedup and the efficiency, under their names in MLflow."""
         return {"speedup": self.speedup, "scaling_efficiency": self.efficiency}
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class ScalingPoint:
-    """One timing, and the trials that repeat it or are derived from it."""
+    """Pools the trials that should all have the same speed into one point of a scaling curve.
 
-    measured: Sequence[TrialRecord]
-    keys: frozenset[str]
-    pooled: Pooled
-    scaling: Scaling | None  # None where there is nothing fair to compare it with
+    A derived trial belongs to the point, but its speed is a copy and so is not pooled. `caveats` has those that bear
+    on the pooled timing. `step_ms` has the parts of a mean step on the busiest rank, and is empty on XLA.
+    """
 
-    @property
-    def settings(self) -> Settings:
-        return self.measured[0].trial.settings
+    def __init__(self, records: Sequence[TrialRecord]) -> None:
+        self.keys = {record.trial.key for record in records}
+        self.measured = [record for record in records if not record.sources]
+        first = self.measured[0]
+        self.settings, self.devices = first.trial.settings, first.trial.settings.devices
+        self.nodes = len({rank.node_id for rank in first.ranks})
+        self.gradient_bytes = (first.started and first.started.gradient_bytes) or 0
+        self.contended = "contended" in first.caveats
+        self.caveats = {str(caveat) for each in self.measured for caveat in each.caveats} & {"simulated", "contended"}
+        if all("extrapolated" in each.caveats for each in self.measured):
+            self.caveats.add("extrapolated")
 
-    @property
-    def devices(self) -> int:
-        return self.settings.devices
-
-    @property
-    def contended(self) -> bool:
-        return "contended" in self.measured[0].caveats
-
-    @property
-    def marks(self) -> set[str]:
-        """The caveats that bear on the pooled timing."""
-        marks = {str(mark) for each in self.measured for mark in each.caveats} & {"simulated", "contended"}
-        return marks | ({"extrapolated"} if all("extrapolated" in each.caveats for each in self.measured) else set())
-
-    @property
-    def samples_per_sec(self) -> float:
-        return 1 / self.pooled.seconds_per_sample
-
-    @property
-    def step_ms(self) -> dict[str, float]:
-        """The parts of a mean step on the busiest rank. XLA has none."""
-        speeds = [each.speed for each in self.measured if each.speed and each.speed.step_ms]
-        steps = [speed.step_ms[speed.busiest_rank] for speed in speeds]
-        return {part: statistics.fmean(step[part] for step in steps) for part in STEP_PARTS if steps}
+        speeds = [each.speed for each in self.measured if each.speed]
+        self.timing = _pool(speeds)
+        self.samples_per_sec = 1 / self.timing.seconds_per_sample
+        steps = [speed.step_ms[speed.busiest_rank] for speed in speeds if speed.step_ms]
+        self.step_ms = {part: statistics.fmean(step[part] for step in steps) for part in STEP_PARTS if steps}
+        self.scaling: Scaling | None = None  # is set if the curve has a baseline to compare the point with
 
 
-Curve = Sequence[ScalingPoint]  # timings that differ in the device count alone, which rises
+Curve = Sequence[ScalingPoint]  # by rising device count; at the same count, a contended point comes second
 
 
 def scaling_curves(records: Sequence[TrialRecord]) -> list[Curve]:
-    families: dict[object, dict[tuple[int, bool], list[TrialRecord]]] = defaultdict(lambda: defaultdict(list))
+    """Returns a curve for each set of trials whose speeds can differ only through the device count.
+
+    Diverged trials are left out, as infinities and denormals are computed at another speed. A trial on mixed hardware
+    is compared with no other. Replicas that share a device divide its threads, so theirs need not be equal.
+    """
+    curves: dict[object, dict[tuple[int, bool], list[TrialRecord]]] = defaultdict(lambda: defaultdict(list))
     for record in records:
-        # A diverged trial computes on infinities and denormals, at another speed.
         if record.speed and record.status in ("finished", "pruned"):
             settings = record.trial.settings
-            threads = None if settings.share_devices else record.ranks[0].threads  # those who share divide them
-            mixed = record.ranks if len(record.hardware) > 1 else None  # compared with nothing else
+            threads = None if settings.share_devices else record.ranks[0].threads
+            mixed = record.ranks if len(record.hardware) > 1 else None
             conditions = speed_key(settings), record.hardware, mixed, threads, record.versions.get("torch")
-            families[conditions][settings.devices, "contended" in record.caveats].append(record)
-    return [curve for groups in families.values() if (curve := _curve(groups))]
+            curves[conditions][settings.devices, "contended" in record.caveats].append(record)
+    return [curve for groups in curves.values() if (curve := _curve([groups[key] for key in sorted(groups)]))]
 
 
-def _curve(groups: dict[tuple[int, bool], list[TrialRecord]]) -> Curve:
-    # A derived trial is a copy of a timing, not a repeat.
-    measured = {place: own for place in sorted(groups) if (own := [each for each in groups[place] if not each.sources])}
-    fewest = min((devices for devices, contended in measured if not contended), default=math.inf)
-    if fewest > 1 and all(devices <= fewest for devices, _ in measured):
-        fewest = math.inf  # eight devices compared with themselves would read as perfect scaling
-    return [
-        ScalingPoint(
-            measured=group,
-            keys=frozenset(record.trial.key for record in groups[place]),
-            pooled=_pool(group),
-            scaling=_compare(group, measured[int(fewest), False]) if place[0] >= fewest else None,
-        )
-        for place, group in measured.items()
-    ]
+def distinct_counts(curve: Curve) -> list[ScalingPoint]:
+    """Returns one point for each device count, which is a contended one only if there is no other."""
+    return [point for index, point in enumerate(curve) if index == 0 or point.devices != curve[index - 1].devices]
 
 
-def _compare(group: list[TrialRecord], baseline: list[TrialRecord]) -> Scaling:
-    own, base = _pool(group), _pool(baseline)
-    devices, fewest = group[0].trial.settings.devices, baseline[0].trial.settings.devices
+def _curve(groups: Sequence[Sequence[TrialRecord]]) -> Curve:
+    """Returns a point for each group that has a measured trial, compared with the first point that is not contended.
+
+    A baseline of several devices needs a larger count beside it. Compared only with itself, it would look perfect.
+    """
+    points = [ScalingPoint(group) for group in groups if not all(record.sources for record in group)]
+    baseline = next((point for point in points if not point.contended), None)
+    if baseline and (baseline.devices == 1 or baseline.devices < points[-1].devices):
+        for point in points[points.index(baseline) :]:
+            point.scaling = _compare(point, baseline)
+    return points
+
+
+def _compare(point: ScalingPoint, baseline: ScalingPoint) -> Scaling:
+    own, base, fewest = point.timing, baseline.timing, baseline.devices
     speedup = base.seconds_per_sample / own.seconds_per_sample
-    efficiency, interval = speedup * fewest / devices, None
-    if group is not baseline and own.variance is not None and base.variance is not None:
-        degrees = own.degrees + base.degrees if len(group) == len(baseline) else min(own.degrees, base.degrees)
+    efficiency, interval = speedup * fewest / point.devices, None
+    if point is not baseline and own.variance is not None and base.variance is not None:
+        balanced = len(point.measured) == len(baseline.measured)
+        degrees = own.degrees + base.degrees if balanced else min(own.degrees, base.degrees)
         factor = math.exp(margin(own.variance + base.variance, degrees))
         interval = efficiency / factor, efficiency * factor
-    keys = tuple(each.trial.key for each in baseline[:MAX_BASELINES])
+    keys = tuple(each.trial.key for each in baseline.measured[:MAX_BASELINE_KEYS])
     return Scaling(
         speedup=speedup, efficiency=efficiency, baseline_devices=fewest, baseline_keys=keys, interval=interval
     )
 
 
 def margin(variance: float, degrees: float) -> float:
-    """Half the width of a 95% t interval."""
-    from scipy.special import stdtrit
-
+    """Returns half the width of a 95% t interval, for an estimate with that variance and degrees of freedom."""
     return float(stdtrit(degrees, 0.975)) * math.sqrt(variance)
 
 
-def _pool(records: list[TrialRecord]) -> Pooled:
-    """The stretches of one trial share its luck, so more of them do not make up for few trials."""
-    speeds: list[Speed] = [record.speed for record in records if record.speed]
-    speeds = [speed for speed in speeds if speed.epoch_seconds] or speeds  # measured epochs before extrapolated ones
+def _pool(speeds: list[Speed]) -> PooledTiming:
+    """Averages the seconds per sample over repeated trials. If any of them timed whole epochs, only those count.
+
+    Timings within one trial are correlated, so each trial counts as one sample. A single trial has only the variance
+    of its own timings to go by.
+    """
+    speeds = [speed for speed in speeds if speed.epoch_seconds] or speeds
     means = [1 / speed.samples_per_sec for speed in speeds]
     mean = statistics.fmean(means)
     repeats = [repeat for speed in speeds for repeat in speed.seconds_per_sample]
     if len(repeats) < 2:
-        return Pooled(seconds_per_sample=mean, variance=None, degrees=0)
-    variance, degrees = statistics.variance(repeats), len(repeats) - 1  # of one trial, this is all there is to go by
+        return PooledTiming(seconds_per_sample=mean, variance=None, degrees=0)
+    variance, degrees = statistics.variance(repeats), len(repeats) - 1
     if len(means) > 1:
         variance, degrees = max(statistics.variance(means) / len(means), variance / len(repeats)), len(means) - 1
-    return Pooled(seconds_per_sample=mean, variance=variance / mean**2, degrees=degrees)
+    return PooledTiming(seconds_per_sample=mean, variance=variance / mean**2, degrees=degrees)

@@ -1,4 +1,4 @@
-"""Works out a trial's speed from the times of its single steps."""
+"""Computes a trial's speed from the times of its single steps."""
 
 import statistics
 from collections.abc import Sequence
@@ -18,7 +18,11 @@ def measure_speed(
     restarted_at: int | None = None,
     buckets: tuple[Bucket, ...] = (),
 ) -> Speed | None:
-    """Returns the trial's speed, or None if it trained no full batch after its warm-up."""
+    """Returns the trial's speed, or None if it trained no full batch after its warm-up.
+
+    A warm-up step counts with the time that its samples take in steady state. The warm-up after a restart, from step
+    `restarted_at` on, is not part of `warmup_seconds`.
+    """
     if not windows:
         return None
     columns = [(w.seconds, w.samples, w.steady, w.first_step + np.arange(len(w.seconds))) for w in windows]
@@ -27,15 +31,14 @@ def measure_speed(
     if not full.any():
         return None
 
-    # A warm-up step is charged what its samples cost in steady state.
-    charged = np.where(steady, seconds, samples * seconds[full].sum() / samples[full].sum())
+    adjusted = np.where(steady, seconds, samples * seconds[full].sum() / samples[full].sum())
     epoch_seconds = []
     if started.steps_per_epoch:
         epochs = steps // started.steps_per_epoch
         complete = (np.bincount(epochs) == started.steps_per_epoch) & (np.bincount(epochs, full) > 0)
-        epoch_seconds = np.bincount(epochs, charged)[complete].tolist()
+        epoch_seconds = np.bincount(epochs, adjusted)[complete].tolist()
     unit = started.train_samples or 1  # the samples in an epoch, or else one sample
-    unit_seconds = statistics.fmean(epoch_seconds) if epoch_seconds else float(charged.sum() / samples.sum() * unit)
+    unit_seconds = statistics.fmean(epoch_seconds) if epoch_seconds else float(adjusted.sum() / samples.sum() * unit)
 
     def block_means(count: int) -> list[float]:
         return [float(block.mean()) for block in np.array_split(seconds[full], min(count, full.sum()))]
@@ -45,6 +48,7 @@ def measure_speed(
     step_ms = tuple(dict(zip(STEP_PARTS, rank, strict=True)) for rank in totals.tolist())
     computing = [sum(parts.values()) - parts["allreduce"] for parts in step_ms] or [0.0]
     busiest = int(np.argmax(computing))
+    others = computing[:busiest] + computing[busiest + 1 :]
     return Speed(
         samples_per_sec=unit / unit_seconds,
         sec_per_epoch=unit_seconds if started.train_samples else None,
@@ -53,8 +57,7 @@ def measure_speed(
         warmup_seconds=float(seconds[~steady & (steps < (restarted_at or np.inf))].sum()),
         step_ms=step_ms,
         busiest_rank=busiest,
-        straggler_ms=computing[busiest]
-        - statistics.median(computing[:busiest] + computing[busiest + 1 :] or computing),
+        straggler_ms=computing[busiest] - statistics.median(others or computing),
         block_rates=tuple(float(samples.max() / mean) for mean in block_means(100)),
         buckets=buckets,
     )

@@ -1,147 +1,152 @@
-"""A step on any number of devices: measured compute at each device's share, and the allreduce left exposed."""
+"""Models a training step on any number of devices.
+
+A step is the compute for the per-device batch, which is interpolated between measurements, plus the exposed allreduce,
+which is the part that the backward pass does not hide.
+"""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.optimize import bisect
 
 from raydp.analysis.network import Network
 from raydp.analysis.scaling import ScalingPoint
-from raydp.core.events import Bucket
 from raydp.core.settings import Settings
 
-MIN_NOISE = 0.05  # between runs of one timing
-Span = tuple[float, float, float]  # the least, the expected and the most
+MIN_NOISE = 0.05  # the least relative difference to expect between two runs of one timing
+Bounds = tuple[float, float, float]  # the lowest, the expected and the highest value
 
 
-def busiest_share(settings: Settings, devices: int) -> int:
-    batch = batch_on(settings, devices)
-    piece = settings.micro_batch or 1
-    return min(batch, math.ceil(math.ceil(batch / piece) / devices) * piece)
+@dataclass(frozen=True, kw_only=True)
+class Scenario:
+    """Says which device counts to predict, and what is known of the cluster that they would run on."""
+
+    counts: Sequence[int]
+    network: Network | None = None  # None stands for the network that the measurements ran on
+    devices_per_node: int | None = None
+    price: float | None = None  # in dollars per device-hour
 
 
-def batch_on(settings: Settings, devices: int) -> int:
+def global_batch_on(settings: Settings, devices: int) -> int:
+    """Returns the global batch that `settings` would have on that many devices."""
     return settings.batch_per_device * devices if settings.batch_per_device else settings.global_batch
 
 
-def nodes(point: ScalingPoint) -> int:
-    return len({seat.node_id for seat in point.measured[0].ranks})
+def local_batch_on(settings: Settings, devices: int) -> int:
+    """Returns the largest per-device batch on that many devices, each of which takes whole micro-batches."""
+    batch, micro_batch = global_batch_on(settings, devices), settings.micro_batch or 1
+    return min(batch, math.ceil(math.ceil(batch / micro_batch) / devices) * micro_batch)
 
 
-@dataclass(frozen=True)
-class _Step:
-    """A measured one, in seconds."""
+class MeasuredStep:
+    """Splits the step of a scaling point into the seconds of compute and of exposed allreduce."""
 
-    point: ScalingPoint
-    share: int
-    compute: float
-    allreduce: float
-    backward: float  # this and the next are parts of `compute`, from 0 to 1
-    optimizer: float
-
-    @classmethod
-    def of(cls, point: ScalingPoint) -> "_Step":
-        parts, seconds = point.step_ms, point.settings.global_batch / point.samples_per_sec
-        exposed = parts["allreduce"] / sum(parts.values()) if parts and point.devices > 1 else 0
-        backward, optimizer = (
-            parts[name] / sum(parts.values()) / (1 - exposed) if parts else 0 for name in ("backward", "optimizer")
-        )
-        share = busiest_share(point.settings, point.devices)
-        return cls(point, share, seconds * (1 - exposed), seconds * exposed, backward, optimizer)
+    def __init__(self, point: ScalingPoint) -> None:
+        seconds, speed = point.settings.global_batch / point.samples_per_sec, point.measured[0].speed
+        fractions = {part: ms / sum(point.step_ms.values()) for part, ms in point.step_ms.items()}
+        exposed = fractions.get("allreduce", 0) if point.devices > 1 else 0
+        self.point, self.batch = point, local_batch_on(point.settings, point.devices)
+        self.compute, self.allreduce = seconds * (1 - exposed), seconds * exposed
+        self.backward_fraction = fractions.get("backward", 0) / (1 - exposed)  # of `compute`, as is the next
+        self.optimizer_fraction = fractions.get("optimizer", 0) / (1 - exposed)
+        self.buckets = (speed and speed.buckets) or ((point.gradient_bytes, 1.0),)
 
 
 class StepModel:
-    def __init__(
-        self, settings: Settings, points: Sequence[ScalingPoint], network: Network | None, per_node: int | None
-    ):
-        """`points` are timings of the same model and hardware as `settings`, at any batch."""
-        self._settings, self._network, self._per_node = settings, network, per_node
-        self.overlaps = settings.accelerator != "cpu"  # there, sending is work for the cores that backward needs
-        steps = sorted(
-            (_Step.of(each) for each in points if each.step_ms or each.devices == 1),
-            key=lambda each: each.point.devices,
-        )
-        # At one share, the step among the most devices has the most of their contention in it.
-        self._by_share = sorted({step.share: step for step in steps}.values(), key=lambda step: step.share)
-        self._exchanges = [step for step in steps if step.point.devices > 1]
-        self.shares = [step.share for step in self._by_share]
-        taken = {step.share: step.compute for step in self._by_share}
-        spreads = (2 * math.sqrt(step.point.pooled.variance or 0) for step in self._by_share)
-        gaps = (math.expm1(abs(math.log(step.compute / taken[step.share]))) for step in steps)
+    """Predicts the throughput of `settings` from timings of the same model and hardware, at any batch size.
+
+    Of several timings with one per-device batch, it uses the one on the most devices, which includes the most
+    contention between them. On CPUs the allreduce does not overlap the backward pass, as both need the same cores.
+    """
+
+    def __init__(self, settings: Settings, points: Sequence[ScalingPoint], scenario: Scenario) -> None:
+        self._settings, self._network, self._per_node = settings, scenario.network, scenario.devices_per_node
+        self.overlaps = settings.accelerator != "cpu"
+        points = sorted(points, key=lambda point: point.devices)
+        steps = [MeasuredStep(point) for point in points if point.step_ms or point.devices == 1]
+        by_batch = {step.batch: step for step in steps}
+        self.batches = sorted(by_batch)  # the per-device batches that were measured
+        self._steps = [by_batch[batch] for batch in self.batches]
+        self._parallel_steps = [step for step in steps if step.point.devices > 1]
+        spreads = (2 * math.sqrt(step.point.timing.variance or 0) for step in self._steps)
+        gaps = (math.expm1(abs(math.log(step.compute / by_batch[step.batch].compute))) for step in steps)
         self._noise = max([MIN_NOISE, *spreads, *gaps])
 
-    def own_exchange(self, inside_a_node: bool = False) -> ScalingPoint | None:
-        """The timing whose allreduce stands for the network, where none is given or none is crossed."""
-        step = self._exchange(inside_a_node)
-        return step.point if step else None
-
     def can_predict(self, devices: int) -> bool:
-        return bool(self.shares and (devices == 1 or self._network or self._exchanges))
+        """Returns whether the compute is known, and for several devices the network as well."""
+        return bool(self.batches and (devices == 1 or self._network or self._parallel_steps))
 
-    def samples_per_sec(self, devices: int) -> Span:
-        share = busiest_share(self._settings, devices)
-        compute = self._compute(share)
-        near = min(self._by_share, key=lambda step: abs(math.log(step.share / share)))
-        exposed = self._exposed(devices, near, compute[1] * near.backward / self._pieces(share))
-        least, expected, most = (
-            batch_on(self._settings, devices) / sum(pair) for pair in zip(compute, exposed, strict=True)
-        )
-        return most / (1 + self._noise), expected, least * (1 + self._noise)
+    def throughput(self, devices: int) -> Bounds:
+        """Returns the lowest, the expected and the highest samples per second on that many devices."""
+        batch, samples = local_batch_on(self._settings, devices), global_batch_on(self._settings, devices)
+        compute = self._compute(batch)
+        nearest = min(self._steps, key=lambda step: abs(math.log(step.batch / batch)))
+        exposed = self._exposed(devices, nearest, self._last_backward(nearest, compute[1], batch))
+        shortest, expected, longest = np.add(compute, exposed).tolist()
+        return samples / longest / (1 + self._noise), samples / expected, samples / shortest * (1 + self._noise)
 
-    def _compute(self, share: int) -> Span:
-        first, last = self._by_share[0], self._by_share[-1]
-        if share > last.share:
-            expected = last.compute * (last.optimizer + (1 - last.optimizer) * share / last.share)
-            return last.compute, expected, last.compute * share / last.share
-        if share >= first.share:
-            return (float(np.interp(share, self.shares, [step.compute for step in self._by_share])),) * 3
-        # On a large device a smaller share may take just as long, so that is the bound.
-        fixed = first.compute * first.optimizer
-        if len(self._by_share) > 1:
-            slope = (self._by_share[1].compute - first.compute) / (self.shares[1] - first.share)
-            fixed = min(max(fixed, first.compute - slope * first.share), first.compute)
-        return first.compute * share / first.share, fixed + (first.compute - fixed) * share / first.share, first.compute
+    def measured_allreduce(self, inside_a_node: bool) -> MeasuredStep | None:
+        """Returns the step on the most devices. Its allreduce stands for the network where none is given or crossed."""
+        steps = [step for step in self._parallel_steps if not inside_a_node or step.point.nodes == 1]
+        return steps[-1] if steps else None
 
-    def _exposed(self, devices: int, near: _Step, backward: float) -> Span:
+    def _compute(self, batch: int) -> Bounds:
+        """Returns the seconds of compute for a per-device batch.
+
+        Beyond the measured batches, one bound is proportional to the batch. The other is constant, as a large device
+        may take just as long for a smaller batch.
+        """
+        first, last = self._steps[0], self._steps[-1]
+        if batch > last.batch:
+            expected = last.compute * (last.optimizer_fraction + (1 - last.optimizer_fraction) * batch / last.batch)
+            return last.compute, expected, last.compute * batch / last.batch
+        if batch >= first.batch:
+            return (float(np.interp(batch, self.batches, [step.compute for step in self._steps])),) * 3
+        fixed = first.compute * first.optimizer_fraction
+        if len(self._steps) > 1:
+            slope = (self._steps[1].compute - first.compute) / (self.batches[1] - first.batch)
+            fixed = min(max(fixed, first.compute - slope * first.batch), first.compute)
+        return first.compute * batch / first.batch, fixed + (first.compute - fixed) * batch / first.batch, first.compute
+
+    def _exposed(self, devices: int, nearest: MeasuredStep, backward: float) -> Bounds:
+        """Returns the seconds of exposed allreduce.
+
+        They come from a measured allreduce if the devices fit in one node or no network is given, and otherwise from
+        that network. A measured time is carried to other counts as if it were bandwidth, or at worst all latency.
+        """
         if devices == 1:
             return 0, 0, 0
         inside = bool(self._per_node and devices <= self._per_node)
-        buckets, spans = _buckets(near.point), []
-        if self._network:
-            ring = self._settings.collective != "nccl"
-            best = self._network.exposed(buckets, backward, devices, ring=False)
-            expected = self._network.exposed(buckets, backward * self.overlaps, devices, ring)
-            worst = self._network.exposed(buckets, 0, devices, ring=True)
-            spans.append((0, 0, worst) if inside else (min(best, expected), expected, max(worst, expected)))
-        if own := self._exchange(inside_a_node=inside or self._network is not None):
-            expected = self._implied(own).exposed(buckets, backward, devices, ring=True)
-            as_latency = own.allreduce * (devices - 1) / (own.point.devices - 1)
-            span = min(own.allreduce, expected), expected, max(as_latency, expected)
-            if inside or not self._network:
-                spans = [span]
-        elif not spans and (own := self._exchange(inside_a_node=False)):
-            spans = [(0, own.allreduce, own.allreduce)]
-        return spans[0]
+        if (inside or not self._network) and (step := self.measured_allreduce(inside)):
+            expected = self._implied_network(step).exposed(nearest.buckets, backward, devices, ring=True)
+            as_latency = step.allreduce * (devices - 1) / (step.point.devices - 1)
+            return min(step.allreduce, expected), expected, max(as_latency, expected)
+        if not self._network:  # the devices fit in one node, but every measured allreduce spanned several
+            return 0, self._parallel_steps[-1].allreduce, self._parallel_steps[-1].allreduce
+        hidden, ring = backward if self.overlaps else 0, self._settings.collective != "nccl"
+        best = self._network.exposed(nearest.buckets, backward, devices, ring=False)
+        expected = self._network.exposed(nearest.buckets, hidden, devices, ring)
+        worst = self._network.exposed(nearest.buckets, 0, devices, ring=True)
+        return (0, 0, worst) if inside else (min(best, expected), expected, max(worst, expected))
 
-    def _exchange(self, inside_a_node: bool) -> _Step | None:
-        return next((step for step in reversed(self._exchanges) if not inside_a_node or nodes(step.point) == 1), None)
+    def _implied_network(self, step: MeasuredStep) -> Network:
+        """Returns the slowest network without latency on which `step` would expose no more than it did.
 
-    def _implied(self, step: _Step) -> Network:
-        """The bandwidth at which this model gives the allreduce that was measured."""
-        backward, slow, fast = step.compute * step.backward / self._pieces(step.share), 1.0, 1e16
-        for _ in range(60):
-            network = Network.stated(middle := math.sqrt(slow * fast), 0)
-            too_slow = network.exposed(_buckets(step.point), backward, step.point.devices, ring=True) > step.allreduce
-            slow, fast = (middle, fast) if too_slow else (slow, middle)
-        return network
+        The search is over the time to send all gradients. That is at least zero, and less than two whole steps.
+        """
+        backward, size = self._last_backward(step, step.compute, step.batch), sum(size for size, _ in step.buckets)
 
-    def _pieces(self, share: int) -> int:
-        """Only the last one's backward pass hides anything."""
-        return math.ceil(share / (self._settings.micro_batch or share))
+        def network(seconds: float) -> Network:
+            return Network(ranks=2, latency=0, sizes=(0, size), transfers=(0, seconds))
 
+        def too_slow(seconds: float) -> int:  # gives only a sign, as the exposed time is flat where it is zero
+            exposed = network(seconds).exposed(step.buckets, backward, step.point.devices, ring=True)
+            return 1 if seconds and exposed > step.allreduce else -1
 
-def _buckets(point: ScalingPoint) -> Sequence[Bucket]:
-    record = point.measured[0]
-    assert record.speed and record.started and record.started.gradient_bytes
-    return record.speed.buckets or ((record.started.gradient_bytes, 1.0),)
+        return network(bisect(too_slow, 0, 2 * (step.compute + step.allreduce), xtol=1e-15))
+
+    def _last_backward(self, step: MeasuredStep, compute: float, batch: int) -> float:
+        """Returns the seconds of the last micro-batch's backward pass, which alone can hide the allreduce."""
+        return compute * step.backward_fraction / math.ceil(batch / (self._settings.micro_batch or batch))

@@ -1,4 +1,4 @@
-"""The samples, time and cost that a trial needs to reach the target."""
+"""Computes the samples, time and cost that a trial needs to reach the target."""
 
 from raydp.core.records import TrialRecord
 
@@ -13,7 +13,7 @@ def samples_to_target(record: TrialRecord, target: float | None) -> int | None:
 
 
 def dollars(device_seconds: float, price: float) -> float:
-    """Returns the cost of so much device time, at `price` dollars per device-hour."""
+    """Returns the cost of that much device time, at `price` dollars per device-hour."""
     return device_seconds / 3600 * price
 
 

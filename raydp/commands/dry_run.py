@@ -1,4 +1,7 @@
-"""`raydp sweep --dry-run`: the trials, what each needs, and what they would cost where earlier sweeps tell."""
+"""Runs `raydp sweep --dry-run`, which lists the trials and their needs, and estimates the cost from earlier sweeps.
+
+It has to start at once, so nothing that it imports at the top may import NumPy.
+"""
 
 import itertools
 from collections.abc import Sequence
@@ -15,43 +18,45 @@ from raydp.core.settings import Settings
 from raydp.core.spec import Source
 from raydp.driver.resolved_job import ResolvedJob, too_few_micro_batches
 from raydp.job.job import JobSpec
-from raydp.report.answer import held
-from raydp.report.table import duration, table
+from raydp.report.table import device_time, duration, table
 from raydp.tracking.location import require_results
 
 EARLIER_SWEEPS = 5
 
+Work = Sequence[tuple[int, float | None]]  # the devices of each trial, and its seconds if they can be estimated
+Total = tuple[float, float]  # the seconds and the device-seconds of all trials
+
 
 def dry_run(resolved: ResolvedJob) -> tuple[dict[str, Any], list[str]]:
-    """As JSON, and in words."""
+    """Returns what the job would run and what that would cost, both as JSON and as lines of text."""
     job, price = resolved.spec, resolved.spec.price
     grid = [Settings(**redacted(vars(settings))) for settings in job.grid]
-    estimator = Estimator(_earlier(job, resolved.source))
+    estimator = Estimator(_earlier_records(job, resolved.source))
     runnable = [settings for settings in grid if not too_few_micro_batches(settings)]
     work = [(each.devices, estimator.seconds(each)) for each in runnable]
     if job.search:
-        lines, listed, total = _search(job), [], _search_total(job, work)
+        lines, listed, total = _search_lines(job), [], _search_total(job, work)
     else:
-        heading = f"{job.name}: {counted(len(grid), 'trial')} of {job.workload}"
-        heading += (
-            ". Each training runs once, on its fastest layout." if job.planner == "factored" else ", in this order"
-        )
+        order = ". Each training runs once, on its fastest layout." if job.planner == "factored" else ", in this order"
+        heading = f"{job.name}: {counted(len(grid), 'trial')} of {job.workload}{order}"
         lines = [heading, *table([_row(each, job, estimator) for each in grid], left=["length", "needs", "notes"])]
-        listed, total = grid, _total(_factored(runnable, estimator) if job.planner == "factored" else work)
+        listed, total = grid, _total(_factored_work(runnable, estimator) if job.planner == "factored" else work)
     estimate = None
     if total:
-        estimate = {"seconds": total[0], "device_seconds": total[1], "cost": price and dollars(total[1], price)}
+        seconds, device_seconds = total
+        cost = price and dollars(device_seconds, price)
+        estimate = {"seconds": seconds, "device_seconds": device_seconds, "cost": cost}
         cut = "; less where trials stop early" if job.search or grid[0].stop_at_target else ""
         basis = f"Estimated from earlier sweeps on {', '.join(sorted(estimator.hardware))}"
-        lines.append(f"{basis}: {duration(total[0])} of trials, and {held(total[1], price)}{cut}.")
+        lines.append(f"{basis}: {duration(seconds)} of trials, and {device_time(device_seconds, price)}{cut}.")
     else:
         lines.append(f"No estimate: earlier sweeps of {job.name} have not timed all of this. max_steps=40 would.")
     trials = [{"params": settings.params(), "needs": _needs(settings)} for settings in listed]
     return {"trials": trials, "estimate": estimate}, lines
 
 
-def _earlier(job: JobSpec, source: Source) -> list[TrialRecord]:
-    """Of the same code, the latest sweep's first."""
+def _earlier_records(job: JobSpec, source: Source) -> list[TrialRecord]:
+    """Returns the records of this job's earlier trials that ran the same code, with the latest sweep's first."""
     try:
         require_results()
     except InputError:
@@ -65,21 +70,20 @@ def _earlier(job: JobSpec, source: Source) -> list[TrialRecord]:
     except InputError as error:
         logger.warning(str(error))
         return []
-    ours = {"workload": job.workload, "code_digest": source.digest}
-    return [trial.record for trial in trials if trial.record and ours.items() <= trial.tags.items()]
+    same_code = {"workload": job.workload, "code_digest": source.digest}
+    return [trial.record for trial in trials if trial.record and same_code.items() <= trial.tags.items()]
 
 
-Work = Sequence[tuple[int, float | None]]  # devices, and seconds where they are known
-
-
-def _total(work: Work) -> tuple[float, float] | None:
+def _total(work: Work) -> Total | None:
+    """Returns the sums over all trials, or None unless every one has an estimate."""
     known = [(devices, seconds) for devices, seconds in work if seconds is not None]
     if not known or len(known) < len(work):
         return None
     return sum(seconds for _, seconds in known), sum(devices * seconds for devices, seconds in known)
 
 
-def _factored(grid: Sequence[Settings], estimator: Estimator) -> Work:
+def _factored_work(grid: Sequence[Settings], estimator: Estimator) -> Work:
+    """Returns what a factored plan runs: the timing runs, and each training once on its fastest layout."""
     groups = group_by_training((settings, settings) for settings in grid)
     timings = {(speed_key(each), each.devices): each for group in groups if len(group) > 1 for each in group}
     trainings = [min(group, key=lambda each: estimator.seconds(each) or 0) for group in groups]
@@ -89,7 +93,8 @@ def _factored(grid: Sequence[Settings], estimator: Estimator) -> Work:
     ]
 
 
-def _search_total(job: JobSpec, corners: Work) -> tuple[float, float] | None:
+def _search_total(job: JobSpec, corners: Work) -> Total | None:
+    """Returns the total of a search, whose trials are taken to last as long as the corners of its space on average."""
     search, total = job.search, _total(corners)
     if not (search and total):
         return None
@@ -98,14 +103,14 @@ def _search_total(job: JobSpec, corners: Work) -> tuple[float, float] | None:
     return total[0] * times, total[1] * times
 
 
-def _search(job: JobSpec) -> list[str]:
+def _search_lines(job: JobSpec) -> list[str]:
+    """Returns the lines that describe a search: its budget, its space, and the most that a trial needs."""
     search = job.search
     assert search
     budget = [counted(search.trials, "trial")] if search.trials else []
     budget += [f"{search.minutes:g} min"] if search.minutes else []
-    lines = [
-        f"{job.name}: a {search.sampler} search of {job.workload} for {search.objective}, of {' or '.join(budget)}"
-    ]
+    kind = f"a {search.sampler} search of {job.workload} for {search.objective}"
+    lines = [f"{job.name}: {kind}, of {' or '.join(budget)}"]
     for axis, values in redacted(job.axes).items():
         scale = " on a log scale" if job.ranges.get(axis) else ""
         lines.append(f"  {axis}: {(' to ' if axis in job.ranges else ', ').join(map(str, values))}{scale}")
@@ -114,11 +119,11 @@ def _search(job: JobSpec) -> list[str]:
 
 def _row(settings: Settings, job: JobSpec, estimator: Estimator) -> dict[str, str]:
     seconds, reason = estimator.seconds(settings), too_few_micro_batches(settings)
+    limit = f", at most {settings.max_steps} steps" if settings.max_steps else ""
     return settings.labels(job.axes) | {
         "per device": str(settings.local_batch),
         "effective lr": f"{settings.effective_lr:g}" if settings.lr_scaling != "none" else "",
-        "length": counted(settings.epochs, "epoch")
-        + f", at most {settings.max_steps} steps" * bool(settings.max_steps),
+        "length": counted(settings.epochs, "epoch") + limit,
         "estimate": duration(seconds) if seconds else "",
         "needs": _needs(settings),
         "notes": f"skipped: micro_batch {reason}" if reason else "",
@@ -126,10 +131,10 @@ def _row(settings: Settings, job: JobSpec, estimator: Estimator) -> dict[str, st
 
 
 def _needs(settings: Settings) -> str:
-    """What a trial will ask of a cluster, before there is one to settle `auto`."""
+    """Returns the devices that a trial needs, in words. There is no cluster yet, so `auto` names both kinds."""
     devices = settings.devices
     gpus, cpus = counted(devices, "GPU"), counted(devices * (settings.cpus_per_device or 1), "CPU core")
     tpus = f"{counted(devices, 'TPU chip')} or {cpus}"
-    words = {"auto": f"{gpus} or {cpus}", "cuda": gpus, "cpu": cpus, "xla": tpus}[settings.accelerator]
+    text = {"auto": f"{gpus} or {cpus}", "cuda": gpus, "cpu": cpus, "xla": tpus}[settings.accelerator]
     nodes = -(-devices // (settings.devices_per_node or devices))
-    return words + (f" on {nodes} nodes" if nodes > 1 else "") + (", or fewer shared" if settings.share_devices else "")
+    return text + (f" on {nodes} nodes" if nodes > 1 else "") + (", or fewer shared" if settings.share_devices else "")

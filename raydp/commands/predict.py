@@ -1,4 +1,4 @@
-"""`raydp predict`: finds the measurements and the network. A CSV needs no store."""
+"""Runs `raydp predict`: it loads the measurements and the network, and words the forecast. A CSV needs no store."""
 
 import dataclasses
 import os
@@ -9,6 +9,7 @@ from typing import Any
 
 from raydp.analysis.network import Network
 from raydp.analysis.prediction import Forecast, from_sweep, from_throughputs
+from raydp.analysis.step_model import Scenario
 from raydp.commands.compare import load_runs
 from raydp.core.errors import InputError
 from raydp.core.formats import pick
@@ -18,25 +19,21 @@ from raydp.report.table import money, significant, table
 
 
 def run_predict(
-    source: str,
-    counts: Sequence[int],
-    network: str | Network | None,
-    per_node: int | None,
-    price: float | None,
+    source: str, counts: Sequence[int], network: str | Network | None, per_node: int | None, price: float | None
 ) -> Forecast:
-    """`network` may name a run or a log that holds an allreduce curve."""
+    """Returns the forecast from `source`, which is a CSV file, the id of a sweep or a trial, or the name of a job.
+
+    `network` may name a run or a log that holds an allreduce curve.
+    """
+    scenario = Scenario(counts=counts, devices_per_node=per_node, price=price)
     if source.lower().endswith((".csv", ".tsv")) or (os.path.exists(source) and not os.path.isdir(source)):
         if network:
-            raise InputError(
-                "A CSV has no compute or gradient size to join with a network. Give a sweep, or no network."
-            )
-        return from_throughputs(read_throughputs(Path(source)), counts, per_node, price)
+            raise InputError("A CSV has no compute time or gradient size for a network. Give a sweep, or no network.")
+        return from_throughputs(read_throughputs(Path(source)), scenario)
     from raydp.commands.report import stored_findings
     from raydp.tracking.store import PARENT_TAG, Store
 
-    notes: list[str] = []
-    if isinstance(network, str):
-        network, notes = _measured(network)
+    network, notes = _measured_network(network) if isinstance(network, str) else (network, [])
     store = Store(must_exist=True)
     parent = store.find_run(source).data.tags.get(PARENT_TAG) if re.fullmatch(r"[0-9a-f]{32}", source) else None
     findings, run_ids = stored_findings(store, store.named_sweep(parent or source))
@@ -45,20 +42,21 @@ def run_predict(
         record = next((each for each in findings.records if run_ids[each.trial.key] == source), None)
         if record is None:
             raise InputError(f"Run {source} has not ended, or its job has been edited since.")
-    forecast = from_sweep(findings, record, counts, network, per_node, price or findings.info.price)
+    forecast = from_sweep(findings, record, dataclasses.replace(scenario, network=network))
     subject = [f"The configuration is that of {record.trial.name}."] if record else []
     return dataclasses.replace(forecast, assumptions=[*subject, *forecast.assumptions, *notes])
 
 
-def _measured(reference: str) -> tuple[Network, list[str]]:
+def _measured_network(reference: str) -> tuple[Network, list[str]]:
+    """Returns the network that a run or a log measured, and the assumptions that come with it."""
     run, *others = load_runs(reference, None)
     if others:
         raise InputError(f"--network: {reference} holds {len(others) + 1} runs. Choose one, as in {reference}#1.")
     notes = [f"The network is {run.name}" + (f", on {run.facts['nodes']} node(s)." if "nodes" in run.facts else ".")]
-    notes += [f"That curve is {' and '.join(run.caveats)}."] if run.caveats else []
-    notes += ["That curve has no small sizes, so latency does not grow with the ranks."] * (
-        "latency_us" not in run.metrics
-    )
+    if run.caveats:
+        notes.append(f"That curve is {' and '.join(run.caveats)}.")
+    if "latency_us" not in run.metrics:
+        notes.append("That curve has no small sizes, so latency does not grow with the ranks.")
     return Network.measured(run), notes
 
 
@@ -74,6 +72,7 @@ def forecast_as_json(forecast: Forecast) -> dict[str, Any]:
 
 
 def forecast_lines(forecast: Forecast) -> list[str]:
+    """Returns the forecast as text: the predictions, the checks on held-out points, and the assumptions."""
     rows = [
         {
             "devices": str(each.devices),

@@ -1,1 +1,1 @@
-"""What people read: progress, tables and verdicts."""
+"""Turns records into what people read: progress, tables, plots and the answer."""

@@ -1,270 +1,237 @@
-"""A sweep's plots, as SVG. Each is drawn only where the records have something for it."""
+"""Draws the plots of a sweep's report, as SVG.
 
+Each `_draw` function draws one plot and returns its caption, or returns None if the records have nothing for it.
+"""
+
+import functools
 import io
 import itertools
 import statistics
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from raydp.analysis.choice import twins
+import matplotlib.style
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullFormatter
+
+from raydp.analysis.choice import same_training
 from raydp.analysis.findings import Findings
-from raydp.analysis.scaling import ScalingPoint
+from raydp.analysis.scaling import Curve, distinct_counts
 from raydp.analysis.target import dollars
 from raydp.core.events import STEP_PARTS
-from raydp.report.answer import curve_name, group_name, scores
+from raydp.report.answer import configuration_name, curve_name
 
 MAX_SERIES = 8
-MAX_CELLS = 8  # a side; with more values the accuracy is a scatter
+MAX_HEATMAP_SIDE = 8  # with more batch sizes or learning rates, the scores are drawn as a scatter plot
 _COLOURS = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#8c6d31", "#6a51a3"]
-_STYLE = {
-    "svg.fonttype": "none",
-    "text.parse_math": False,  # users' text stays text
-    "font.size": 9.5,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.axisbelow": True,
-    "axes.grid": True,
-    "grid.alpha": 0.3,
-    "legend.frameon": False,
-    "legend.fontsize": 8.5,
-}
+_PART_COLOURS = ["#e69f00", "#56b4e9", "#cc79a7", "#0072b2", "#d55e00", "#009e73"]
+
+_BatchAndRate = tuple[int, float]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Chart:
+    """Holds one plot of the report. `name` is its file's name and its id in the page."""
+
     name: str
     title: str
     caption: str
     svg: str
 
 
-def charts(findings: Findings) -> list[Chart]:
-    import matplotlib
-    from matplotlib.figure import Figure
-
-    drawn = []
+def charts(findings: Findings) -> Iterator[Chart]:
+    """Yields the plots that the records have something for. Each has its own salt, so its ids are unique in a page."""
     for name, (title, draw) in _CHARTS.items():
-        # A salt of its own keeps each plot's ids apart in one page.
-        with matplotlib.rc_context(_STYLE | {"svg.hashsalt": name}):  # type: ignore[arg-type]
-            figure = Figure((5.4, 3.2))
-            if caption := draw(findings, lambda figure=figure: figure.add_subplot()):  # type: ignore[misc]
-                text = io.StringIO()
-                figure.savefig(text, format="svg", bbox_inches="tight", metadata=dict.fromkeys(("Date", "Creator")))
-                drawn.append(Chart(name=name, title=title, caption=caption, svg=text.getvalue()))
-    return drawn
+        with matplotlib.style.context(["raydp.report.charts", {"svg.hashsalt": name}]):  # reads charts.mplstyle
+            figure, svg = Figure(), io.StringIO()
+            if caption := draw(findings, figure.add_subplot()):
+                figure.savefig(svg, format="svg", bbox_inches="tight", metadata=dict.fromkeys(("Date", "Creator")))
+        if caption:
+            yield Chart(name=name, title=title, caption=caption, svg=svg.getvalue())
 
 
 def _legend(axes: Any, columns: int = 2) -> None:
+    """Puts the legend below the plot, in a single column if its labels are long."""
     handles, labels = axes.get_legend_handles_labels()
-    longest = max(map(len, labels))
-    axes.legend(
-        handles,
-        [label if len(label) <= 70 else f"{label[:69]}…" for label in labels],
-        loc="upper center",
-        bbox_to_anchor=(0.5, -0.18),
-        ncols=columns if longest <= 36 else 1,
-    )
+    labels = [label if len(label) <= 70 else f"{label[:69]}…" for label in labels]
+    columns = columns if max(map(len, labels)) <= 36 else 1
+    axes.legend(handles, labels, loc="upper center", bbox_to_anchor=(0.5, -0.18), ncols=columns)
 
 
-def _shown_curves(findings: Findings, least: int) -> list[tuple[str, list[ScalingPoint]]]:
-    """The recommended trial's first."""
-    first = findings.curve_of(findings.recommended)
-    shown = []
+def _named_curves(findings: Findings, compared: bool) -> list[tuple[str, Curve]]:
+    """Returns the scaling curves to draw with their labels, beginning with that of the recommended trial.
+
+    With `compared`, only points that have a baseline count, and a curve needs two of them.
+    """
+    first, named = findings.curve_of(findings.recommended), list[tuple[str, Curve]]()
     for curve in sorted(findings.curves, key=lambda curve: curve is not first):
-        points = list({point.devices: point for point in reversed(curve) if point.scaling or least == 1}.values())[::-1]
-        if len(points) >= least:
-            marks = {mark for point in points for mark in point.marks}
-            name = curve_name(points[0], findings.info)
-            shown.append((name + (f" ({', '.join(sorted(marks))})" if marks else ""), points))
-    return shown[:MAX_SERIES]
+        points = distinct_counts([point for point in curve if point.scaling or not compared])
+        if len(points) > 1 or not compared:
+            caveats = ", ".join(sorted({caveat for point in points for caveat in point.caveats}))
+            named.append((curve_name(points[0], findings.info) + (f" ({caveats})" if caveats else ""), points))
+    return named[:MAX_SERIES]
 
 
-def _over_devices(findings: Findings, new_axes: Callable[[], Any], efficiency: bool) -> str | None:
-    if not (curves := _shown_curves(findings, least=2)):
+def _draw_scaling(findings: Findings, axes: Any, efficiency: bool) -> str | None:
+    """Draws the efficiency or the speedup. A speedup against a larger baseline is left out, as its ideal differs."""
+    if not (curves := _named_curves(findings, compared=True)):
         return None
-    axes, fewest, highest = new_axes(), min(points[0].devices for _, points in curves), 0.0
+    counts, highest = sorted({point.devices for _, points in curves for point in points}), 0.0
+    ideal = {count: 1 if efficiency else count / counts[0] for count in counts}
     for (name, points), colour in zip(curves, _COLOURS, strict=False):
-        if points[0].devices > fewest:
-            if not efficiency:  # its ideal is another line
+        if points[0].devices > counts[0]:
+            if not efficiency:
                 continue
             name += f", against {points[0].devices} devices"
-        scalings = [point.scaling for point in points if point.scaling]
-        counts = [point.devices for point in points]
-        scales = [1 if efficiency else count / counts[0] for count in counts]
-        values = [each.efficiency * scale for each, scale in zip(scalings, scales, strict=True)]
-        axes.plot(counts, values, "o-", color=colour, label=name)
+        scalings = {point.devices: point.scaling for point in points if point.scaling}
+        values = [scaling.efficiency * ideal[count] for count, scaling in scalings.items()]
+        axes.plot(list(scalings), values, "o-", color=colour, label=name)
         highest = max(highest, *values)
-        for count, each, scale in zip(counts, scalings, scales, strict=True):
-            if each.interval:
-                axes.plot([count] * 2, [end * scale for end in each.interval], "_-", color=colour, alpha=0.5, ms=9)
-    counts = sorted({point.devices for _, points in curves for point in points})
-    ideal = [1 if efficiency else count / counts[0] for count in counts]
-    axes.plot(counts, ideal, "--", color="grey", label="ideal", zorder=1)
+        for count, scaling in scalings.items():
+            if scaling.interval:
+                axes.plot([count] * 2, np.multiply(scaling.interval, ideal[count]), "_-", color=colour, alpha=0.5, ms=9)
+    axes.plot(counts, list(ideal.values()), "--", color="grey", label="ideal", zorder=1)
     axes.set(xlabel="devices", ylabel="efficiency" if efficiency else "speedup", xticks=counts)
-    axes.set_ylim(0, min(axes.get_ylim()[1], max(1.5 * ideal[-1], 1.1 * highest)))
+    axes.set_ylim(0, min(axes.get_ylim()[1], max(1.5 * ideal[counts[-1]], 1.1 * highest)))
     if counts[-1] > 8 * counts[0]:
         axes.set_xscale("log", base=2)
         axes.set_xticks(counts, map(str, counts))
     _legend(axes)
-    what = "Speedup over the ratio of device counts" if efficiency else "Throughput over that at the fewest devices"
+    what = "Speedup divided by the ideal speedup" if efficiency else "Throughput divided by that at the fewest devices"
     return f"{what}. Bars are 95% intervals."
 
 
-def _accuracy(findings: Findings, new_axes: Callable[[], Any]) -> str | None:
-    if not findings.choice:
+def _draw_scores(findings: Findings, axes: Any) -> str | None:
+    """Draws the best score at each batch size and learning rate, or the status where no trial has a score."""
+    ranked = sorted(findings.configurations, key=lambda each: each.quality)
+    scores = {(each.settings.global_batch, each.settings.lr): statistics.fmean(each.scores) for each in ranked}
+    tried = {(each.trial.settings.global_batch, each.trial.settings.lr): str(each.status) for each in findings.trials}
+    if not scores or len(tried) < 2:
         return None
-    cells: dict[tuple[int, float], float] = {}
-    for group in sorted(findings.choice.groups, key=lambda group: statistics.fmean(group.qualities)):
-        cells[group.settings.global_batch, group.settings.lr] = statistics.fmean(scores(group))
-    others = {
-        place: record.status
-        for record in findings.trials
-        if (place := (record.trial.settings.global_batch, record.trial.settings.lr)) not in cells
-    }
-    batches, rates = (sorted(set(values)) for values in zip(*cells, *others, strict=True))
-    if len(batches) * len(rates) < 2:
-        return None
-    axes, best = new_axes(), findings.choice.most_accurate.group
-    metric, colours = (
-        str(best.typical.deciding_metric),
-        "viridis" if best.qualities[0] == scores(best)[0] else "viridis_r",
-    )
-    if findings.info.objective or max(len(batches), len(rates)) > MAX_CELLS:
-        _scatter(axes, cells, others, metric, colours)
+    statuses = {place: status for place, status in tried.items() if place not in scores}
+    batches, rates = (sorted(set(values)) for values in zip(*tried, strict=True))
+    metric, colours = ranked[-1].metric, "viridis" if ranked[-1].qualities == ranked[-1].scores else "viridis_r"
+    if findings.info.objective or max(len(batches), len(rates)) > MAX_HEATMAP_SIDE:
+        _scatter(axes, scores, statuses, metric, colours)
     else:
-        grid = [[cells.get((batch, rate), float("nan")) for rate in rates] for batch in batches]
+        grid = [[scores.get((batch, rate), np.nan) for rate in rates] for batch in batches]
         mesh = axes.pcolormesh(grid, cmap=colours, edgecolors="white")
         for (row, batch), (column, rate) in itertools.product(enumerate(batches), enumerate(rates)):
-            value = cells.get((batch, rate))
+            value = scores.get((batch, rate))
             light = value is None or mesh.to_rgba(value)[1] > 0.6
-            text = others.get((batch, rate), "") if value is None else f"{value:.4g}"
+            text = statuses.get((batch, rate), "") if value is None else f"{value:.4g}"
             axes.text(column + 0.5, row + 0.5, text, ha="center", va="center", color="black" if light else "white")
-        axes.set_xticks([index + 0.5 for index in range(len(rates))], [f"{rate:g}" for rate in rates])
-        axes.set_yticks([index + 0.5 for index in range(len(batches))], map(str, batches))
+        axes.set_xticks(np.arange(len(rates)) + 0.5, [f"{rate:g}" for rate in rates])
+        axes.set_yticks(np.arange(len(batches)) + 0.5, map(str, batches))
         axes.set(xlabel="lr", ylabel="batch")
         axes.grid(False)
     return f"The final {metric}: the mean over seeds, at the best of the other settings."
 
 
 def _scatter(
-    axes: Any, cells: dict[tuple[int, float], float], others: dict[tuple[int, float], Any], metric: str, colours: str
+    axes: Any, scores: dict[_BatchAndRate, float], statuses: dict[_BatchAndRate, str], metric: str, colours: str
 ) -> None:
-    batches, rates = zip(*cells, strict=True)
-    if len({batch for batch, _ in (*cells, *others)}) == 1:
-        axes.scatter(rates, list(cells.values()), color=_COLOURS[0], label="finished")
+    """Draws the scores over the learning rate: as heights if there is one batch size, and otherwise as colours."""
+    batches, rates = zip(*scores, strict=True)
+    if len({batch for batch, _ in (*scores, *statuses)}) == 1:
+        axes.scatter(rates, list(scores.values()), color=_COLOURS[0], label="finished")
         axes.set(ylabel=metric)
-        heights = dict.fromkeys(others, axes.get_ylim()[0])
+        heights = dict.fromkeys(statuses, axes.get_ylim()[0])
     else:
-        dots = axes.scatter(rates, batches, c=list(cells.values()), cmap=colours, s=60, label="finished")
+        dots = axes.scatter(rates, batches, c=list(scores.values()), cmap=colours, s=60, label="finished")
         axes.figure.colorbar(dots, label=metric).solids.set_rasterized(False)
-        _log_scale(axes, "y")
-        axes.set(ylabel="batch")
-        heights = {place: place[0] for place in others}
-    for status, marker in zip(sorted(set(others.values())), "x+1234", strict=False):
-        places = [place for place in others if others[place] == status]
+        axes.set(ylabel="batch", yscale="log")
+        _plain_log_ticks(axes.yaxis)
+        heights = {(batch, rate): batch for batch, rate in statuses}
+    for status, marker in zip(sorted(set(statuses.values())), "x+1234", strict=False):
+        places = [place for place in statuses if statuses[place] == status]
         axes.plot([rate for _, rate in places], [heights[each] for each in places], marker, color="grey", label=status)
-    _log_scale(axes, "x")
-    axes.set(xlabel="lr")
+    axes.set(xlabel="lr", xscale="log")
+    _plain_log_ticks(axes.xaxis)
     _legend(axes, 4)
 
 
-def _log_scale(axes: Any, side: str) -> None:
-    """With plain numbers, as matplotlib's own are formulas."""
-    from matplotlib.ticker import LogLocator, NullFormatter
-
-    axes.set(**{f"{side}scale": "log"})
-    axis = getattr(axes, f"{side}axis")
+def _plain_log_ticks(axis: Any) -> None:
+    """Labels a logarithmic axis with plain numbers. Matplotlib's own labels are formulas, which are turned off here."""
     low, high = axis.get_view_interval()
     axis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 300 * low else (1,)))
     axis.set_major_formatter("{x:g}")
     axis.set_minor_formatter(NullFormatter())
 
 
-def _learning(findings: Findings, new_axes: Callable[[], Any]) -> str | None:
+def _draw_learning_curves(findings: Findings, axes: Any) -> str | None:
+    """Draws the score over time. The thick line is the recommendation, or the training that it is derived from."""
     if not findings.choice:
         return None
-    chosen = findings.choice.recommended.group
-    chosen = min(
-        twins(chosen, findings.choice.groups), key=lambda each: (bool(each.typical.sources), each is not chosen)
-    )
-    groups = sorted(findings.choice.groups, key=lambda group: (group is not chosen, -statistics.fmean(group.qualities)))
-    trained = [group for group in groups if not group.typical.sources]
-    axes, metric = new_axes(), str(chosen.typical.deciding_metric)
-    for group, colour in zip(trained, _COLOURS, strict=False):
-        for record in group.records[:MAX_SERIES]:
-            points = [
-                (record.samples_by(each.step) / (record.epoch_samples or 1), each.metrics.get(metric))
-                for each in record.evaluations
-            ]
-            label = group_name(group, findings.info) if record is group.records[0] else None
-            axes.plot(*zip(*points, strict=True), ".-", color=colour, label=label, lw=2.2 if group is chosen else 1.1)
+    recommended = findings.choice.recommended.configuration
+    trained = [each for each in findings.configurations if not each.typical.sources]
+    chosen = recommended if recommended in trained else next(iter(same_training(recommended, trained)), recommended)
+    trained.sort(key=lambda each: (each is not chosen, -each.quality))
+    for configuration, colour in zip(trained, _COLOURS, strict=False):
+        for index, record in enumerate(configuration.records[:MAX_SERIES]):
+            progress = [record.samples_by(each.step) / (record.epoch_samples or 1) for each in record.evaluations]
+            scores = [each.metrics.get(chosen.metric) for each in record.evaluations]
+            label = None if index else configuration_name(configuration, findings.info)
+            axes.plot(progress, scores, ".-", color=colour, label=label, lw=2.2 if configuration is chosen else 1.1)
     if findings.info.target is not None:
         axes.axhline(findings.info.target, color="grey", linestyle="--", label="target")
-    axes.set(xlabel="epochs" if chosen.typical.epoch_samples else "samples", ylabel=metric, xlim=(0, None))
+    axes.set(xlabel="epochs" if chosen.typical.epoch_samples else "samples", ylabel=chosen.metric, xlim=(0, None))
     _legend(axes)
-    some = (
-        f"The best {MAX_SERIES} of {len(trained)} configurations" if len(trained) > MAX_SERIES else "Each configuration"
-    )
-    return f"{some} that trained to the end, with a line for each seed."
+    best = f"The best {MAX_SERIES} of {len(trained)} configurations" if len(trained) > MAX_SERIES else None
+    return f"{best or 'Each configuration'} that trained to the end, with a line for each seed."
 
 
-def _parts(findings: Findings, new_axes: Callable[[], Any]) -> str | None:
-    bars = [(name, point) for name, points in _shown_curves(findings, least=1) for point in points if point.step_ms]
-    if not (bars := bars[: 2 * MAX_SERIES]):
+def _draw_step_parts(findings: Findings, axes: Any) -> str | None:
+    """Draws a bar for each timing, stacked from the parts of its step."""
+    points = [point for _, curve in _named_curves(findings, compared=False) for point in curve if point.step_ms]
+    if not (points := points[: 2 * MAX_SERIES]):
         return None
-    axes, left = new_axes(), [0.0] * len(bars)
-    steps = [point.step_ms for _, point in bars]
-    for part, colour in zip(
-        STEP_PARTS, ("#e69f00", "#56b4e9", "#cc79a7", "#0072b2", "#d55e00", "#009e73"), strict=True
-    ):
-        widths = [step[part] for step in steps]
-        axes.barh(range(len(bars)), widths, 0.6, left, color=colour, label=part)
-        left = [start + width for start, width in zip(left, widths, strict=True)]
-    names = [f"devices={point.devices} {curve_name(point, findings.info)}"[:40] for _, point in bars]
-    axes.set_yticks(range(len(bars)), names)
-    axes.set_position((0.35, 0.11, 0.55, 0.77))
-    axes.set(xlabel="ms a step", ylim=(len(bars) - 0.3, -0.7))
+    rows, left = range(len(points)), np.zeros(len(points))
+    for part, colour in zip(STEP_PARTS, _PART_COLOURS, strict=True):
+        widths = [point.step_ms[part] for point in points]
+        axes.barh(rows, widths, 0.6, left, color=colour, label=part)
+        left = left + widths
+    axes.set_yticks(rows, [f"devices={point.devices} {curve_name(point, findings.info)}"[:40] for point in points])
+    axes.set(xlabel="ms a step", ylim=(len(points) - 0.3, -0.7), position=(0.35, 0.11, 0.55, 0.77))
     axes.grid(False, axis="y")
     _legend(axes, 3)
     return "On the busiest rank. The allreduce is the part that backward does not hide."
 
 
-def _time_against_cost(findings: Findings, new_axes: Callable[[], Any]) -> str | None:
-    info, choice = findings.info, findings.choice
-    series: dict[str, list[tuple[float, int, bool]]] = defaultdict(list)  # seconds, devices, and if derived
-    to_target = bool(choice and choice.fastest)
-    for group in sorted(choice.groups, key=lambda each: min(each.seconds, default=0)) if choice and to_target else ():
-        if group.seconds:
-            name = group_name(group, info).partition(" ")[2]
-            series[name].append((statistics.fmean(group.seconds), group.settings.devices, bool(group.typical.sources)))
-    until = "to the target" if to_target else "an epoch"
-    for name, points in () if to_target else _shown_curves(findings, least=1):
-        samples = points[0].measured[0].epoch_samples
+def _draw_time_against_cost(findings: Findings, axes: Any) -> str | None:
+    """Draws the time and the cost to the target, or of a fixed amount of data if no trial reached a target."""
+    series: dict[str, list[tuple[int, float, str]]] = defaultdict(list)  # the devices, the seconds and a remark
+    reached, price = [each for each in findings.configurations if each.seconds], findings.info.price
+    for each in sorted(reached, key=lambda each: min(each.seconds)):
+        point = each.settings.devices, statistics.fmean(each.seconds), " derived" if each.typical.sources else ""
+        series[configuration_name(each, findings.info).partition(" ")[2]].append(point)  # the name without the devices
+    until = "to the target" if reached else "an epoch"
+    for name, curve in () if reached else _named_curves(findings, compared=False):
+        samples = curve[0].measured[0].epoch_samples
         until = until if samples else "a million samples"
-        series[name] += [((samples or 1e6) / point.samples_per_sec, point.devices, False) for point in points]
+        series[name] += [(point.devices, (samples or 1e6) / point.samples_per_sec, "") for point in curve]
     if sum(map(len, series.values())) < 2:
         return None
-    axes = new_axes()
-    for (name, own), colour in zip(series.items(), _COLOURS, strict=False):
-        own = sorted(own, key=lambda each: each[1])
-        costs = [dollars(time * count, info.price) if info.price else time * count for time, count, _ in own]
-        axes.plot([time for time, *_ in own], costs, "o-", color=colour, label=name, lw=1)
-        for (time, count, derived), cost in zip(own, costs, strict=True):
-            text = f"{count}{' derived' * derived}"
-            axes.annotate(text, (time, cost), (5, 4), textcoords="offset points", color=colour, fontsize=8)
+    for (name, points), colour in zip(series.items(), _COLOURS, strict=False):
+        points.sort(key=lambda point: point[0])
+        places = [(time, dollars(time * count, price) if price else time * count) for count, time, _ in points]
+        axes.plot(*zip(*places, strict=True), "o-", color=colour, label=name, lw=1)
+        for (count, _, remark), place in zip(points, places, strict=True):
+            axes.annotate(f"{count}{remark}", place, (5, 4), textcoords="offset points", color=colour, fontsize=8)
     axes.margins(0.12)
-    axes.set(xlabel=f"seconds {until}", ylabel=f"{'dollars' if info.price else 'device-seconds'} {until}")
+    axes.set(xlabel=f"seconds {until}", ylabel=f"{'dollars' if price else 'device-seconds'} {until}")
     _legend(axes)
     return "Lower and further left is better. The numbers are device counts."
 
 
-_CHARTS: dict[str, tuple[str, Callable[[Findings, Callable[[], Any]], str | None]]] = {
-    "speedup": ("Speedup against ideal", lambda findings, axes: _over_devices(findings, axes, efficiency=False)),
-    "efficiency": ("Scaling efficiency", lambda findings, axes: _over_devices(findings, axes, efficiency=True)),
-    "accuracy": ("Accuracy over batch and learning rate", _accuracy),
-    "learning": ("Learning curves", _learning),
-    "step": ("The parts of a step", _parts),
-    "cost": ("Time against cost", _time_against_cost),
+_CHARTS: dict[str, tuple[str, Callable[[Findings, Any], str | None]]] = {
+    "speedup": ("Speedup against ideal", functools.partial(_draw_scaling, efficiency=False)),
+    "efficiency": ("Scaling efficiency", functools.partial(_draw_scaling, efficiency=True)),
+    "accuracy": ("Score over batch and learning rate", _draw_scores),
+    "learning": ("Learning curves", _draw_learning_curves),
+    "step": ("The parts of a step", _draw_step_parts),
+    "cost": ("Time against cost", _draw_time_against_cost),
 }

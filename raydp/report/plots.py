@@ -1,4 +1,4 @@
-"""Pictures. matplotlib is imported only when one is drawn."""
+"""Draws losses and allreduce curves. Matplotlib is slow to import, so that waits until a plot is drawn."""
 
 import io
 from collections.abc import Mapping, Sequence
@@ -11,6 +11,7 @@ from raydp.report.table import in_bytes
 
 
 def _figure(rows: int, columns: int, size: tuple[float, float], **options: Any) -> tuple[Any, Any]:
+    """Returns a new figure and a flat array of its axes."""
     from matplotlib.figure import Figure
 
     figure = Figure(size, dpi=120, layout="constrained")
@@ -21,11 +22,9 @@ def _figure(rows: int, columns: int, size: tuple[float, float], **options: Any) 
 
 
 def _legend(axes: Any, names: Sequence[str], below: Any = None) -> None:
-    """Names are text: `$` starts no formula, and a leading `_` hides none."""
-    legend = (below or axes).legend(
-        axes.get_lines()[: len(names)], names, fontsize="small", loc="outside lower center" if below else "best"
-    )
-    for text in legend.get_texts():
+    """Adds a legend to `axes`, or under the figure `below`. In a name, `$` and a leading `_` are plain text."""
+    lines, place = axes.get_lines()[: len(names)], "outside lower center" if below else "best"
+    for text in (below or axes).legend(lines, names, fontsize="small", loc=place).get_texts():
         text.set_parse_math(False)
 
 
@@ -38,14 +37,14 @@ def curve_files(run: ComparableRun) -> dict[str, bytes]:
 
 
 def plot_curves(runs: Sequence[ComparableRun], path: Path | io.BytesIO) -> None:
+    """Draws the time of each run's collective over the message size, and beside it the bus bandwidth."""
     with_bandwidth = [run for run in runs if "peak_busbw" in run.metrics]
     figure, axes = _figure(1, 2 if with_bandwidth else 1, (10 if with_bandwidth else 7, 4.2 + 0.2 * len(runs)))
     for index, run in enumerate(runs):
-        rows = by_size(run.rows)
-        style = {"marker": ".", "color": f"C{index}"}
-        axes[0].loglog(list(rows), [row.out_of_place.time_us for row in rows.values()], **style)
+        timings, style = by_size(run.rows), {"marker": ".", "color": f"C{index}"}
+        axes[0].loglog(list(timings), [each.time_us for each in timings.values()], **style)
         if run in with_bandwidth:
-            axes[1].plot(list(rows), [row.out_of_place.busbw for row in rows.values()], **style)
+            axes[1].plot(list(timings), [each.busbw for each in timings.values()], **style)
     for each, label in zip(axes, ("time (µs)", "bus bandwidth (GB/s)"), strict=False):
         each.set_xscale("log", base=2)
         each.xaxis.set_major_formatter(lambda size, _: in_bytes(size))
@@ -56,6 +55,7 @@ def plot_curves(runs: Sequence[ComparableRun], path: Path | io.BytesIO) -> None:
 
 
 def plot_losses(losses: Mapping[str, Points], differences: Points, tolerance: float, path: Path) -> None:
+    """Draws two runs' losses, which are given by name, and below them their relative difference."""
     figure, (upper, lower) = _figure(2, 1, (8, 5.5), sharex=True)
     for points, style in zip(losses.values(), ("-", "--"), strict=True):
         upper.plot(list(differences), [points[step] for step in differences], style, linewidth=1.2)

@@ -1,4 +1,4 @@
-"""Live progress on stderr: bars on a terminal, and plain lines in a log."""
+"""Shows a sweep's progress on stderr, as bars on a terminal and as plain lines in a log."""
 
 import statistics
 import sys
@@ -23,6 +23,8 @@ LINE_EVERY_SECONDS = 15.0
 
 @dataclass(kw_only=True)
 class _Running:
+    """Tracks how far a running trial has got."""
+
     trial: Trial
     total_steps: int
     bar: bars.TaskID
@@ -31,8 +33,8 @@ class _Running:
     began: float = field(default_factory=time.monotonic)
     printed: float = field(default_factory=time.monotonic)
 
-    def pace(self) -> float | None:
-        """Seconds for the whole trial, at its speed so far."""
+    def total_seconds(self) -> float | None:
+        """Returns how long the whole trial would take at its speed so far, or None before its first step."""
         done = self.step - (self.first_step or 0)
         return (time.monotonic() - self.began) * self.total_steps / done if done else None
 
@@ -42,7 +44,7 @@ class ProgressDisplay(Listener):
 
     def __init__(self) -> None:
         console = Console(file=sys.stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
-        self._live = sys.stderr.isatty()
+        self._on_terminal = sys.stderr.isatty()
         self._bars = bars.Progress(
             bars.TextColumn("{task.description}", markup=False),
             bars.BarColumn(bar_width=20),
@@ -60,16 +62,16 @@ class ProgressDisplay(Listener):
         self._ended = 0
 
     def __enter__(self) -> Self:
-        if self._live:
+        if self._on_terminal:
             self._bars.start()
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._live:
+        if self._on_terminal:
             self._bars.stop()
 
     def announce(self, sweep_id: str, plan: Plan, state: SweepState, resumed: bool) -> None:
-        """Says which sweep begins or goes on, and how many of its trials are left."""
+        """Logs which sweep begins or resumes, and how many of its trials are left."""
         self._ended = sum(not record.trial.timing for record in plan.records(state))
         if not resumed:  # a search that is bounded by time alone has no total
             logger.info(f"Sweep {sweep_id}: {'a search' if plan.total is None else counted(plan.total, 'trial')}.")
@@ -88,11 +90,11 @@ class ProgressDisplay(Listener):
         self._waiting = self._waiting - Counter([trial.settings.devices])
 
     def on_events(self, trial: Trial, *events: Event) -> None:
-        """Adds the trial's bar when it starts to train, and moves it on."""
+        """Adds the trial's bar when it starts to train, and advances it."""
         with self._lock:
             for event in events:
                 if isinstance(event, TrialStarted):
-                    self._forget(trial)
+                    self._remove_bar(trial)
                     bar = self._bars.add_task(trial.name, total=event.total_steps, detail="")
                     self._running[trial.key] = _Running(trial=trial, total_steps=event.total_steps, bar=bar)
                 elif isinstance(event, Progress) and trial.key in self._running:
@@ -101,7 +103,7 @@ class ProgressDisplay(Listener):
     def on_end(self, record: TrialRecord) -> None:
         """Logs a line with the trial's result."""
         with self._lock:
-            self._forget(record.trial)
+            self._remove_bar(record.trial)
             self._ended += not record.trial.timing
             if record.status == "finished" and record.wall_seconds and not record.trial.timing:
                 self._seconds[record.trial.settings.devices].append(record.wall_seconds)
@@ -114,26 +116,30 @@ class ProgressDisplay(Listener):
             logger.info(f"{'' if record.trial.timing else count}{record.trial.name}: {record.status}{ending}")
 
     def _advance(self, running: _Running, event: Progress) -> None:
+        """Advances the trial's bar. Where there is no terminal, it logs a line every `LINE_EVERY_SECONDS`."""
         running.first_step = event.first_step if running.first_step is None else running.first_step
         if losses := [loss for loss in event.losses if loss is not None]:
             running.step = event.first_step + len(event.losses)
             detail = f"step {running.step}/{running.total_steps}, loss {losses[-1]:.4f}, {self._time_left()}"
             self._bars.update(running.bar, completed=running.step, detail=detail)
-            if not self._live and time.monotonic() - running.printed > LINE_EVERY_SECONDS:
+            if not self._on_terminal and time.monotonic() - running.printed > LINE_EVERY_SECONDS:
                 running.printed = time.monotonic()
                 logger.info(f"  {running.trial.name}: {detail}")
 
-    def _forget(self, trial: Trial) -> None:
+    def _remove_bar(self, trial: Trial) -> None:
         if running := self._running.pop(trial.key, None):
             self._bars.remove_task(running.bar)
 
     def _time_left(self) -> str:
-        """A waiting trial is taken to last as long as others with its device count, or else the running ones."""
+        """Returns the time that is left in the sweep, in words.
+
+        A waiting trial is taken to last as long as the latest ones with its device count, or else as the running ones.
+        """
         if any(running.trial.timing for running in self._running.values()):
             return "timing"
-        paces = [(running, pace) for running in self._running.values() if (pace := running.pace())]
-        typical = statistics.fmean(pace for _, pace in paces)
-        seconds = sum(pace * (1 - running.step / running.total_steps) for running, pace in paces)
+        totals = [(running, total) for running in self._running.values() if (total := running.total_seconds())]
+        typical = statistics.fmean(total for _, total in totals)
+        seconds = sum(total * (1 - running.step / running.total_steps) for running, total in totals)
         for devices, count in self._waiting.items():
             seconds += count * statistics.fmean(self._seconds[devices][-8:] or [typical])
         return f"about {duration(seconds / len(self._running))} left in the sweep"

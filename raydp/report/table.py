@@ -1,56 +1,77 @@
-"""Tables and numbers as text. A table is never wrapped or cut, so it survives logs and pasting."""
+"""Formats tables and numbers as text."""
 
+import io
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-from rich.cells import cell_len
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+
+from raydp.analysis.target import dollars
+
+Rows = list[dict[str, str]]  # each row has its text by the name of the column
 
 
-def columns(rows: Sequence[Mapping[str, str]]) -> list[str]:
-    """The rows' keys, less those that are empty throughout."""
+def columns(rows: Rows) -> list[str]:
+    """Returns the names of the columns that have text in at least one row."""
     return [name for name in dict.fromkeys(name for row in rows for name in row) if any(row.get(name) for row in rows)]
 
 
-def table(rows: Sequence[Mapping[str, str]], left: Sequence[str] = ()) -> list[str]:
+def table(rows: Rows, left: Sequence[str] = ()) -> list[str]:
+    """Returns the lines of a plain table. Columns not named in `left` are right-aligned, with `-` for no value."""
     names = columns(rows)
-    cells = [names, *([row.get(name) or ("" if name in left else "-") for name in names] for row in rows)]
-    widths = [max(cell_len(line[column]) for line in cells) for column in range(len(names))]
+    layout = Table(*(Column(name, justify="left" if name in left else "right") for name in names), box=None)
+    layout.pad_edge = False
+    return _render(layout, [[row.get(name) or ("" if name in left else "-") for name in names] for row in rows])
 
-    def padded(text: str, name: str, width: int) -> str:
-        space = " " * (width - cell_len(text))
-        return text + space if name in left else space + text
 
-    return ["  ".join(map(padded, line, names, widths)).rstrip() for line in cells]
+def markdown_table(rows: Rows) -> list[str]:
+    """Returns the lines of a Markdown table, with its text escaped."""
+    names = columns(rows)
+    layout = Table(*map(markdown_text, names), box=box.MARKDOWN)
+    return _render(layout, [[markdown_text(row.get(name, "")) for name in names] for row in rows])
+
+
+def _render(layout: Table, rows: list[list[str]]) -> list[str]:
+    """Returns the lines of a table. They are never wrapped or cut, so that they survive logs and pasting."""
+    for row in rows:
+        layout.add_row(*row)
+    console = Console(file=io.StringIO(), width=10**6, height=1, markup=False, emoji=False, legacy_windows=False)
+    lines = ("".join(segment.text for segment in line).rstrip() for line in console.render_lines(layout, pad=False))
+    return list(filter(None, lines))
 
 
 def markdown_text(text: str) -> str:
-    """MLflow's renderer takes a backslash before some signs only, so the others become entities."""
+    """Escapes `text` for Markdown. MLflow accepts a backslash only before some signs, so others become entities."""
     escaped = re.sub(r"([\\`*_\[\]>|#~])", r"\\\1", " ".join(text.split()))
     return re.sub(r"[<&$@]", lambda sign: f"&#{ord(sign[0])};", escaped)
 
 
-def markdown_table(rows: Sequence[Mapping[str, str]]) -> list[str]:
-    names = columns(rows)
-    header, *body = ([markdown_text(row.get(name, "")) for name in names] for row in ({n: n for n in names}, *rows))
-    return [f"| {' | '.join(cells)} |" for cells in (header, ["---"] * len(names), *body)]
-
-
 def duration(seconds: float) -> str:
+    """Returns a time in seconds, minutes or hours, whichever is easiest to read."""
     if seconds < 120:
         return f"{seconds:.2g} s" if seconds < 10 else f"{seconds:.0f} s"
     return f"{seconds / 60:.1f} min" if seconds < 5400 else f"{seconds / 3600:,.1f} h"
 
 
+def device_time(seconds: float, price: float | None) -> str:
+    """Returns an amount of device time in words, with its cost if there is a price per device-hour."""
+    return f"{duration(seconds)} of device time" + (f" ({money(dollars(seconds, price))})" if price else "")
+
+
 def money(amount: float) -> str:
+    """Returns an amount in dollars, with at least two significant digits."""
     return f"${amount:,.2f}" if amount >= 0.1 else f"${amount:.{1 - math.floor(math.log10(amount or 1))}f}"
 
 
 def significant(value: float, digits: int = 3) -> str:
+    """Returns a number with that many significant digits. A large one is written in full, with no exponent."""
     return f"{value:,.0f}" if abs(value) >= 10 ** (digits - 1) else f"{value:#.{digits}g}"
 
 
 def in_bytes(size: float) -> str:
-    """As nccl-tests counts them, in powers of 1024."""
+    """Returns a size with its unit, in powers of 1024 as nccl-tests counts them."""
     power = max((power for power in range(4) if size >= 1024**power), default=0)
     return f"{size / 1024**power:.6g} {('B', 'KiB', 'MiB', 'GiB')[power]}"

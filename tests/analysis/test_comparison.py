@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from raydp.analysis.comparison import compare_losses, compare_speeds
-from raydp.analysis.pairing import lined_up
+from raydp.analysis.pairing import align_steps
 from raydp.core.comparable import ComparableRun
 from raydp.core.errors import InputError
 
@@ -90,13 +90,14 @@ def test_a_spike_loosens_nothing_and_losses_that_are_not_finite_never_match():
     assert compare_losses(FALLING, FALLING | {100: math.nan}, 0.01, ALL).verdict == "inconclusive"
 
 
-def test_steps_that_restart_with_each_epoch_are_lined_up_by_epoch():
+def test_steps_that_restart_with_each_epoch_are_aligned_by_epoch():
     def logged(every, length):
         losses = {
             epoch * length + step: 1 / (1 + epoch * 95 + step) for epoch in range(3) for step in range(0, 95, every)
         }
         return ComparableRun("", "loss", losses=losses, epoch_starts={epoch: epoch * length for epoch in range(3)})
 
-    one, other = lined_up(logged(10, 100), logged(1, 95))
+    one = logged(10, 100)
+    other = align_steps(one, logged(1, 95))
     result = compare_losses(one.losses, other.losses, 0.01, ALL)
     assert (result.steps, result.max_rel_diff) == (30, 0)

@@ -5,6 +5,7 @@ import pytest
 from raydp.analysis.estimate import Estimator
 from raydp.analysis.network import Network
 from raydp.analysis.prediction import from_sweep, from_throughputs
+from raydp.analysis.step_model import Scenario
 from raydp.core.comparable import CollectiveResult, CollectiveTiming, ComparableRun
 from raydp.core.errors import InputError
 from raydp.logs.throughputs import read_throughputs
@@ -25,18 +26,20 @@ def timing(batch, ms, buckets=((10**6, 1.0),), allreduce=0.0, **settings):
 
 
 def predicted(records, devices, network, per_node=None, price=None, **info):
-    return from_sweep(findings(*records, **info), records[0], [devices], network, per_node, price)
+    scenario = Scenario(counts=[devices], network=network, devices_per_node=per_node, price=price)
+    return from_sweep(findings(*records, **info), records[0], scenario)
 
 
 @pytest.mark.parametrize("per_node", [8, None])
 def test_32_gpus_are_predicted_better_than_by_doubling(per_node):
-    (prediction,) = (forecast := from_throughputs(PUBLISHED, [32], per_node, None)).predictions
+    forecast = from_throughputs(PUBLISHED, Scenario(counts=[32], devices_per_node=per_node))
+    (prediction,) = forecast.predictions
     assert abs(prediction.samples_per_sec / AT_32 - 1) < 2 * PUBLISHED[16] / AT_32 - 1
     assert prediction.interval[0] < AT_32 < prediction.interval[1]
     assert [each.devices for each in forecast.held_out] == [4, 8, 16]
 
 
-def test_compute_is_taken_at_each_devices_share():
+def test_compute_is_taken_at_the_per_device_batch():
     records = [timing(100, 100), timing(50, 60)]
     (prediction,) = predicted(records, 2, Network.stated(1e8, 0), price=3.6, target=0.8).predictions
     assert prediction.samples_per_sec == pytest.approx(100 / 0.070)  # 60 ms, and 1 MB at 100 MB/s
@@ -45,7 +48,7 @@ def test_compute_is_taken_at_each_devices_share():
     assert prediction.interval[0] < prediction.samples_per_sec < prediction.interval[1]
 
 
-def test_a_share_that_was_not_measured_has_a_wide_range_and_says_so():
+def test_a_per_device_batch_that_was_not_measured_has_a_wide_range_and_says_so():
     forecast = predicted([timing(100, 100)], 4, Network.stated(1e12, 0))
     low, high = forecast.predictions[0].interval
     assert low < 1000 and high > 4000 and any("At 25 it is extrapolated" in each for each in forecast.assumptions)
@@ -94,7 +97,7 @@ def test_a_curve_is_carried_to_other_sizes_and_ranks():
     ("changes", "devices", "network", "message"),
     [
         ({}, 2, None, "shows no network"),
-        ({}, 101, Network.stated(1e8, 0), "no share for each of 101"),
+        ({}, 101, Network.stated(1e8, 0), "too small for 101 devices"),
         ({"caveats": ("simulated",)}, 2, Network.stated(1e8, 0), "shared devices"),
     ],
 )

@@ -65,7 +65,7 @@ def test_the_interval_covers_the_truth(trials, between):
     assert covered / 300 >= 0.91 and high / low < 1.5 + 30 * between
 
 
-def stretch(first, seconds, warm=0, parts=()):
+def window(first, seconds, warm=0, parts=()):
     return StepTimings(
         first_step=first,
         seconds=tuple(seconds),
@@ -76,19 +76,19 @@ def stretch(first, seconds, warm=0, parts=()):
 
 
 def test_warm_up_is_left_out_and_its_samples_are_not():
-    speed = measure_speed([stretch(0, [9, 4] + [1] * 8, warm=2), stretch(10, [1] * 10)], started())
+    speed = measure_speed([window(0, [9, 4] + [1] * 8, warm=2), window(10, [1] * 10)], started())
     assert (speed.sec_per_epoch, speed.samples_per_sec, speed.warmup_seconds) == (10, 100, 13)
     assert speed.epoch_seconds == (10, 10)
 
 
 def test_a_part_of_an_epoch_is_extrapolated_and_warm_up_alone_is_no_timing():
-    speed = measure_speed([stretch(0, [9, 2, 2, 2], warm=1)], started())
+    speed = measure_speed([window(0, [9, 2, 2, 2], warm=1)], started())
     assert (speed.sec_per_epoch, speed.epoch_seconds) == (20, ())
-    assert measure_speed([stretch(0, [9], warm=1)], started()) is None
+    assert measure_speed([window(0, [9], warm=1)], started()) is None
 
 
 def test_the_parts_are_those_of_the_rank_that_the_others_wait_for():
-    speed = measure_speed([stretch(0, [1] * 10, parts=((0, 2, 0, 2, 6, 0), (0, 7, 0, 2, 1, 0)))], started())
+    speed = measure_speed([window(0, [1] * 10, parts=((0, 2, 0, 2, 6, 0), (0, 7, 0, 2, 1, 0)))], started())
     assert (speed.busiest_rank, speed.straggler_ms, speed.step_ms[1]["forward"]) == (1, 500, 700) and is_straggler(
         speed
     )

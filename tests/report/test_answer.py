@@ -40,7 +40,7 @@ def test_a_gap_within_the_seeds_spread_is_a_tie(others, tie):
     assert found.recommended.trial.settings.seed == 1  # the median, not the luckiest
 
 
-def test_a_gap_within_the_test_sets_noise_is_a_tie_and_a_twin_is_not():
+def test_a_gap_within_the_test_sets_noise_is_a_tie_and_the_same_training_is_not():
     assert "tie" in said(findings(trial([0.801], lr=0.1), trial([0.8], lr=0.2)))
     assert "tie" not in said(findings(trial([0.801]), trial([0.8], devices=2)))
 
@@ -97,14 +97,14 @@ def test_nothing_to_recommend():
 )
 def test_what_limits_scaling(ranks, cause):
     found = findings(trial([0.9], 1.0, [{"forward": 100}]), trial([0.9], 0.9, ranks, devices=2))
-    assert "stops paying beyond 1 device: 2 are 1.11× as fast" in said(found)
+    assert "is inefficient beyond 1 device: 2 are 1.11× as fast" in said(found)
     assert f"What limits it is {cause}" in said(found)
 
 
-def test_where_scaling_stops_paying():
+def test_where_scaling_becomes_inefficient():
     records = [trial([0.9], seconds, devices=devices) for devices, seconds in ((1, 80), (2, 42), (4, 25), (8, 20))]
-    assert "stops paying beyond 4 devices" in said(findings(*records))
-    assert "still pays at 4 devices, the most that ran" in said(findings(*records[:3]))
+    assert "is inefficient beyond 4 devices" in said(findings(*records))
+    assert "is still efficient at 4 devices, the most that ran" in said(findings(*records[:3]))
 
 
 def test_different_devices_have_no_cheapest():
