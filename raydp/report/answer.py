@@ -27,7 +27,7 @@ COARSE = 0.4  # evaluations are too far apart if more than this fraction of the 
 def answer(findings: Findings) -> list[str]:
     """Returns the answer's paragraphs: the winners, the scaling, what to try next, the doubts and the cost."""
     choice, info = findings.choice, findings.info
-    paragraphs = [] if info.ended else ["This sweep has not ended, so this is of its trials so far."]
+    paragraphs = [] if info.ended else ["This sweep has not ended, so this answer covers only its trials so far."]
     paragraphs += _winners(findings, choice) if choice else [_no_winner(findings)]
     if findings.curves:
         paragraphs.append(_scaling(findings))

@@ -135,7 +135,7 @@ def _trial_notes(record: TrialRecord) -> Iterator[str]:
         return
     yield from record.started.notes
     if record.started.batch_norm and settings.micro_batch is None and settings.devices > 1:
-        yield "BatchNorm sees the per-device batch, so the score depends on the device count. micro_batch ends that."
+        yield "BatchNorm sees the per-device batch, so the score depends on the device count. Set micro_batch."
     if speed is None and record.status == "finished":
         yield "A trial ended within its warm-up, so it has no timing. Give it more steps."
     if speed and is_straggler(speed) and not {"uneven", "simulated"} & set(record.caveats):
