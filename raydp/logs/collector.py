@@ -82,9 +82,10 @@ class Collector:
         self._added = 0
 
     def add(self, step: int, values: dict[str, float], epoch: int = 0, source: str = "", name: str = "") -> None:
-        """Records `values`, such as `loss` and `rate`, as printed by the device `source`.
+        """Records `values` as printed by the device `source`. `loss` and `rate`, in samples/s, become the run's.
 
-        `name` distinguishes runs that the file has side by side.
+        Other values are used only by a reader that overrides `runs`. `name` distinguishes runs that the file has side
+        by side.
         """
         if step >= 2**62:
             raise SkipLine("its step is too large")

@@ -19,10 +19,14 @@ class Header:
     names: tuple[str, ...]
     delimiter: str
 
-    def row(self, text: str) -> list[str]:
-        """Returns the values in one line of the table. Raises `SkipLine` unless there is one for each column."""
-        values = _split(text, self.delimiter)
-        if len(values) < len(self.names) or any(values[len(self.names) :]):
+    def row(self, text: str, strict: bool = False) -> list[str]:
+        """Returns the values in one line of the table. Raises `SkipLine` unless there is one for each column.
+
+        Unless it is `strict`, it tolerates stray quotes, and delimiters that end only the header or only the row.
+        """
+        values = _split(text, self.delimiter, strict)
+        width = len(self.names) if strict else max(index for index, name in enumerate(self.names, 1) if name)
+        if len(values) < width or any(values[width:]):
             raise SkipLine("a row with more or fewer values than the header")
         return values
 
@@ -30,11 +34,8 @@ class Header:
 def find_header(text: str, accept: Callable[[tuple[str, ...]], object]) -> Header | None:
     """Returns `text` as a header, if one of the usual delimiters splits it into names that `accept` approves."""
     for delimiter in (each for each in ",;\t|" if each in text):
-        names = _split(text, delimiter)
-        while names and not names[-1]:
-            names.pop()
-        if accept(tuple(names)):
-            return Header(tuple(names), delimiter)
+        if accept(names := tuple(_split(text, delimiter))):
+            return Header(names, delimiter)
     return None
 
 
@@ -43,9 +44,10 @@ def name_in_words(name: str) -> str:
     return " ".join(re.findall(r"[a-z\d]+", re.sub(r"([a-z])([A-Z])", r"\1 \2", name).lower()))
 
 
-def _split(text: str, delimiter: str) -> list[str]:
+def _split(text: str, delimiter: str, strict: bool = False) -> list[str]:
+    rows = csv.reader([text], delimiter=delimiter, skipinitialspace=strict or delimiter != "\t", strict=strict)
     try:
-        return [each.strip() for each in next(csv.reader([text], delimiter=delimiter, skipinitialspace=True))]
+        return [each.strip() for each in next(rows)]
     except csv.Error:
         raise SkipLine("a row that is not CSV") from None
 

@@ -94,7 +94,7 @@ class CsvReader(_TableReader):
 
 def _is_header(names: tuple[str, ...]) -> bool:
     """Returns whether these are a training log's column names, and not a line such as `step, loss 2.3`."""
-    return bool(_find_columns(names)) and not any(re.search(r"[\s:=][-+]?\d*\.\d", name) for name in names)
+    return bool(_find_columns(names)) and not any(re.search(r"(?:^|[\s:=])[-+]?\d*\.\d", name) for name in names)
 
 
 class JsonLinesReader(_TableReader):

@@ -1,5 +1,6 @@
 """Reads the CSV file of `devices,samples_per_sec` that `raydp predict` accepts in place of a sweep."""
 
+import re
 import statistics
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from raydp.core.text_files import read_small_text
 from raydp.logs.csv_format import AMBIGUOUS_NUMBER, Header, find_header, name_in_words, parse_number
 from raydp.logs.text import SkipLine
 
+COLUMNS = ("devices", "samples_per_sec")
 MAX_BYTES = 2**20
 MAX_SPREAD = 1.3  # of the fastest repeat over the slowest
 
@@ -21,6 +23,8 @@ def read_throughputs(path: Path) -> dict[int, float]:
             continue
         try:
             if header is None:
+                if re.match(r'[\s"]*\d[\d.\s"]*[,;\t|][\s"]*\d', text):
+                    raise InputError("the header devices,samples_per_sec has to come before the first row.")
                 header = find_header(text, _names_both_columns)
                 continue
             devices, rate = _read_row(header, text)
@@ -39,16 +43,21 @@ def read_throughputs(path: Path) -> dict[int, float]:
 
 
 def _names_both_columns(names: tuple[str, ...]) -> bool:
-    words = [name_in_words(name) for name in names]
-    if "run id" in words and "caveats" in words:
+    if _indices(names, "run_id") and _indices(names, "caveats"):
         raise InputError("this lists a sweep's trials. Give the sweep's id, or its job's name.")
-    return words.count("devices") == words.count("samples per sec") == 1
+    return all(len(_indices(names, column)) == 1 for column in COLUMNS)
+
+
+def _indices(names: tuple[str, ...], column: str) -> list[int]:
+    """Returns the positions of the columns with that name, or else of those with the same words."""
+    exact = [index for index, name in enumerate(names) if name.lower() == column]
+    return exact or [index for index, name in enumerate(names) if name_in_words(name) == name_in_words(column)]
 
 
 def _read_row(header: Header, text: str) -> tuple[int, float]:
     """Returns the device count and the throughput in one row."""
-    row = dict(zip(map(name_in_words, header.names), header.row(text), strict=False))
-    devices_text, rate_text = row["devices"], row["samples per sec"]
+    row = header.row(text, strict=True)
+    devices_text, rate_text = (row[_indices(header.names, column)[0]] for column in COLUMNS)
     if header.delimiter == ";" and AMBIGUOUS_NUMBER.fullmatch(rate_text):
         raise InputError(f"{rate_text} may be in thousands. Write {rate_text[:-4]}{rate_text[-3:]} or {rate_text}0.")
     devices = parse_number(devices_text, header.delimiter, whole=True)

@@ -300,3 +300,38 @@ def test_a_throughput_that_may_be_in_thousands_is_refused(tmp_path, row):
 
 def test_nul_padding_at_the_end_of_lines():
     assert only(samples.nccl().replace("\n", "\0\n")) == only(samples.nccl())
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        'devices,samples_per_sec\n"1","1000"\n"2","1900"\n"4","36',
+        'devices,samples_per_sec\n1,"100"5\n2,1900\n',
+        "devices,samples_per_sec\n1,1,449.5\n2,1900\n",
+        "1,1000\ndevices,samples_per_sec\n2,1900\n4,3600\n",
+    ],
+    ids=["cut off", "stray quote", "too many values", "row above the header"],
+)
+def test_a_damaged_table_of_throughputs_is_refused(tmp_path, rows):
+    (tmp_path / "a.csv").write_text(rows)
+    with pytest.raises(InputError, match=r"a.csv:\d: "):
+        read_throughputs(tmp_path / "a.csv")
+
+
+@pytest.mark.parametrize("header", ["devices,samples_per_sec,", "DeVices,samples_per_sec,#devices"])
+def test_other_columns_beside_throughputs_are_ignored(tmp_path, header):
+    (tmp_path / "a.csv").write_text(f"{header}\n1,1000,\n2,1900,8\n")
+    assert read_throughputs(tmp_path / "a.csv") == {1: 1000, 2: 1900}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "step\t 0 \tloss\t 2.5\nstep\t 1 \tloss\t 2.4\n",
+        "step,loss\n0,2.5\nbest, step, 0, loss, 2.5\n1,2.4\n",
+        'step\trun\tloss\n0\t "a\t2.5\n1\t "a\t2.4\n',
+    ],
+    ids=["printed with tabs", "a remark among rows", "a quote in a cell"],
+)
+def test_lines_that_resemble_a_header_or_a_quoted_cell_lose_no_step(text):
+    assert only(text).losses == {0: 2.5, 1: 2.4}
