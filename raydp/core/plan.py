@@ -32,7 +32,7 @@ class Plan:
 
     trials: Sequence[TrialSpec | TrialRecord]
     expected: Sequence[ResourceRequest] = ()  # for each trial that will come but is not known yet, as an estimate
-    total: int | None = None  # how many trials there will be in the end, without timing runs
+    total: int | None = None  # the most trials that there can be, without timing runs; None if there is no limit
     notes: Sequence[str] = ()  # for the user; the driver logs each one once
 
     def waiting(self, state: SweepState) -> list[TrialSpec | TrialRecord]:

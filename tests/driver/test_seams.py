@@ -25,7 +25,7 @@ class Doubling(Planner):
 
     def ask(self, state):
         trials = [self.grid[0]]
-        while (record := state.records.get(trials[-1].key)) and record.quality < 300:
+        while (record := state.records.get(trials[-1].key)) and (record.quality or 0) < 300:
             trials.append(self.resolve(dataclasses.replace(trials[-1].settings, lr=2 * trials[-1].settings.lr)))
         return Plan(trials=trials)
 
