@@ -24,7 +24,7 @@ def pruning_rule(records: Sequence[TrialRecord], objective: Objective, target: f
 
 
 def _thresholds(finished: list[TrialRecord]) -> tuple[tuple[float, float], ...]:
-    """Returns pairs of a number of samples and the quality that a trial must have from then on.
+    """Returns pairs of a `_progress` and the quality that a trial must have from then on.
 
     A trial is pruned when it is clearly behind where each trial of the better half was an epoch earlier. So it may stay
     on a plateau for an epoch longer than the slowest starter that ended well.
@@ -34,15 +34,20 @@ def _thresholds(finished: list[TrialRecord]) -> tuple[tuple[float, float], ...]:
     good = sorted(finished, key=lambda record: record.quality or 0)[len(finished) // 2 :]
     curves = [_qualities(record) for record in good]
     length, final = curves[0][-1][0], max(quality for _, quality in curves[0])
-    thresholds, grace = [], good[0].epoch_samples or GRACE * length
-    for samples in sorted({samples for samples, _ in curves[0]}):
-        level = min(max((quality for at, quality in curve if at <= samples), default=-math.inf) for curve in curves)
-        thresholds.append((samples + grace, (level - SLACK * final) / (1 - SLACK)))
+    thresholds, grace = [], 1 if good[0].epoch_samples else GRACE * length
+    for progress in sorted({progress for progress, _ in curves[0]}):
+        level = min(max((quality for at, quality in curve if at <= progress), default=-math.inf) for curve in curves)
+        thresholds.append((progress + grace, (level - SLACK * final) / (1 - SLACK)))
     return tuple(thresholds)
 
 
-def _qualities(record: TrialRecord) -> list[tuple[int, float]]:
-    """Returns the samples trained on and the quality at each evaluation. A missing quality is minus infinity."""
+def _qualities(record: TrialRecord) -> list[tuple[float, float]]:
+    """Returns the progress and the quality at each evaluation. A missing quality is minus infinity."""
     assert record.started
     qualities = ((each.step, record.started.quality(each.metrics)) for each in record.evaluations)
-    return [(record.samples_by(step), -math.inf if quality is None else quality) for step, quality in qualities]
+    return [(_progress(record, step), -math.inf if quality is None else quality) for step, quality in qualities]
+
+
+def _progress(record: TrialRecord, step: int) -> float:
+    """Returns the epochs that a trial had trained for by `step`, or the samples if its data has no epochs."""
+    return record.samples_by(step) / (record.epoch_samples or 1)

@@ -13,10 +13,10 @@ class History:
     steps: int = 0
     progress: tuple[events.Progress, ...] = ()  # to be sent again, as MLflow may have missed it when a node was lost
     timing_windows: tuple[events.StepTimings, ...] = ()
-    first_attempt_steps: int | None = None
+    first_attempt_steps: int | None = None  # the step of the first restart; later warm-up is not in `warmup_seconds`
     evaluations: tuple[Evaluation, ...] = ()
     ranks: tuple[events.RankInfo, ...] = ()
-    simulated: bool = False
+    simulated: bool = False  # this and the next become the caveats of the same names
     contended: bool = False
     wall_seconds: float = 0.0
     restarts: int = 0

@@ -34,6 +34,7 @@ class Plan:
     expected: Sequence[ResourceRequest] = ()  # for each trial that will come but is not known yet, as an estimate
     total: int | None = None  # the most trials that there can be, without timing runs; None if there is no limit
     notes: Sequence[str] = ()  # for the user; the driver logs each one once
+    refusals: Sequence[str] = ()  # why trials that cannot run were left out; the driver logs the first few of a sweep
 
     def waiting(self, state: SweepState) -> list[TrialSpec | TrialRecord]:
         """Returns the trials that have not begun, with those that need no training first."""

@@ -39,7 +39,7 @@ class Speed:
     samples_per_sec: float
     sec_per_epoch: float | None = None
     epoch_seconds: tuple[float, ...] = ()  # of each epoch that was completed
-    repeats: tuple[float, ...] = ()  # separate measurements of the seconds per epoch, or with no epochs per sample
+    repeats: tuple[float, ...] = ()  # separate measurements of the seconds per epoch (per sample if there are none)
     warmup_seconds: float = 0.0
     step_ms: tuple[dict[str, float], ...] = ()  # the parts of a mean step, on each rank
     busiest_rank: int = 0

@@ -32,7 +32,7 @@ class StopRule:
     """What may end a trial early. Every rank applies it to the same numbers, so they all stop at the same step."""
 
     timing: bool = False  # run only `timing_steps`, with no evaluation, checkpoint or weights
-    thresholds: tuple[tuple[float, float], ...] = ()  # from so many samples on, prune below this quality
+    thresholds: tuple[tuple[float, float], ...] = ()  # from so many epochs (or else samples) on, prune below this
     seconds: float = math.inf  # prune after training for this long, unless the target has been reached
 
 

@@ -33,7 +33,10 @@ class Checkpoint:
 
 
 def encode(checkpoint: Checkpoint) -> bytes:
-    """Returns a checkpoint's file: a header as one line of JSON, then the history as JSON, then the state."""
+    """Returns a checkpoint's file: a header as one line of JSON, then the history as JSON, then the state.
+
+    The header's key `notes` holds the history's length in bytes.
+    """
     history = json.dumps(to_json(checkpoint.history)).encode()
     body = history + checkpoint.state
     header = {"format": VERSIONS[History], "step": checkpoint.step, "notes": len(history)}
@@ -64,7 +67,7 @@ class Checkpoints:
 
     def __init__(self, job: JobSpec, resuming: bool) -> None:
         self.sweep_id = ""  # names their folder; the driver sets it once the sweep has a run
-        self._resuming, self.outlive_the_node = resuming, job.storage is not None
+        self._resuming, self.in_shared_storage = resuming, job.storage is not None
         storage = job.storage or str(home() / "checkpoints")
         self._shown = without_passwords(storage)
         try:
@@ -136,7 +139,8 @@ class CheckpointCleaner(Listener):
     def on_plan(self, plan: Plan, state: SweepState) -> None:
         """Deletes the checkpoints that have become needless since the last call."""
         for key in state.records.keys() - self._cleaned:
-            safe = self._log.is_delivered(key) or not self._checkpoints.outlive_the_node
-            if state.records[key].status in RESULTS and safe:
+            if state.records[key].status not in RESULTS:
+                continue
+            if not self._checkpoints.in_shared_storage or self._log.is_delivered(key):
                 self._checkpoints.remove(key)
                 self._cleaned.add(key)

@@ -44,7 +44,7 @@ class BestModel(Listener):
         for loser in (each for each in rivals if each not in self._best):
             self._weights.pop(loser.trial.key, None)
 
-    def log(self, loop: SweepLoop, log: SweepLog) -> None:
+    def save(self, loop: SweepLoop, log: SweepLog) -> None:
         """Has a replica rebuild the sweep's best model, and logs that to its trial's run."""
         if (best := best_trial(loop.plan.records(loop.state))) is None:
             return

@@ -1,6 +1,7 @@
 """The sweep loop: ask the planner, start the trials that it wants, and record each one as it ends."""
 
 import contextlib
+import itertools
 import queue
 import threading
 import time
@@ -18,6 +19,8 @@ from raydp.driver.trial import TrialRun, as_events
 from raydp.executors import TrialExecutor
 from raydp.planners.planner import Planner
 
+MAX_REFUSALS = 5
+
 
 @dataclass(kw_only=True)
 class SweepLoop:
@@ -34,6 +37,7 @@ class SweepLoop:
     _runs: dict[str, TrialRun] = field(default_factory=dict)
     _ended: queue.SimpleQueue[str | BaseException] = field(default_factory=queue.SimpleQueue)  # a key, or an error
     _notes: set[str] = field(default_factory=set)
+    _refusals: list[str] = field(default_factory=list)
     _began: float = 0.0
 
     def run(self) -> None:
@@ -45,30 +49,34 @@ class SweepLoop:
                 waiting = self._ask()
                 self.pool.keep_warm(self.plan.pending_resources(self.state), slots, busy=bool(self._runs))
                 while waiting:
-                    self._start(waiting[0])
+                    for wanted in waiting:
+                        self._start(wanted)
                     waiting = self._ask() if len(self._runs) < slots else []
                 if not self._runs:
                     return
-                self._finish(self._wait_for_one().record())
+                self._end_trial(self._wait_for_one().record())
         except BaseException:
             interrupted = [run.record() for run in self._runs.values()]
             self.pool.cancelled.set()
             for record in interrupted:
                 with contextlib.suppress(StorageError):
-                    self._finish(record)
+                    self._end_trial(record)
             raise
 
     def _ask(self) -> list[TrialSpec | TrialRecord]:
-        """Asks the planner again, and returns the trials that have not begun."""
+        """Asks the planner again, and returns the next trial to train, or else all before it that need no training."""
         self.state.seconds = time.monotonic() - self._began
         self.plan = self.planner.ask(self.state)
         self.state.tags |= {spec.key: spec.tags for spec in self.plan.trials if isinstance(spec, TrialSpec)}
-        for note in (note for note in self.plan.notes if note not in self._notes):
+        self._refusals = list(dict.fromkeys([*self._refusals, *self.plan.refusals]))[:MAX_REFUSALS]
+        for note in (note for note in (*self._refusals, *self.plan.notes) if note not in self._notes):
             self._notes.add(note)
             logger.info(note)
         for listener in self.listeners:
             listener.on_plan(self.plan, self.state)
-        return self.plan.waiting(self.state)
+        waiting = self.plan.waiting(self.state)
+        untrained = itertools.takewhile(lambda each: isinstance(each, TrialRecord) or each.skip_reason, waiting)
+        return list(untrained) or waiting[:1]
 
     def _start(self, wanted: TrialSpec | TrialRecord) -> None:
         """Starts a trial's thread, or records it at once if it is derived or skipped."""
@@ -78,9 +86,9 @@ class SweepLoop:
         if isinstance(wanted, TrialRecord):
             for listener in self.listeners:
                 listener.on_events(wanted.trial, *as_events(wanted.evaluations))
-            self._finish(wanted)
+            self._end_trial(wanted)
         elif wanted.skip_reason:
-            self._finish(TrialRecord(trial=wanted.trial, status="skipped", reason=wanted.skip_reason))
+            self._end_trial(TrialRecord(trial=wanted.trial, status="skipped", reason=wanted.skip_reason))
         else:
             self._runs[wanted.key] = TrialRun(wanted, self.executor, self.checkpoints, self.listeners)
             self.state.running.add(wanted.key)
@@ -100,7 +108,7 @@ class SweepLoop:
                     raise ended
                 return self._runs[ended]
 
-    def _finish(self, record: TrialRecord) -> None:
+    def _end_trial(self, record: TrialRecord) -> None:
         for listener in self.listeners:
             listener.on_end(record)
         self.state.records[record.trial.key] = record

@@ -25,7 +25,7 @@ def resolve_grid(job: ResolvedJob, inventory: Inventory) -> list[TrialSpec]:
     return grid
 
 
-def try_loading(job: ResolvedJob, grid: Sequence[TrialSpec], done: Container[str], pool: ReplicaPool) -> None:
+def check_workload(job: ResolvedJob, grid: Sequence[TrialSpec], done: Container[str], pool: ReplicaPool) -> None:
     """Starts the first replicas and loads the workload. If no trial could load it, that is an `InputError`.
 
     For a factored plan, it also makes sure that the device count does not change the training.
@@ -33,20 +33,20 @@ def try_loading(job: ResolvedJob, grid: Sequence[TrialSpec], done: Container[str
     runnable = [spec for spec in grid if not spec.skip_reason and spec.key not in done]
     if not runnable:
         return
-    first, where = runnable[0], ("cpus_per_device", "devices_per_node")
-    alike = [spec for spec in runnable if _workload_key(spec, *where) == _workload_key(first, *where)]
+    first, placement = runnable[0], ("cpus_per_device", "devices_per_node")
+    same_replicas = [spec for spec in runnable if _workload_key(spec, *placement) == _workload_key(first, *placement)]
     # With nodes that are there already, it costs nothing to start all the replicas at once.
-    largest = first if pool.inventory.can_grow else max(alike, key=lambda spec: spec.resources.devices)
+    largest = first if pool.inventory.can_grow else max(same_replicas, key=lambda spec: spec.resources.devices)
     logger.info("Starting replicas and loading data.")
-    doubtful = _shared_across_devices(grid) if job.spec.planner == "factored" else {}
-    for key, spec in (doubtful | {_workload_key(first): largest}).items():
+    factored_specs = _shared_across_devices(grid) if job.spec.planner == "factored" else {}
+    for key, spec in (factored_specs | {_workload_key(first): largest}).items():
         try:
-            reason = _inspect(spec, pool, factored=key in doubtful)
+            reason = _inspect(spec, pool, factored=key in factored_specs)
         except (GroupError, DevicesUnavailable) as error:
-            jobs_fault = isinstance(error, GroupError) and error.cause != "lost"
-            if jobs_fault and all(_workload_key(other) == key for other in runnable):
+            job_is_at_fault = isinstance(error, GroupError) and error.cause != "lost"
+            if job_is_at_fault and all(_workload_key(other) == key for other in runnable):
                 raise InputError(without_passwords(str(error))) from None
-            reason = f"it could not be checked ({error})" if key in doubtful and not jobs_fault else None
+            reason = f"it could not be checked ({error})" if key in factored_specs and not job_is_at_fault else None
         if reason:
             rule = "factored needs a training that the device count does not change"
             raise job.spec.error("plan", f"{rule}, and {reason}. Set micro_batch, or plan: full.")

@@ -14,7 +14,7 @@ from raydp.driver.checkpoints import CheckpointCleaner, Checkpoints
 from raydp.driver.finalize import CLOSING_SECONDS, BestModel, abandon, finish
 from raydp.driver.interruption import interruptible
 from raydp.driver.loop import SweepLoop
-from raydp.driver.preflight import resolve_grid, try_loading
+from raydp.driver.preflight import check_workload, resolve_grid
 from raydp.driver.provenance import provenance_tags, sweep_files, sweep_tags
 from raydp.driver.resolved_job import ResolvedJob, resolve_job
 from raydp.driver.resolver import resolve_trial
@@ -61,7 +61,7 @@ def run_sweep(
             state.seconds = sum(record.wall_seconds or 0 for record in earlier) / job.spec.max_concurrent
             plan = planner.ask(state)
             if plan.pending_resources(state) or any(isinstance(each, TrialRecord) for each in plan.waiting(state)):
-                try_loading(job, planner.grid, state.records, pool)
+                check_workload(job, planner.grid, state.records, pool)
             log = log or SweepLog.begin(store, job.spec.name)
             log.describe(sweep_tags(job), sweep_files(job, pool.inventory), list(job.spec.axes), HEADLINE_METRICS)
         except BaseException:
@@ -86,7 +86,7 @@ def run_sweep(
         try:
             display.announce(log.sweep_id, plan, state, resumed=bool(resume))
             loop.run()
-            best_model.log(loop, log)
+            best_model.save(loop, log)
             pool.close()  # devices cost money, and MLflow may be slow
             outcome = finish(job, loop, log)
         except BaseException as error:

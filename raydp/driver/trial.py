@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import time
 from collections.abc import Sequence
+from typing import TypeGuard
 
 from raydp.analysis.speed import measure_speed
 from raydp.core.events import Checkpointed, Evaluated, TrialFailed, TrialFinished
@@ -26,7 +27,7 @@ class TrialRun:
         self._spec, self._executor, self._checkpoints, self._listeners = spec, executor, checkpoints, listeners
         self._history = History()
         self._checkpoint: Checkpoint | None = None
-        self._began = time.monotonic()
+        self._began, self._may_restart = time.monotonic(), False
 
     def run(self) -> None:
         """Runs attempts until one finishes, one fails through the job's own fault, or `max_restarts` is used up."""
@@ -34,11 +35,14 @@ class TrialRun:
         if checkpoint := self._checkpoints.latest(self._spec.key):
             self._resume(checkpoint)
         for attempt in range(most + 1):
-            outcome = self._attempt()
-            if not (isinstance(outcome, TrialFailed) and outcome.retryable) or attempt == most:
+            self._may_restart = attempt < most
+            if not self._is_followed_by_restart(outcome := self._attempt()):
                 return
             logger.warning(f"{name}: {outcome.reason}\nRestarting ({attempt + 1} of {most}).")
             self._rewind(restarts=self._history.restarts + 1)
+
+    def _is_followed_by_restart(self, outcome: TrialFinished | TrialFailed | None) -> TypeGuard[TrialFailed]:
+        return isinstance(outcome, TrialFailed) and outcome.retryable and self._may_restart
 
     def _attempt(self) -> TrialFinished | TrialFailed:
         state = self._checkpoint.state if self._checkpoint else None
@@ -73,8 +77,9 @@ class TrialRun:
     def record(self) -> TrialRecord:
         """Returns the trial's record. Until the trial has come to an end, its status is `interrupted`."""
         history = self._history
-        finished = history.outcome if isinstance(history.outcome, TrialFinished) else TrialFinished(step=history.steps)
-        status, reason = _status(history.outcome, self._spec.settings.max_restarts)
+        outcome = None if self._is_followed_by_restart(history.outcome) else history.outcome
+        finished = outcome if isinstance(outcome, TrialFinished) else TrialFinished(step=history.steps)
+        status, reason = _status(outcome, self._spec.settings.max_restarts)
         speed = None
         if history.started and status != "diverged":  # infinities and denormals compute at another speed
             speed = measure_speed(
@@ -96,7 +101,7 @@ class TrialRun:
             steps=history.steps,
             evaluations=history.evaluations,
             speed=speed,
-            wall_seconds=history.wall_seconds if history.outcome else time.monotonic() - self._began,
+            wall_seconds=history.wall_seconds if outcome else time.monotonic() - self._began,
             peak_memory_bytes=finished.peak_memory_bytes,
             compilations=finished.compilations,
             restarts=history.restarts,

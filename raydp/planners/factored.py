@@ -32,7 +32,7 @@ class FactoredPlanner(Planner):
             trained = max(group, key=lambda spec: self._preference(spec, state))
             for spec in (spec for spec in group if spec is not trained and spec.key not in state.records):
                 if training := state.records.get(trained.key):
-                    trial, timing_record = derived(spec.trial), state.records[self._timing_runs[spec.key].key]
+                    trial, timing_record = self._derived[spec.key], state.records[self._timing_runs[spec.key].key]
                     trials[spec.key] = state.records.get(trial.key) or _derive(trial, training, timing_record)
                 else:
                     del trials[spec.key]
@@ -45,10 +45,15 @@ class FactoredPlanner(Planner):
 
     @functools.cached_property
     def _timing_runs(self) -> dict[str, TrialSpec]:
-        """The timing run of each trial that has rivals, by the trial's key. The lowest learning rate comes first."""
+        """The timing run of each trial whose training has several layouts, by the trial's key."""
         rivals = {spec.key for group in self._groups if len(group) > 1 for spec in group}
         by_rate = sorted(self.grid, key=lambda spec: spec.settings.effective_lr)  # the lowest is the last to diverge
         return {spec.key: self.resolve_timing(spec.settings) for spec in by_rate if spec.key in rivals}
+
+    @functools.cached_property
+    def _derived(self) -> dict[str, Trial]:
+        """The identity that each trial has if it is derived, by the trial's key."""
+        return {spec.key: derived(spec.trial) for spec in self.grid}
 
     def _preference(self, spec: TrialSpec, state: SweepState) -> tuple[bool, float, int]:
         """Orders the layouts of a training: one that has run already, then the fastest, then the largest."""

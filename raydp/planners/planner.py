@@ -15,7 +15,7 @@ class Planner(abc.ABC):
     """Chooses the trials of a sweep. A subclass implements `ask`."""
 
     job: JobSpec
-    grid: Sequence[TrialSpec]  # one for each combination of the axes' values; of a range, its two ends
+    grid: Sequence[TrialSpec]  # one for each combination of the axes' values; a range contributes only its two ends
     resolve: Callable[[Settings], TrialSpec]  # makes any other settings into a trial for this cluster
     resolve_timing: Callable[[Settings], TrialSpec]  # or into a timing run
 

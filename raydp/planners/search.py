@@ -5,12 +5,11 @@ import functools
 import json
 import math
 import statistics
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from raydp.analysis.pruning import pruning_rule
 from raydp.core.errors import InputError
-from raydp.core.identity import speed_key
 from raydp.core.plan import Plan, SweepState
 from raydp.core.spec import TrialSpec
 from raydp.job.schema import MAX_TRIALS
@@ -20,10 +19,21 @@ if TYPE_CHECKING:
     from raydp.planners.search_space import SearchSpace
 
 POINT_TAG = "raydp.point"  # on each searched trial's run: its number in the search, and its parameters
-MAX_NOTES = 5
 
 Params = dict[str, Any]  # a point, as Optuna and MLflow store it: plain, short and free of secrets
-Points = dict[str, tuple[Params, TrialSpec]]  # by the trial's key, in the order that they were drawn
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Point:
+    """A point of the search, with its trial and the timing run that could be that trial's baseline."""
+
+    number: int
+    params: Params
+    spec: TrialSpec
+    baseline: TrialSpec
+
+
+Points = dict[str, _Point]  # by the trial's key, in the order that they were drawn
 
 
 class SearchPlanner(Planner):
@@ -31,16 +41,18 @@ class SearchPlanner(Planner):
 
     def ask(self, state: SweepState) -> Plan:
         """Returns the trials at the points so far, and a new one if none of those is waiting."""
-        search, points, notes = self._space.search, self._earlier_points(state), list[str]()
-        while all(state.has_begun(spec.key) for spec in self._trials(points, state)) and self._left(points, state):
-            if not (point := self._draw(points, state, notes)):
-                notes.append("The search has tried every point that can run here.")
-                return Plan(trials=list(self._trials(points, state)), total=search.trials, notes=notes)
-            points[point[1].key] = point
+        total, points, refusals = self._space.search.trials, self._earlier_points(state), list[str]()
+        trials = list(self._trials(points, state))
+        while all(state.has_begun(spec.key) for spec in trials) and self._points_left(points, state):
+            if not (point := self._draw(points, state, refusals)):
+                note = "The search has tried every point that can run here."
+                return Plan(trials=trials, total=total, notes=[note], refusals=refusals)
+            points[point.spec.key] = point
+            trials = list(self._trials(points, state))
         corners = {spec.resources for spec in self.grid if not spec.skip_reason}
         largest_first = sorted(corners, key=lambda resources: -resources.devices)  # so that the largest stays warm
-        expected = [largest_first[turn % len(corners)] for turn in range(self._left(points, state))]
-        return Plan(trials=list(self._trials(points, state)), expected=expected, total=search.trials, notes=notes)
+        expected = [largest_first[turn % len(corners)] for turn in range(self._points_left(points, state))]
+        return Plan(trials=trials, expected=expected, total=total, refusals=refusals)
 
     @functools.cached_property
     def _space(self) -> "SearchSpace":
@@ -48,31 +60,49 @@ class SearchPlanner(Planner):
 
         return SearchSpace(self.job)
 
+    @functools.cached_property
+    def _point(self) -> Callable[[str], _Point | str]:
+        """`_resolve_point` with a cache, as each call of `ask` needs all the earlier points again."""
+        return functools.cache(self._resolve_point)
+
+    def _resolve_point(self, tag: str) -> _Point | str:
+        """Returns the point that a run's tag describes, or else the reason why it cannot run."""
+        stored, counts = json.loads(tag), self.job.axes.get("devices", [])
+        if (values := self._space.axis_values(stored["params"])) is None:
+            return "it lies outside the job's axes."
+        try:
+            spec = dataclasses.replace(self.resolve(self.job.settings(values)), tags={POINT_TAG: tag})
+        except InputError as error:
+            return str(error)
+        baseline = self.resolve_timing(dataclasses.replace(spec.settings, devices=min(counts) if counts[1:] else 1))
+        return spec.skip_reason or _Point(**stored, spec=spec, baseline=baseline)
+
     def _earlier_points(self, state: SweepState) -> Points:
-        """Returns the points in the runs' tags, except those that an edit of the job has left behind."""
-        tagged = [(json.loads(tags[POINT_TAG]), key) for key, tags in state.tags.items() if POINT_TAG in tags]
-        ordered = ((point["params"], key) for point, key in sorted(tagged, key=lambda each: each[0]["number"]))
-        return {key: (params, spec) for params, key in ordered if (spec := self._at(params, [])) and spec.key == key}
+        """Returns the points in the runs' tags, numbered anew without those that an edit of the job has left behind."""
+        tagged = ((key, self._point(tags[POINT_TAG])) for key, tags in state.tags.items() if POINT_TAG in tags)
+        kept = [point for key, point in tagged if isinstance(point, _Point) and point.spec.key == key]
+        ordered = enumerate(sorted(kept, key=lambda point: point.number))
+        numbered = (point if point.number == n else self._point(_tag(n, point.params)) for n, point in ordered)
+        return {point.spec.key: point for point in numbered if isinstance(point, _Point)}
 
     def _trials(self, points: Points, state: SweepState) -> Iterator[TrialSpec]:
         """Yields the trial at each point, and after it a timing run if it has no baseline at the fewest devices."""
-        search, counts = self._space.search, self.job.axes.get("devices", [])
-        fewest, timed = min(counts) if len(counts) > 1 else 1, set()
-        for number, (params, spec) in enumerate(points.values()):
-            spec = dataclasses.replace(spec, tags={POINT_TAG: json.dumps({"number": number, "params": params})})
-            if search.prune and not state.has_begun(spec.key):
-                ended = [state.records[key] for key in points if key in state.records]
-                rule = pruning_rule(ended, search.objective, self.job.target, spec.resources.devices)
-                spec = dataclasses.replace(spec, stop_rule=rule)
-            yield spec
-            if (record := state.records.get(spec.key)) and record.speed and speed_key(spec.settings) not in timed:
-                timed.add(speed_key(spec.settings))
-                baseline = self.resolve_timing(dataclasses.replace(spec.settings, devices=fewest))
-                # Where trials run side by side, a later one may have ended first, and have asked for it.
-                if (spec.settings.devices > fewest and not baseline.skip_reason) or state.has_begun(baseline.key):
-                    yield baseline
+        search, ended = self._space.search, [state.records[key] for key in points if key in state.records]
+        timed = {record.trial.key: points[record.trial.key].baseline for record in ended if record.speed}
+        needless = {run.key for key, run in timed.items() if points[key].spec.settings.devices == run.settings.devices}
+        listed = set()
+        for key, point in points.items():
+            if search.prune and not state.has_begun(key):
+                rule = pruning_rule(ended, search.objective, self.job.target, point.spec.resources.devices)
+                yield dataclasses.replace(point.spec, stop_rule=rule)
+            else:
+                yield point.spec
+            if (run := timed.get(key)) and run.key not in listed:
+                listed.add(run.key)
+                if state.has_begun(run.key) or not (run.key in needless or run.skip_reason):
+                    yield run
 
-    def _left(self, points: Points, state: SweepState) -> int:
+    def _points_left(self, points: Points, state: SweepState) -> int:
         """Returns how many more points to draw. Under a budget of time it is an estimate, and the first always runs."""
         search = self._space.search
         left = max(0, (search.trials or MAX_TRIALS) - len(points))
@@ -80,30 +110,22 @@ class SearchPlanner(Planner):
             return left
         seconds = 60 * search.minutes - state.seconds
         lengths = [state.records[key].wall_seconds or 0 for key in points if key in state.records]
-        fit = math.ceil(seconds / max(statistics.fmean(lengths), 0.01)) if lengths else int(seconds > 0)
-        return min(left, max(fit, 0 if points else 1))
+        affordable = math.ceil(seconds / max(statistics.fmean(lengths), 0.01)) if lengths else int(seconds > 0)
+        return min(left, max(affordable, 0 if points else 1))
 
-    def _draw(self, points: Points, state: SweepState, notes: list[str]) -> tuple[Params, TrialSpec] | None:
-        """Returns a point that has not been tried and can run, or None if there seems to be none."""
-        results = [(params, state.records[key]) for key, (params, _) in points.items() if key in state.records]
-        tried = [params for params, _ in points.values()]
+    def _draw(self, points: Points, state: SweepState, refusals: list[str]) -> _Point | None:
+        """Returns a new point that can run, or None. For each one that cannot, it adds the reason to `refusals`."""
+        results = [(point.params, state.records[key]) for key, point in points.items() if key in state.records]
+        tried = [point.params for point in points.values()]
         for params in self._space.proposals(len(points), results):
             if params not in tried:
-                if (spec := self._at(params, notes)) and spec.key not in points:
-                    return params, spec
+                if isinstance(point := self._point(_tag(len(points), params)), str):
+                    refusals.append(f"The search passes over a point: {point}")
+                elif point.spec.key not in points:
+                    return point
                 tried.append(params)
         return None
 
-    def _at(self, params: Params, notes: list[str]) -> TrialSpec | None:
-        """Returns the trial at a point. If it cannot run, this returns None and adds the reason to `notes`."""
-        if (values := self._space.axis_values(params)) is None:
-            return None
-        try:
-            spec = self.resolve(self.job.settings(values))
-            if spec.skip_reason:
-                raise InputError(spec.skip_reason)
-        except InputError as error:
-            if (note := f"The search passes over a point: {error}") not in notes and len(notes) < MAX_NOTES:
-                notes.append(note)
-            return None
-        return spec
+
+def _tag(number: int, params: Params) -> str:
+    return json.dumps({"number": number, "params": params})

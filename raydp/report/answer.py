@@ -1,5 +1,6 @@
 """Writes the answer, which is the few sentences at the end of a sweep that say what to use and how well it scales."""
 
+import math
 import statistics
 from collections.abc import Iterator, Sequence
 
@@ -171,7 +172,7 @@ def _target_doubts(findings: Findings, winner: Winner) -> Iterator[str]:
     if missed := fastest.seeds - len(fastest.reached):
         yield f"the fastest missed the target with {missed} of its {fastest.seeds} seeds"
     timed = [each for each in findings.configurations if each.seconds]
-    rival = min(timed, key=lambda each: statistics.fmean(each.seconds))
+    rival = min(timed, key=lambda each: (round(math.log(statistics.fmean(each.seconds)), 9), -each.success_rate))
     if rival.success_rate < fastest.success_rate:
         name = configuration_name(rival, findings.info)
         yield f"{name} is faster, but with only {len(rival.reached)} of its {rival.seeds} seeds"

@@ -117,7 +117,8 @@ class ProgressDisplay(Listener):
 
     def _advance(self, running: _Running, event: Progress) -> None:
         """Advances the trial's bar. Where there is no terminal, it logs a line every `LINE_EVERY_SECONDS`."""
-        running.first_step = event.first_step if running.first_step is None else running.first_step
+        if running.first_step is None:
+            running.first_step = running.step = event.first_step
         if losses := [loss for loss in event.losses if loss is not None]:
             running.step = event.first_step + len(event.losses)
             detail = f"step {running.step}/{running.total_steps}, loss {losses[-1]:.4f}, {self._time_left()}"

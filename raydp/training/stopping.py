@@ -13,8 +13,8 @@ class Stopping:
 
     def __init__(self, settings: Settings, started: TrialStarted, stop_rule: StopRule) -> None:
         self._settings, self._started, self._stop_rule = settings, started, stop_rule
-        assert started.train_samples and started.steps_per_epoch, "raydp's own loop trains in epochs."
-        self._train_samples, self._steps_per_epoch = started.train_samples, started.steps_per_epoch
+        assert started.steps_per_epoch, "raydp's own loop trains in epochs."
+        self._steps_per_epoch = started.steps_per_epoch
         self._best, self._seconds, self._reached = -math.inf, 0.0, False
         self.pruned = False
 
@@ -38,7 +38,7 @@ class Stopping:
         started, quality = self._started, self._started.quality(scores)
         self._best = max(self._best, -math.inf if quality is None else quality)
         self._reached |= started.reaches(scores, self._settings.target_accuracy)
-        samples = step * self._train_samples / self._steps_per_epoch
-        behind = any(self._best < quality for start, quality in self._stop_rule.thresholds if samples >= start)
+        due = (quality for epoch, quality in self._stop_rule.thresholds if step >= epoch * self._steps_per_epoch)
+        behind = any(self._best < quality for quality in due)
         late = self._seconds > self._stop_rule.seconds
         self.pruned = (behind or late) and step < started.total_steps and not self._reached

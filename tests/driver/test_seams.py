@@ -79,6 +79,28 @@ def test_the_driver_restarts_any_executor_and_forgets_what_followed_the_checkpoi
     assert list(history(client, trial.run_id).values()) == [9, 8, 7, 6, 5, 4, 3, 2]
 
 
+def test_a_trial_is_only_interrupted_between_a_lost_attempt_and_the_next(sweep, client, monkeypatch):
+    def press_ctrl_c(record):
+        if "Restarting" in record.getMessage():
+            raise KeyboardInterrupt
+
+    handler, ended = logging.Handler(), Diary()
+    handler.emit = press_ctrl_c
+    monkeypatch.setattr(logging.getLogger("raydp"), "handlers", [handler])
+    monkeypatch.setattr(driver, "_optional_listeners", lambda job, log: [ended])
+    with pytest.raises(KeyboardInterrupt):
+        sweep(executor=LostOnce)
+    assert ended.lines[-1] == "interrupted"
+
+
+def test_skipped_trials_are_recorded_without_asking_the_planner_for_each(sweep, monkeypatch):
+    plans, listener = [], Listener()
+    listener.on_plan = lambda plan, state: plans.append(plan)
+    monkeypatch.setattr(driver, "_optional_listeners", lambda job, log: [listener])
+    result = sweep(executor=ScriptedExecutor, sweep={"devices": [1, *range(100, 120)]})
+    assert [each.status for each in result.trials].count("skipped") == 20 and len(plans) < 5
+
+
 class Diary(Listener):
     def __init__(self):
         self.lines = []

@@ -1,6 +1,7 @@
 import dataclasses
 import json
 import math
+import threading
 
 import optuna
 import pytest
@@ -8,11 +9,14 @@ from optuna.storages.journal import JournalFileBackend, JournalStorage
 
 import raydp
 from raydp.analysis.pruning import pruning_rule
+from raydp.core.plan import Listener
+from raydp.driver import sweep as driver
 from raydp.job.job import load_job
 from raydp.training.stopping import Stopping
 from tests.support.helpers import ROOT, history
 from tests.support.models.bowl import BEST_LR
 from tests.support.records import trial
+from tests.support.scripted import ScriptedExecutor
 from tests.support.servers import Running
 
 BOWL = {"workload": f"{ROOT}/tests/support/models/bowl.py:build", "sweep": {"lr": {"low": 1e-4, "high": 10}}}
@@ -54,6 +58,29 @@ def test_a_trial_with_no_baseline_gets_a_timing_run_and_a_small_space_runs_out(s
         assert each.metrics["scaling_efficiency"] > 0
 
 
+class LargerEndsLast(ScriptedExecutor):
+    smaller_ended = threading.Event()
+
+    def run(self, spec, checkpoint):
+        assert spec.settings.devices == 1 or self.smaller_ended.wait(60)
+        yield from super().run(spec, checkpoint)
+
+
+def test_a_baseline_that_was_drawn_later_but_ended_first_needs_no_timing_run(sweep, monkeypatch):
+    listener = Listener()
+    listener.on_end = lambda record: LargerEndsLast.smaller_ended.set()
+    monkeypatch.setattr(driver, "_optional_listeners", lambda job, log: [listener])
+    result = sweep(executor=LargerEndsLast, max_concurrent=2, search={"trials": 2}, sweep={"devices": [1, 2]})
+    assert [each.params["devices"] for each in result.trials] == [2, 1] and result.timings == []
+
+
+def test_only_the_first_few_points_that_cannot_run_are_mentioned(sweep, capfd):
+    axes = {"batch_size": {"low": 1, "high": 300}}
+    search = {"sampler": "random", "trials": 12}
+    assert len(sweep(executor=ScriptedExecutor, devices=2, micro_batch=200, search=search, sweep=axes).trials) == 12
+    assert capfd.readouterr().err.count("passes over a point") == 5
+
+
 def test_a_budget_of_time(sweep):
     assert len(sweep(search={"minutes": 1e-6}, **BOWL).trials) == 1
 
@@ -67,13 +94,14 @@ def test_hopeless_trials_are_pruned_and_never_chosen(sweep, client):
     assert states.count("PRUNED") == len(pruned)
 
 
+@pytest.mark.parametrize("samples", [100, 1000, 10_000])
 @pytest.mark.parametrize(
     ("accuracies", "pruned_at"),
     [([0.1, 0.5, 0.75, 0.8], None), ([0.09, 0.1, 0.6, 0.8], None), ([0.1, 0.1, 0.1, 0.1], 30)],
 )
-def test_pruning_waits_out_a_plateau(accuracies, pruned_at):
+def test_pruning_waits_out_a_plateau_of_one_epoch_whatever_its_length(accuracies, pruned_at, samples):
     finished = [trial([0.1, 0.6, 0.75, 0.8], lr=lr) for lr in (0.1, 0.2, 0.3)]
-    started = dataclasses.replace(finished[0].started, total_steps=40)
+    started = dataclasses.replace(finished[0].started, total_steps=40, train_samples=samples)
     stopping, stopped = Stopping(finished[0].trial.settings, started, pruning_rule(finished, "accuracy", None, 1)), None
     for step, accuracy in zip((10, 20, 30, 40), accuracies, strict=True):
         stopping.evaluated(step, {"test_accuracy": accuracy})

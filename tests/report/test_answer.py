@@ -63,6 +63,13 @@ def test_a_target_that_nothing_reaches():
     assert not any("time_to_target" in found.metrics(each) for each in found.trials)
 
 
+def test_a_rival_with_the_same_time_is_not_called_faster():
+    for seconds in (12.0825, 0.1, 0.7, 3.3, 7.77):  # the mean of three equal times may be off in its last bit
+        sure = [trial([0.9], seconds, lr=0.1, seed=seed) for seed in range(3)]
+        lucky = [trial([0.1 if seed else 0.9], seconds, lr=0.5, seed=seed) for seed in range(3)]
+        assert "is faster" not in said(findings(*lucky, *sure, target=0.8))
+
+
 def test_reaching_the_target_with_every_seed_beats_one_lucky_seed():
     lucky = [trial([0.9], lr=0.5, seed=0), trial([0.1], lr=0.5, seed=1)]
     found = findings(*lucky, *(trial([0.5, 0.5, 0.9], lr=0.1, seed=seed) for seed in (0, 1)), target=0.8)
