@@ -37,12 +37,14 @@ def cluster(home):
     """The address of a Ray that claims 12 cores, so that 4 replicas fit whatever the machine."""
     import ray
 
+    from raydp.cluster.connection import PRIVATE_RAY_CONFIG
     from raydp.cluster.ray_private import loopback_only
 
     with loopback_only():
         resources = {"TPU": int(os.environ.get("RAYDP_TEST_TPUS", 0))}
-        quick = {"enable_worker_prestart": False}
-        context = ray.init("local", num_cpus=12, num_gpus=0, resources=resources, _system_config=quick)
+        context = ray.init(
+            "local", num_cpus=12, num_gpus=0, resources=resources, _system_config=dict(PRIVATE_RAY_CONFIG)
+        )
         yield context.address_info["gcs_address"]
         ray.shutdown()
 

@@ -17,7 +17,7 @@ from raydp.core.errors import InputError
 from raydp.core.offline import stop_calls_home
 from raydp.core.secrets import without_passwords
 
-_PRIVATE_RAY_CONFIG = {
+PRIVATE_RAY_CONFIG = {
     "enable_worker_prestart": False,  # no replica could use one, as each needs its own environment
     # These feed the dashboard, which is off, and would run on the replicas' cores.
     "enable_metrics_collection": False,
@@ -43,7 +43,7 @@ def connect(address: str | None) -> Iterator[bool]:
         stack.callback(ray.shutdown)
         if address == "local":
             stack.enter_context(loopback_only())
-            _init("local", include_dashboard=False, _system_config=dict(_PRIVATE_RAY_CONFIG))
+            _init("local", include_dashboard=False, _system_config=dict(PRIVATE_RAY_CONFIG))
         else:
             _check_reachable(address)
             try:

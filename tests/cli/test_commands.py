@@ -170,7 +170,7 @@ def test_lenet_reaches_the_published_accuracy_on_one_and_two_replicas(sweep, cli
     assert min(one.metrics["test_accuracy"], two.metrics["test_accuracy"]) >= 0.70
     first, second = (list(history(client, trial.run_id).values())[:20] for trial in (one, two))
     assert first == pytest.approx(second, abs=1e-5)
-    (other,) = sweep(workload="lenet", batch_size=256, lr=0.1, epochs=3, devices=2).trials
+    (other,) = sweep(workload="lenet", batch_size=256, lr=0.1, epochs=2).trials
     for steps, verdict in ((":", "differ"), (":100", "inconclusive")):
         done = cli("compare", two.run_id, other.run_id, "--steps", steps, "--json")
         assert json.loads(done.stdout)["loss"]["verdict"] == verdict

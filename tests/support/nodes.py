@@ -41,12 +41,13 @@ def serve():
     stop_calls_home()
     from ray.cluster_utils import Cluster
 
+    from raydp.cluster.connection import PRIVATE_RAY_CONFIG
     from raydp.cluster.ray_private import loopback_only
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the end of stdin is what ends this
     with loopback_only():
         small = {"num_gpus": 0, "object_store_memory": 200 * 2**20}
-        head = {"num_cpus": 0, "_system_config": {"enable_worker_prestart": False}, **small}
+        head = {"num_cpus": 0, "_system_config": dict(PRIVATE_RAY_CONFIG), **small}
         cluster, nodes = Cluster(initialize_head=True, head_node_args=head), {}
         for line in map(str.strip, sys.stdin):
             answer = cluster.address
