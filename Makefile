@@ -1,29 +1,43 @@
 PYTHON ?= python3
 BIN := .venv/bin
+COMMA := ,
 PYTEST := -m pytest --timeout 900
 
 .PHONY: install sweep test test-slow test-cluster test-xla bench soak lint
 
 install: .venv/installed
 
-.venv/installed: pyproject.toml constraints.txt
+# Each of these installs more than the one before: raydp alone, the tools of `make test`, and those of the slow tier.
+define install
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("raydp needs Python 3.11 or later: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
+	$(BIN)/pip install --quiet -c constraints.txt -e '$(1)'
 	.ci/unpack-data .venv
+endef
+
+.venv/installed: pyproject.toml constraints.txt
+	$(call install,.)
 	touch $@
+
+.venv/installed-dev: pyproject.toml constraints.txt
+	$(call install,.[dev])
+	touch .venv/installed $@
+
+.venv/installed-slow: pyproject.toml constraints.txt
+	$(call install,.[dev$(COMMA)slow])
+	touch .venv/installed .venv/installed-dev $@
 
 sweep: install
 	$(BIN)/raydp sweep jobs/lenet.yaml
 
-test: install
+test: .venv/installed-dev
 	$(BIN)/python $(PYTEST)
 
-test-slow: install
+test-slow: .venv/installed-slow
 	$(BIN)/python $(PYTEST) -m slow $(ONLY)
 
 # As root. The test's hosts, and all that runs on them, end with these namespaces.
-test-cluster: install
+test-cluster: .venv/installed-dev
 	unshare --net --mount --pid --fork --kill-child --mount-proc sh -c '$(BIN)/python $(PYTEST) -m cluster; exit $$?'
 
 # torch_xla needs the oldest torch that raydp supports, so the contract runs there too.
@@ -36,13 +50,13 @@ test-xla: .venv-xla/installed
 	.ci/unpack-data .venv-xla
 	touch $@
 
-bench: install
+bench: .venv/installed-dev
 	$(BIN)/python -m benchmarks $(PARTS)
 
-soak: install
+soak: .venv/installed-dev
 	$(BIN)/python -m benchmarks.soak
 
-lint: install
+lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

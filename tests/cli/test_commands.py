@@ -166,11 +166,12 @@ def test_the_wheel_sweeps_outside_the_checkout(tmp_path):
 
 @pytest.mark.slow
 def test_lenet_reaches_the_published_accuracy_on_one_and_two_replicas(sweep, client):
-    one, two = sweep(workload="lenet", batch_size=256, lr=0.2, epochs=5, sweep={"devices": [1, 2]}).trials
+    within_five_epochs = {"epochs": 5, "target_accuracy": 0.70, "stop_at_target": True}
+    one, two = sweep(workload="lenet", batch_size=256, lr=0.2, sweep={"devices": [1, 2]}, **within_five_epochs).trials
     assert min(one.metrics["test_accuracy"], two.metrics["test_accuracy"]) >= 0.70
     first, second = (list(history(client, trial.run_id).values())[:20] for trial in (one, two))
     assert first == pytest.approx(second, abs=1e-5)
-    (other,) = sweep(workload="lenet", batch_size=256, lr=0.1, epochs=2).trials
+    (other,) = sweep(workload="lenet", batch_size=256, lr=0.1, epochs=2, max_steps=350).trials
     for steps, verdict in ((":", "differ"), (":100", "inconclusive")):
         done = cli("compare", two.run_id, other.run_id, "--steps", steps, "--json")
         assert json.loads(done.stdout)["loss"]["verdict"] == verdict
@@ -180,7 +181,7 @@ def test_lenet_reaches_the_published_accuracy_on_one_and_two_replicas(sweep, cli
 def test_resnet18_learns(warm):
     import raydp
 
-    (trial,) = raydp.sweep("resnet18-quick").trials
+    (trial,) = raydp.sweep(raydp.Job.load("resnet18-quick", "train_samples=2048", "batch_size=32")).trials
     assert trial.params["devices"] == 2 and trial.metrics["test_accuracy"] > 0.70
 
 

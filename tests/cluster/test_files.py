@@ -4,13 +4,9 @@ import json
 import re
 from pathlib import Path
 
-import botocore.session
-import googleapiclient
-import kubernetes_validate
 import pytest
 import ray
 import yaml
-from botocore.validate import validate_parameters
 from ray.autoscaler._private.util import prepare_config, validate_config
 from ray.runtime_env import RuntimeEnv
 
@@ -37,8 +33,11 @@ def test_ray_up_files(name):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["aws", "aws-efa"])
 def test_ec2_requests(name):
+    import botocore.session
+    from botocore.validate import validate_parameters
     from moto.ec2.models.instance_types import INSTANCE_TYPES
 
     ec2 = botocore.session.get_session().get_service_model("ec2")
@@ -67,8 +66,11 @@ def conforms(value, schema, schemas):
     return isinstance(value, kind) and value in schema.get("enum", [value])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gcp-gpu", "gcp-tpu"])
 def test_google_requests(name):
+    import googleapiclient
+
     documents = Path(googleapiclient.__file__).parent / "discovery_cache/documents"
     for node in load(name)["available_node_types"].values():
         api, resource = ("compute.v1", "Instance") if "machineType" in node["node_config"] else ("tpu.v2alpha1", "Node")
@@ -78,7 +80,10 @@ def test_google_requests(name):
             conforms({"junk": 1}, schemas[resource], schemas)
 
 
+@pytest.mark.slow
 def test_kuberay():
+    import kubernetes_validate
+
     claim, job = yaml.safe_load_all((ROOT / "clusters/kuberay.yaml").read_text())
     version = kubernetes_validate.latest_version()
     kubernetes_validate.validate(claim, version, strict=True)
