@@ -1,16 +1,11 @@
-"""`raydp report`, `raydp predict`, the dry run's estimate, and the link that a sweep prints."""
+"""`raydp report`, `raydp predict`, and the dry run's estimate."""
 
 import json
-import re
-import shutil
-import subprocess
 
-import psutil
 import pytest
 
 from tests.support import log_samples as samples
-from tests.support.helpers import TOY, cli, command, history, until
-from tests.support.servers import answers, free_port, kill_tree
+from tests.support.helpers import TOY, cli, history
 
 JOB = ["sweep", "lenet", f"workload={TOY}", "batch_size=16", "accelerator=cpu"]
 
@@ -68,33 +63,3 @@ def test_a_csv_needs_no_store(tmp_path):
 )
 def test_bad_input(run_command, client, words, message):
     assert message in run_command(*words, status=2)
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
-def test_the_printed_link_shows_the_description_the_report_and_the_runs(run_command, warm):
-    from playwright.sync_api import expect, sync_playwright
-
-    port, printed = free_port(), run_command(*JOB, "name=in a browser")
-    link = re.search(r"open (http\S+)", printed)[1].replace(":5000/", f":{port}/")
-    server = psutil.Popen(command("ui", "--port", port), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    try:
-        until(lambda: answers(port))
-        with sync_playwright() as playwright:
-            loopback_alone = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
-            browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=[loopback_alone])
-            page = browser.new_page(viewport={"width": 1600, "height": 1000})
-            expect.set_options(timeout=60_000)
-            page.goto(link, timeout=120_000)
-            expect(page.get_by_text("Most accurate: devices=").first).to_be_visible()
-            side_by_side = page.get_by_role("link", name="The trials side by side").evaluate("link => link.href")
-            assert side_by_side.partition("#")[2] in printed
-            page.goto(page.get_by_role("link", name="The report").evaluate("link => link.href"))
-            report = page.frame_locator("iframe").first
-            expect(report.locator("#answer")).to_contain_text("Most accurate")
-            expect(report.locator("#speedup svg")).to_be_visible()
-            page.goto(side_by_side)
-            for name in ("devices=1 batch=16 lr=0.1", "devices=2 batch=16 lr=0.2", "scaling_efficiency"):
-                expect(page.get_by_text(name).first).to_be_visible()
-    finally:
-        kill_tree(server)

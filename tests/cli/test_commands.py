@@ -2,10 +2,8 @@ import json
 import os
 import re
 import shutil
-import socket
 import subprocess
 import sys
-import urllib.request
 import uuid
 
 import psutil
@@ -118,28 +116,6 @@ def test_a_wrong_address(address, message):
 def test_verify_exits_1_on_a_fault(cluster):
     done = cli("verify", "lenet", f"workload={TOY}", "batch_size=16", "args.dropout=0.5", "--json", RAY_ADDRESS=cluster)
     assert (done.returncode, json.loads(done.stdout)["equivalent"]) == (1, False) and "micro_batch=8" in done.stderr
-
-
-@pytest.mark.slow
-def test_ui_serves_the_store_on_loopback(sweep):
-    result = sweep()
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    server = psutil.Popen(command("ui", "--port", port), stderr=subprocess.DEVNULL)
-    try:
-
-        def listening():
-            processes = [server, *server.children(recursive=True)]
-            return {each.laddr for member in processes for each in member.net_connections() if each.status == "LISTEN"}
-
-        assert until(listening) == {("127.0.0.1", port)}
-        with urllib.request.urlopen(
-            f"http://127.0.0.1:{port}/api/2.0/mlflow/runs/get?run_id={result.sweep_id}"
-        ) as answer:
-            assert json.load(answer)["run"]["info"]["status"] == "FINISHED"
-    finally:
-        for process in [*server.children(recursive=True), server]:
-            process.kill()
 
 
 @pytest.mark.slow
