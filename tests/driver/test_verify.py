@@ -34,7 +34,7 @@ def test_a_fault_gets_its_cause_and_a_remedy_that_works(warm, overrides, cause, 
     (check,) = verify("lenet", "batch_size=8", *overrides)
     assert not check.equivalent and check.compared.causes == (cause,) and check.compared.mismatch.step == 0
     assert ("micro_batch=4" in verdict_lines([check])[-1]) == bool(cured)
-    if cured is not None:  # pieces would hide a wrong loss, and not mend it
+    if cured is not None:  # Micro-batches would hide a wrong loss without fixing it.
         assert verify("lenet", "batch_size=8", "micro_batch=4", *overrides)[0].equivalent == cured
 
 
@@ -50,7 +50,7 @@ def test_a_model_that_raises_is_not_passed(warm):
 
 
 @pytest.mark.slow
-def test_resnet18_needs_micro_batch(warm):
+def test_resnet18_fails_because_of_batch_norm(warm):
+    """It passes with `micro_batch`. The manual has that command, so `test_docs.py` runs it."""
     (check,) = verify("resnet18-quick", "batch_size=8")
     assert check.compared.causes == ("batch_norm",)
-    assert verify("resnet18-quick", "batch_size=8", "micro_batch=4")[0].equivalent
