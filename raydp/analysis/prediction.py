@@ -131,17 +131,18 @@ def _model_key(point: ScalingPoint) -> object:
 def _assumptions(base: ScalingPoint, model: StepModel, scenario: Scenario) -> Iterator[str]:
     """Yields what a prediction from a sweep takes for granted, as sentences."""
     settings, network, per_node = base.settings, scenario.network, scenario.devices_per_node
-    batch = f"{settings.batch_per_device} a device" if settings.batch_per_device else f"{settings.global_batch} in all"
+    kind = "per-device" if settings.batch_per_device else "global"
+    batch = settings.batch_per_device or settings.global_batch
     yield (
-        f"The devices are {base.measured[0].hardware[0]}, unshared, with data as quick as in the sweep. The batch is "
-        f"{batch}, and the gradients are {base.gradient_bytes / 1e6:.3g} MB."
+        f"The devices are {base.measured[0].hardware[0]}, are not shared, and load data as fast as in the sweep. The "
+        f"{kind} batch is {batch}, and the gradients are {base.gradient_bytes / 1e6:.3g} MB."
     )
-    yield f"Compute was measured at {', '.join(map(str, model.batches))} samples a device."
+    yield f"The compute time was measured at a per-device batch of {', '.join(map(str, model.batches))}."
     wanted = sorted({local_batch_on(settings, count) for count in scenario.counts})
     if outside := [str(size) for size in wanted if not model.batches[0] <= size <= model.batches[-1]]:
         yield (
-            f"At {', '.join(outside)} it is extrapolated, which makes the range wide. "
-            f"A sweep with devices=1 batch_size={','.join(outside)} beside this batch would measure it."
+            f"At a per-device batch of {', '.join(outside)} it is extrapolated, which makes the range wide. "
+            f"To measure it, add devices=1 batch_size={','.join(outside)} to the sweep."
         )
     if base.contended:
         yield "The timings are contended: other work ran on the same node."
@@ -151,10 +152,10 @@ def _assumptions(base: ScalingPoint, model: StepModel, scenario: Scenario) -> It
         yield f"Inside a node of {per_node}, the allreduce {how}. Beyond that, the network sets its speed."
     if network:
         if model.overlaps:
-            yield "Buckets are sent while backward runs, at no cost to it. The range's low end hides none of them."
+            yield "Sending gradients overlaps with the backward pass at no cost, except at the low end of the range."
         else:
-            yield "On CPUs, sending takes its time from backward, so none is hidden. The range's high end hides it."
-        yield f"The network is carried from {network.ranks} ranks to more by the ring's 2(n−1)/n, with no congestion."
+            yield "On CPUs, sending gradients overlaps with the backward pass only at the high end of the range."
+        yield f"From {network.ranks} ranks to n, the transfer time grows as a ring's 2(n−1)/n does, with no congestion."
     elif step := model.measured_allreduce(inside_a_node=False):
         yield (
             f"The network is as good as in the sweep, where {step.point.devices} devices ran on "

@@ -131,7 +131,7 @@ class Comparison:
     def _notes(self) -> Iterator[str]:
         """Yields the failures of runs, and the reasons to read the verdicts with care."""
         if any(speed.ratio and 1 in speed.repeats for speed in self.speeds.values()):
-            yield "With one run on a side, the interval cannot see the noise between runs. Give repeats: A1,A2 B1,B2."
+            yield "A or B has one run, so the interval leaves out the noise between runs. Give repeats: A1,A2 B1,B2."
         if self.unpaired:
             yield f"{self.unpaired} trials have no partner with the same settings."
         for name, side in self.sides.items():

@@ -50,7 +50,7 @@ def dry_run(resolved: ResolvedJob) -> tuple[dict[str, Any], list[str]]:
         basis = f"Estimated from earlier sweeps on {', '.join(sorted(estimator.hardware))}"
         lines.append(f"{basis}: {duration(seconds)} of trials, and {device_time(device_seconds, price)}{cut}.")
     else:
-        lines.append(f"No estimate: earlier sweeps of {job.name} have not timed all of this. max_steps=40 would.")
+        lines.append("There is no estimate until these trials have been timed. To time them, sweep with max_steps=40.")
     trials = [{"params": settings.params(), "needs": _needs(settings)} for settings in listed]
     return {"trials": trials, "estimate": estimate}, lines
 

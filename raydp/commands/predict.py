@@ -79,8 +79,8 @@ def forecast_lines(forecast: Forecast) -> list[str]:
             "predicted samples/s": f"~{significant(each.samples_per_sec)}",
             "range": "–".join(map(significant, each.interval)),
             "efficiency": f"~{each.scaling_efficiency:.2f}",
-            "cost a sample": f"~{1 / each.scaling_efficiency:.2f}×",
-            "a million samples": f"~{money(each.cost_per_million_samples)}" if each.cost_per_million_samples else "",
+            "relative cost": f"~{1 / each.scaling_efficiency:.2f}×",
+            "cost/1M samples": f"~{money(each.cost_per_million_samples)}" if each.cost_per_million_samples else "",
             "sec/epoch": f"~{significant(each.sec_per_epoch)}" if each.sec_per_epoch else "",
             "sec to target": f"~{significant(each.time_to_target)}" if each.time_to_target else "",
             "cost to target": f"~{money(each.cost_to_target)}" if each.cost_to_target else "",
@@ -96,12 +96,12 @@ def forecast_lines(forecast: Forecast) -> list[str]:
         }
         for each in forecast.held_out
     ]
-    tested = ["Each measured point, predicted without it:", *table(checks)] if checks else []
+    tested = ["As a check, each measured device count is predicted from the others:", *table(checks)] if checks else []
     return [
         f"Predicted, not measured. Efficiency and cost are against {counted(forecast.baseline_devices, 'device')}.",
         *table(rows),
         "",
-        *(tested or ["No measured point could be left out, so the model's error is unknown."]),
+        *(tested or ["Too few device counts ran to check one against the others, so the error is unknown."]),
         "",
         "Assumptions:",
         *(f"- {assumption}" for assumption in forecast.assumptions),

@@ -25,10 +25,11 @@ _INTEGER = re.compile(r"[-+]?\d+(_\d+)*", re.ASCII)
 _FLOAT = re.compile(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _TEXT_KEYS = ("name", "workload", "data", "storage")
-_HINTS = {
+_HINTS = {  # for a syntax error that is on, or just after, a line with this pattern
     "\t": " Indent with spaces, not tabs.",
     "\xa0": " There is a no-break space here: type a plain one.",
     "```": " Remove the Markdown fence.",
+    r"^\s*[\w.]+:[^\s/]": " Put a space after the colon.",
 }
 _Parser = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
@@ -86,12 +87,12 @@ def parse(text: str, origin: str, key: Key = ()) -> tuple[Any, dict[Key, int]]:
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         number = mark.line + 1 if mark else 1
-        before, line = ["", "", *text.splitlines()[:number]][-2:]
-        hint = next((hint for sign, hint in _HINTS.items() if sign in line or sign in before), "")
+        lines = "\n".join(text.splitlines()[:number][-2:])
+        hint = next((hint for pattern, hint in _HINTS.items() if re.search(pattern, lines, re.MULTILINE)), "")
         problem = " ".join(filter(None, (error.context, error.problem)))
         raise InputError(f"{origin}:{number}: not valid YAML: {problem}.{hint}") from None
     except yaml.YAMLError as error:
-        raise InputError(f"{origin}: not valid YAML: {str(error).splitlines()[0]}.") from None
+        raise InputError(f"{origin}: not valid YAML: {str(error).splitlines()[0]}. Save it as UTF-8.") from None
     return (builder.value(root, key) if root else None), builder.lines
 
 

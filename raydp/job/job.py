@@ -192,4 +192,7 @@ def load_job(reference: str | PathLike[str], overrides: Sequence[str] = ()) -> J
 
 def as_spec(job: Job | str | PathLike[str]) -> JobSpec:
     """Returns the `JobSpec` of a `Job`, of a job file, or of a built-in job's name."""
+    if not isinstance(job, Job | str | PathLike):
+        example = 'raydp.Job(workload="my_model.py:build", lr=0.1)'
+        raise InputError(f"A {type(job).__name__} is not a job. Give the path of a job file, or {example}.")
     return job._spec if isinstance(job, Job) else load_job(job)

@@ -26,8 +26,10 @@ def overridden(document: Document, overrides: Sequence[str]) -> Document:
     for override in overrides:
         name, equals, text = override.partition("=")
         name = name.removeprefix("sweep.")
-        if name in ("", "sweep") or not equals or not text:
+        if name in ("", "sweep") or not equals:
             raise InputError(f"command line: {name or override!r} is not key=value, as in lr=0.1 or devices=1,2.")
+        if not text:
+            raise InputError(f"command line: {name} has no value. To unset it, write {name}=null.")
         if name in seen:
             raise InputError(f"command line: {name} is given twice. For an axis, write {name}=A,B.")
         seen.add(name)

@@ -33,7 +33,7 @@ def answer(findings: Findings) -> list[str]:
     if findings.curves:
         paragraphs.append(_scaling(findings))
     if choice and (advice := _beyond_the_edges(findings, choice.recommended)):
-        space = "search's range" if info.objective else "grid"
+        space = "search space" if info.objective else "grid"
         paragraphs.append(f"The choice lies at the edge of the {space}, so try {advice}.")
     if choice and (doubts := list(_doubts(findings, choice))):
         paragraphs.append(f"The evidence is thin: {'; '.join(doubts)}.")
@@ -76,7 +76,7 @@ def _winners(findings: Findings, choice: Choice) -> Iterator[str]:
         yield f"No {kind} trial reached the target, {choice.recommended.configuration.metric} {info.target:g}."
     for winner in dict.fromkeys(filter(None, (choice.recommended, choice.fastest, choice.cheapest))):
         names = [configuration_name(each, info) for each in winner.ties[:2]]
-        ties = ", with ".join(names) + (f", and {len(winner.ties) - 2} more" if len(winner.ties) > 2 else "")
+        ties = " and with ".join(names) + (f", and {len(winner.ties) - 2} more" if len(winner.ties) > 2 else "")
         sentence = _winner(winner, choice, info)
         yield sentence if ties in seen_ties else f"{sentence} It is a tie with {ties}: the gap is within the noise."
         seen_ties.add(ties)
@@ -94,7 +94,7 @@ def _winner(winner: Winner, choice: Choice, info: SweepInfo) -> str:
         return f"{title}: {name}, with {best.metric} {with_spread(best.scores)}{seeds}."
     seconds = statistics.fmean(best.seconds)
     seeds = f", with {len(best.reached)} of its {best.seeds} seeds" if best.seeds > 1 else ""
-    result = f"{name}, in {duration(seconds)} and {device_time(seconds * best.settings.devices, info.price)}{seeds}"
+    result = f"{name}, in {duration(seconds)}, using {device_time(seconds * best.settings.devices, info.price)}{seeds}"
     if winner is choice.fastest or winner is choice.recommended:
         return f"{'Fastest' if winner is choice.fastest else 'Cheapest'} to {best.metric} {info.target:g}: {result}."
     return f"Cheapest: {'the same' if choice.fastest and best is choice.fastest.configuration else result}."
@@ -123,7 +123,7 @@ def _scaling(findings: Findings) -> str:
         text += f" is still efficient at {limit.point.devices} devices, the most that ran: they are"
     text += f" {scaling.speedup:.2f}× as fast as {scaling.baseline_devices}, an efficiency of {scaling.efficiency:.2f}."
     if limit.cause and scaling.efficiency < 0.98:
-        text += f" What limits it is {_CAUSES[limit.cause]}, with {limit.fraction:.0%} of the time lost."
+        text += f" The main limit is {_CAUSES[limit.cause]}, which causes {limit.fraction:.0%} of the lost time."
     if any("extrapolated" in point.caveats for point in curve):
         text += " That rests on timings of less than an epoch."
     return text

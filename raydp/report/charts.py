@@ -198,7 +198,7 @@ def _draw_step_parts(findings: Findings, axes: Any) -> str | None:
     axes.set(xlabel="ms a step", ylim=(len(points) - 0.3, -0.7), position=(0.35, 0.11, 0.55, 0.77))
     axes.grid(False, axis="y")
     _legend(axes, 3)
-    return "On the busiest rank. The allreduce is the part that backward does not hide."
+    return "Times are of the busiest rank. Allreduce time that overlaps with the backward pass is not shown."
 
 
 def _draw_time_against_cost(findings: Findings, axes: Any) -> str | None:

@@ -114,9 +114,12 @@ def _sweep_notes(findings: Findings) -> Iterator[str]:
         yield "± is the standard deviation between epochs, or between blocks of steps with under three epochs."
     compared = [point.scaling for point in findings.points.values() if point.scaling and point.scaling.speedup != 1]
     if compared:
-        yield "Speedup, efficiency (with a 95% interval) and the answer pool trials that differ only in lr or seed."
+        yield (
+            "Speedup, efficiency (with a 95% interval) and the answer use the mean timing of the trials that differ "
+            "only in lr or seed."
+        )
     if any(len(scaling.baseline_keys) == 1 for scaling in compared):
-        yield "With one timing on a side, that interval cannot see the noise between runs."
+        yield "Where a device count was timed only once, that interval leaves out the noise between runs."
     if len(hardware) > 1:
         yield "These devices differ. Trials are compared within one type only, and a trial on several with none."
     for record in findings.trials:

@@ -112,7 +112,7 @@ class Store:
             found, wanted = self.sweep_by_id(sweep_id), sweep_id
         else:
             found = self.with_retry(lambda: next(self.sweeps(job_name=job_name), None))
-            wanted = f"of {job_name}" if job_name else ""
+            wanted = f"of a job named {job_name}" if job_name else ""
         if found is None:
             raise InputError(f"There is no sweep {wanted} in {self.uri}.")
         return found

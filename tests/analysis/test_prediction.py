@@ -51,7 +51,7 @@ def test_compute_is_taken_at_the_per_device_batch():
 def test_a_per_device_batch_that_was_not_measured_has_a_wide_range_and_says_so():
     forecast = predicted([timing(100, 100)], 4, Network.stated(1e12, 0))
     low, high = forecast.predictions[0].interval
-    assert low < 1000 and high > 4000 and any("At 25 it is extrapolated" in each for each in forecast.assumptions)
+    assert low < 1000 and high > 4000 and any("of 25 it is extrapolated" in each for each in forecast.assumptions)
 
 
 @pytest.mark.parametrize(

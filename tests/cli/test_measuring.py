@@ -119,7 +119,7 @@ def test_files_need_no_ray_torch_or_store(tmp_path):
     script = "import sys, raydp.cli\nassert raydp.cli.app(['compare', 'both'], standalone_mode=False) == 1\n"
     script += "assert not {'torch', 'ray', 'mlflow', 'matplotlib'} & sys.modules.keys()"
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True, capture_output=True, text=True)
-    assert "slower" in done.stdout and "cannot see the noise between runs" in done.stdout
+    assert "slower" in done.stdout and "leaves out the noise between runs" in done.stdout
 
 
 def test_sweeps_are_paired_by_settings(run_command, sweep):

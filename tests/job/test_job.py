@@ -38,6 +38,21 @@ def test_files_from_windows(load, encoding):
     assert load("workload: lenet\r\nlr: 0.5\r\n", encoding=encoding).grid[0].lr == 0.5
 
 
+def test_utf16_without_a_byte_order_mark_is_refused_with_the_remedy(load):
+    with pytest.raises(InputError, match="Save it as UTF-8"):
+        load("workload: lenet\n", encoding="utf-16-le")
+
+
+@pytest.mark.parametrize("job", [{"workload": "lenet"}, print])
+def test_a_sweep_of_something_that_is_no_job_says_how_to_make_one(job):
+    with pytest.raises(InputError, match=r"raydp.Job\(workload="):
+        raydp.sweep(job)
+
+
+def test_null_unsets_a_setting(load):
+    assert load("workload: lenet\nmax_steps: 5\n", "max_steps=null").grid[0].max_steps is None
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -57,6 +72,7 @@ def test_files_from_windows(load, encoding):
         ("sweep: {lr: [0.1, 1e-1]}", "listed twice"),
         ("sweep: {name: [a, b]}", "cannot be an axis"),
         ("sweep:\n\tlr: [1]", "a.yaml:3: .*not tabs"),
+        ("lr:0.1\nepochs: 2", "space after the colon"),
         ("batch_size: 8\nsweep: {batch_per_device: [4]}", "a.yaml:3: sweep.batch_per_device: cannot be set with"),
         ("lr_scaling: linear", "needs base_batch_size"),
         ("optimizer: adam\nmomentum: 0.9", "sgd alone"),
@@ -99,6 +115,7 @@ def test_overrides(load):
     ("override", "message"),
     [
         ("lr", "not key=value"),
+        ("max_steps=", "has no value.*max_steps=null"),
         ("lr=fast", "command line: lr: 'fast'"),
         ("devics=1,2", "command line: .*devices"),
         ("lr=1,", "empty"),

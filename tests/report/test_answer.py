@@ -105,7 +105,7 @@ def test_nothing_to_recommend():
 def test_what_limits_scaling(ranks, cause):
     found = findings(trial([0.9], 1.0, [{"forward": 100}]), trial([0.9], 0.9, ranks, devices=2))
     assert "is inefficient beyond 1 device: 2 are 1.11× as fast" in said(found)
-    assert f"What limits it is {cause}" in said(found)
+    assert f"The main limit is {cause}" in said(found)
 
 
 def test_where_scaling_becomes_inefficient():
