@@ -29,7 +29,8 @@ def ui(client):
 
 def test_ui_serves_the_store_on_loopback(ui, sweep):
     server, port = ui
-    connections = [each for process in (server, *server.children(recursive=True)) for each in process.net_connections()]
+    pids = {process.pid for process in (server, *server.children(recursive=True))}
+    connections = [each for each in psutil.net_connections() if each.pid in pids]
     assert {each.laddr for each in connections if each.status == "LISTEN"} == {("127.0.0.1", port)}
     with urllib.request.urlopen(f"http://127.0.0.1:{port}/api/2.0/mlflow/runs/get?run_id={sweep().sweep_id}") as answer:
         assert json.load(answer)["run"]["info"]["status"] == "FINISHED"

@@ -9,6 +9,7 @@ import pytest
 from tests.support.helpers import ROOT, history, until
 from tests.support.lab import ADDRESSES
 from tests.support.laptop import Laptop
+from tests.support.servers import kill_tree
 
 pytestmark = pytest.mark.cluster
 
@@ -44,8 +45,7 @@ def laptop(tmp_path_factory):
         )
         until(lambda: any(each.laddr.port == 8265 and each.status == "LISTEN" for each in psutil.net_connections()))
         yield laptop
-        for process in [*tunnel.children(recursive=True), tunnel]:
-            process.kill()
+        kill_tree(tunnel)
 
 
 @pytest.fixture(scope="module")

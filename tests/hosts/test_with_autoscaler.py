@@ -53,7 +53,8 @@ FAKE = {"RAY_FAKE_CLUSTER": "1", "AUTOSCALER_UPDATE_INTERVAL_S": "1", "RAY_enabl
 
 
 def workers():
-    return sum(each.name() == "raylet" and each.status() != "zombie" for each in psutil.process_iter()) - 1
+    processes = (each.info for each in psutil.process_iter(["name", "status"]))
+    return sum(each["name"] == "raylet" and each["status"] != "zombie" for each in processes) - 1
 
 
 def test_nodes_are_asked_for_and_released_when_no_coming_trial_needs_them(tmp_path, monkeypatch):

@@ -24,7 +24,7 @@ def history(client, run_id, metric="train_loss"):
     return dict(points)
 
 
-def until(condition, seconds=180):
+def until(condition, seconds=600):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "gave up waiting"

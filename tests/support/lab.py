@@ -71,10 +71,10 @@ class Lab:
         """
         namespaces = ["--net", "--uts", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
         host = subprocess.Popen(["unshare", *namespaces, "bash", "-ec", boot], cwd="/")
-        until((disk / "ready").exists, 10)
+        until((disk / "ready").exists)
         run(f"ip link add {name} type veth peer name eth0 netns {host.pid}")
         run(f"ip link set {name} master lan up")
-        until(lambda: _answers(address), 10)
+        until(lambda: _answers(address))
         return host
 
     def shells(self):

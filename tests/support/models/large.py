@@ -22,5 +22,6 @@ def build(times=1):
 
 def replica_memory(parent):
     """Bytes of the replicas below that process, with each shared page counted once."""
-    replicas = [each for each in psutil.Process(parent).children(recursive=True) if "ray::Replica" in each.name()]
+    below = psutil.Process(parent).children(recursive=True)
+    replicas = [each for each in psutil.process_iter(["name"]) if each in below and "ray::Replica" in each.info["name"]]
     return sum(each.memory_full_info().pss for each in replicas)
