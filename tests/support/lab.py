@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +9,7 @@ from pathlib import Path
 import psutil
 
 from tests.support.helpers import until
+from tests.support.servers import answers
 
 ADDRESSES = ("10.83.0.2", "10.83.0.3")
 HOME = "/mnt/home"
@@ -74,7 +74,7 @@ class Lab:
         until((disk / "ready").exists)
         run(f"ip link add {name} type veth peer name eth0 netns {host.pid}")
         run(f"ip link set {name} master lan up")
-        until(lambda: _answers(address))
+        until(lambda: answers(22, address))
         return host
 
     def shells(self):
@@ -92,9 +92,3 @@ class Lab:
         for host in self._hosts:
             host.kill()
             host.wait()
-
-
-def _answers(address):
-    with socket.socket() as probe:
-        probe.settimeout(1)
-        return probe.connect_ex((address, 22)) == 0
