@@ -15,7 +15,8 @@ from raydp.core.messages import logger
 def ui(port: Annotated[int, typer.Option(min=1, max=65535, help="The port on 127.0.0.1.")] = 5000) -> None:
     """Serve the results in MLflow's UI, to this machine alone."""
     with working():
-        from raydp.tracking.location import is_server, run_page, tracking_uri, ui_address, ui_command
+        from raydp.tracking.links import run_page, ui_address
+        from raydp.tracking.location import is_server, tracking_uri, ui_command
 
         if is_server(uri := tracking_uri()):
             raise InputError(f"MLFLOW_TRACKING_URI names a server, which has its own UI: {uri}")

@@ -1,9 +1,61 @@
-"""The result of comparing a group's training steps with those of one replica."""
+"""Whether a training on several devices is that of one device, and if it is not, the cause and the remedy."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-Cause = Literal["batch_norm", "randomness", "unseeded", "mixed_samples", "loss", "state"]
+from raydp.core.settings import Settings
+
+Cause = Literal[
+    "batch_norm", "randomness", "unseeded", "mixed_samples", "loss", "batch_loss", "parameters", "state", "unknown"
+]
+
+CAUSES: dict[Cause, str] = {
+    "batch_norm": "BatchNorm normalises each replica's part of the batch by itself.",
+    "randomness": "Randomness (dropout or augmentation) is drawn for each replica's part of the batch.",
+    "unseeded": "Randomness comes from a generator that raydp does not seed.",
+    "mixed_samples": "The model's output for one sample depends on the other samples of its batch.",
+    "loss": "The loss is not a mean over samples, but a sum or a weighted mean.",
+    "batch_loss": "The loss compares the samples of a batch, and each replica sees only its own part of the batch.",
+    "parameters": "The forward pass changes parameters, so each replica sets them from its own part of the batch.",
+    "state": "The model keeps state in a buffer that each replica updates from its own part of the batch.",
+    "unknown": "The steps differ for a reason that raydp could not find.",
+}
+# The causes that are not listed here go away with `micro_batch`.
+_CODE_REMEDIES: dict[Cause, str] = {
+    "unseeded": "Draw from the global generator of torch, numpy.random or random.",
+    "loss": "Make the loss return (sum, weight).",
+    "parameters": "Set those parameters in model(), from a fixed batch.",
+    "state": "Fill that buffer in model(), or train on one device.",
+    "unknown": "Look for code that reads the batch size, the rank or a counter, or train on one device.",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Verdict:
+    """What is known of how a trial on several devices compares with one device. It is stored: see `formats.py`."""
+
+    causes: tuple[Cause, ...] = ()  # why the steps differ; empty if no difference was found
+    unchecked: str | None = None  # why the steps could not be compared, if they could not
+
+    @property
+    def same_but_for_draws(self) -> bool:
+        """Whether the check ran, and found no difference beyond what another seed would make."""
+        return self.unchecked is None and set(self.causes) <= {"randomness", "unseeded"}
+
+
+def remedies(causes: Iterable[Cause], trials: Iterable[Settings]) -> list[str]:
+    """Returns the sentences that say how to remove all of `causes`, in a way that suits every one of `trials`."""
+    size = min(map(_largest_micro_batch, trials))
+    micro_batch = f"Set micro_batch={size}, which splits batches the same way on any number of devices."
+    return list(dict.fromkeys(_CODE_REMEDIES.get(cause, micro_batch) for cause in causes))
+
+
+def _largest_micro_batch(settings: Settings) -> int:
+    """Returns a micro-batch size that gives each device at least one micro-batch, and if possible only one."""
+    batch, devices = settings.global_batch, settings.devices
+    size = -(-batch // devices)
+    return size if -(-batch // size) >= devices else max(1, batch // devices)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,8 +3,15 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
+
+from raydp.core.equivalence import Cause
 
 STEP_PARTS = ("data", "forward", "loss", "backward", "allreduce", "optimizer")
+
+# The files that a finished trial may have beside its `weights`, each with a saved state dict.
+LOSS_WEIGHTS_FILE = "loss_weights.pt"  # of a loss module that has parameters
+TARGET_WEIGHTS_FILE = "weights_at_target.pt"  # of the model when it first reached a target that it then lost
 
 # A bucket of gradients: its size in bytes, and the fraction of the backward pass after which it can be sent.
 Bucket = tuple[int, float]
@@ -36,6 +43,13 @@ class Contended:
     """Other work holds resources on one of the trial's nodes, so its timings may be too slow."""
 
 
+@dataclass(frozen=True)
+class ReplicasDiffer:
+    """The replicas were found not to hold the same model."""
+
+    causes: tuple[Cause, ...]
+
+
 @dataclass(frozen=True, kw_only=True)
 class TrialStarted:
     """The trial has its model and its data. A fact that the executor cannot know is None."""
@@ -55,6 +69,7 @@ class TrialStarted:
     channels_last: bool | None = None
     threads: int | None = None
     notes: tuple[str, ...] = ()
+    own_settings: dict[str, Any] = field(default_factory=dict)  # what the workload decided in place of the job
 
     def deciding_metric(self, scores: Mapping[str, float]) -> str | None:
         """Returns the name of the metric in `scores` by which the trial is judged."""
@@ -93,6 +108,7 @@ class StepTimings:
     samples: tuple[int, ...]  # of each step, over all ranks
     steady: tuple[bool, ...]  # False for steps of warm-up or compilation
     parts: tuple[tuple[float, ...], ...] = ()  # for each rank, the steady steps' seconds in each of STEP_PARTS
+    lost_seconds: float = 0.0  # for which other processes kept a rank off its cores, on the worst rank
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,6 +135,10 @@ class TrialFinished:
     diverged: bool = False
     pruned: bool = False
     weights: bytes = b""  # a saved state dict
+    files: dict[str, bytes] = field(default_factory=dict)  # further state dicts, by the names of their files
+    target_weights_step: int | None = None  # the step that TARGET_WEIGHTS_FILE is from, if it is among them
+    chance: float | None = None  # the value of the deciding metric for a model that has learnt nothing
+    notes: tuple[str, ...] = ()  # on what showed only during the training
     peak_memory_bytes: int | None = None
     compilations: int | None = None
     buckets: tuple[Bucket, ...] = ()
@@ -133,4 +153,4 @@ class TrialFailed:
 
 
 _Training = TrialStarted | Progress | StepTimings | Evaluated | Checkpointed | TrialFinished
-Event = RanksPlaced | Contended | _Training | TrialFailed
+Event = RanksPlaced | Contended | ReplicasDiffer | _Training | TrialFailed

@@ -12,7 +12,7 @@ from typing import Any, TypeVar, get_args
 
 from pydantic import TypeAdapter
 
-from raydp.core import comparable, events, records
+from raydp.core import comparable, equivalence, events, records
 from raydp.core.errors import InputError
 from raydp.core.history import History
 from raydp.core.run_update import Update
@@ -21,16 +21,17 @@ from raydp.core.settings import Settings
 T = TypeVar("T")
 
 # trial.json, sweep.json, observed.json, a checkpoint, and an entry of the outbox.
-VERSIONS = {records.TrialRecord: 1, records.SweepInfo: 1, comparable.ComparableRun: 1, History: 1, Update: 1}
+VERSIONS = {records.TrialRecord: 2, records.SweepInfo: 1, comparable.ComparableRun: 1, History: 1, Update: 1}
 
 # The stored keys of each class. A leading minus marks a field that is not stored.
 SCHEMAS: dict[type, str] = {
     records.TrialRecord: """trial status reason started seats:ranks steps evaluations speed wall_seconds
-        peak_memory_bytes compilations restarts caveats versions sources""",
+        peak_memory_bytes compilations restarts caveats versions sources equivalence chance target_weights_step""",
+    equivalence.Verdict: "causes unchecked",
     records.Trial: "key name settings timing",
     Settings: " ".join(vars(Settings())),  # the job file's keys, which never change either
     events.TrialStarted: """train_samples test_samples steps_per_epoch total_steps parameters gradient_bytes batch_norm
-        uneven higher_is_better data_feed channels_last threads notes validation_samples metrics""",
+        uneven higher_is_better data_feed channels_last threads notes validation_samples metrics own_settings""",
     events.RankInfo: "host address node_id device threads cores",
     records.Evaluation: "step metrics seconds",
     records.Speed: """samples_per_sec sec_per_epoch epoch_seconds repeats warmup_seconds step_ms busiest_rank
@@ -41,9 +42,9 @@ SCHEMAS: dict[type, str] = {
     comparable.CollectiveResult: "bytes count type redop out_of_place in_place",
     comparable.CollectiveTiming: "time_us algbw busbw wrong",
     History: """steps progress stretches:timing_windows first_attempt_steps evaluations seats:ranks simulated contended
-        wall_seconds restarts -versions -started -paused_at -outcome""",
+        differences wall_seconds restarts -versions -started -paused_at -outcome""",
     events.Progress: "first_step losses learning_rates",
-    events.StepTimings: "first_step seconds samples steady parts",
+    events.StepTimings: "first_step seconds samples steady parts lost_seconds",
     Update: "run name params tags points figures:metrics status links withdrawn time_ms",
 }
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 from raydp.core import events
+from raydp.core.equivalence import Cause
 from raydp.core.records import Evaluation
 
 
@@ -18,6 +19,7 @@ class History:
     ranks: tuple[events.RankInfo, ...] = ()
     simulated: bool = False  # this and the next become the caveats of the same names
     contended: bool = False
+    differences: tuple[Cause, ...] = ()  # that were found between the replicas
     wall_seconds: float = 0.0
     restarts: int = 0
 
@@ -40,6 +42,8 @@ def fold(history: History, event: events.Event, wall_seconds: float) -> History:
             return replace(history, ranks=event.ranks, versions=event.versions, simulated=simulated)
         case events.Contended():
             return replace(history, contended=True)
+        case events.ReplicasDiffer():
+            return replace(history, differences=tuple(dict.fromkeys((*history.differences, *event.causes))))
         case events.TrialStarted():
             return replace(history, started=event)
         case events.Progress() if event.losses:

@@ -3,11 +3,12 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from raydp.core.equivalence import Verdict
 from raydp.core.events import Bucket, RankInfo, TrialStarted
 from raydp.core.settings import Settings
 
 Status = Literal["finished", "diverged", "pruned", "failed", "skipped", "interrupted"]
-Caveat = Literal["extrapolated", "derived", "simulated", "contended", "uneven", "restarted"]
+Caveat = Literal["extrapolated", "derived", "simulated", "contended", "uneven", "restarted", "not_equivalent"]
 Objective = Literal["accuracy", "time_to_target", "cost_to_target"]
 
 RESULTS: tuple[Status, ...] = ("finished", "diverged", "pruned")  # a resumed sweep does not run these again
@@ -73,6 +74,9 @@ class TrialRecord:
     caveats: tuple[Caveat, ...] = ()
     versions: dict[str, str] = field(default_factory=dict)
     sources: tuple[str, ...] = ()  # for a derived trial, the keys of the trials that gave its scores and its speed
+    equivalence: Verdict | None = None  # None on one device, and where no check was made
+    chance: float | None = None  # the value of the deciding metric for a model that has learnt nothing
+    target_weights_step: int | None = None  # the step that the run's `weights_at_target.pt` is from, if it has one
 
     @property
     def scores(self) -> dict[str, float]:
@@ -102,6 +106,10 @@ class TrialRecord:
     def samples_by(self, step: int) -> int:
         """Returns the number of samples that the trial had trained on by `step`."""
         return self.trial.settings.samples_by(step, self.epoch_samples)
+
+    def params(self) -> dict[str, Any]:
+        """Returns the settings that ran, under their command-line names. A workload may have chosen some itself."""
+        return self.trial.settings.params() | (self.started.own_settings if self.started else {})
 
     def metrics(self) -> dict[str, float]:
         """Returns the metrics that depend on this trial alone, under their names in MLflow."""

@@ -11,6 +11,7 @@ Accelerator = Literal["cpu", "cuda", "xla"]
 Precision = Literal["fp32", "tf32", "fp64", "bf16", "fp16"]
 
 BUILT_IN_DATA = ("fashion-mnist", "mnist", "cifar10", "synthetic")
+OPTIMIZER_SETTINGS = ("optimizer", "momentum", "nesterov", "weight_decay")  # a workload's own optimizer replaces them
 DEFAULT_DATA = {"lenet": "fashion-mnist", "resnet18": "fashion-mnist", "resnet50": "synthetic"}
 
 

@@ -8,7 +8,7 @@ from raydp.analysis.findings import Findings
 from raydp.core.run_update import SWEEP, MetricPoint, Update
 from raydp.report.answer import curve_name
 from raydp.report.files import PAGE, answer_in_markdown
-from raydp.tracking.location import run_page, runs_page
+from raydp.tracking.links import run_page, runs_page
 from raydp.tracking.names import MAX_TEXT, safe_name
 from raydp.tracking.store import Run
 

@@ -15,6 +15,7 @@ from raydp.core.plan import Listener, Plan, SweepState
 from raydp.core.records import TrialRecord
 from raydp.core.spec import TrialSpec
 from raydp.driver.checkpoints import Checkpoints
+from raydp.driver.equivalence import EquivalenceChecks
 from raydp.driver.trial import TrialRun, as_events
 from raydp.executors import TrialExecutor
 from raydp.planners.planner import Planner
@@ -31,6 +32,7 @@ class SweepLoop:
     state: SweepState
     executor: TrialExecutor
     pool: ReplicaPool
+    checks: EquivalenceChecks
     checkpoints: Checkpoints
     listeners: Sequence[Listener]
     tags: Mapping[str, str]  # for every trial's run

@@ -10,6 +10,7 @@ from raydp.core.identity import data_key, group_by_training
 from raydp.core.messages import logger
 from raydp.core.secrets import without_passwords
 from raydp.core.spec import TrialSpec
+from raydp.driver.equivalence import EquivalenceChecks
 from raydp.driver.resolved_job import ResolvedJob
 from raydp.driver.resolver import resolve_trial
 
@@ -25,7 +26,9 @@ def resolve_grid(job: ResolvedJob, inventory: Inventory) -> list[TrialSpec]:
     return grid
 
 
-def check_workload(job: ResolvedJob, grid: Sequence[TrialSpec], done: Container[str], pool: ReplicaPool) -> None:
+def check_workload(
+    job: ResolvedJob, grid: Sequence[TrialSpec], done: Container[str], pool: ReplicaPool, checks: EquivalenceChecks
+) -> None:
     """Starts the first replicas and loads the workload. If no trial could load it, that is an `InputError`.
 
     For a factored plan, it also makes sure that the device count does not change the training.

@@ -10,7 +10,7 @@ from raydp.analysis.findings import Findings
 from raydp.core.records import Caveat, Status, TrialRecord
 from raydp.report.answer import answer, command
 from raydp.report.summary import summary
-from raydp.tracking.location import where_to_look
+from raydp.tracking.links import where_to_look
 from raydp.tracking.store import Run
 
 RunIds = Callable[[str], str | None]  # returns the id of the MLflow run that has a trial's key
@@ -81,7 +81,7 @@ def _trial(record: TrialRecord, findings: Findings, run_id: RunIds) -> TrialResu
         run_id=run_id(record.trial.key),
         status=record.status,
         reason=record.reason,
-        params=record.trial.settings.params(),
+        params=record.params(),
         metrics={name: each if math.isfinite(each) else None for name, each in findings.metrics(record).items()},
         intervals={"scaling_efficiency": scaling.interval} if scaling and scaling.interval else {},
         baseline_run_ids=list(filter(None, map(run_id, scaling.baseline_keys))) if scaling else [],

@@ -11,8 +11,10 @@ from raydp.core.messages import show_messages
 from raydp.core.plan import Listener, SweepState
 from raydp.core.records import RESULTS, TrialRecord
 from raydp.driver.checkpoints import CheckpointCleaner, Checkpoints
-from raydp.driver.finalize import CLOSING_SECONDS, BestModel, abandon, finish
+from raydp.driver.equivalence import EquivalenceChecks
+from raydp.driver.finalize import CLOSING_SECONDS, abandon, finish
 from raydp.driver.interruption import interruptible
+from raydp.driver.logged_models import LoggedModels
 from raydp.driver.loop import SweepLoop
 from raydp.driver.preflight import check_workload, resolve_grid
 from raydp.driver.provenance import provenance_tags, sweep_files, sweep_tags
@@ -56,12 +58,12 @@ def run_sweep(
                 log = SweepLog.reopen(store, job.spec.name, resume if isinstance(resume, str) else None)
                 state = _stored_state(log)
             pool = stack.enter_context(open_pool(address))
-            planner = _planner(job, pool)
+            planner, checks = _planner(job, pool), EquivalenceChecks(job, pool)
             earlier = planner.ask(state).records(state)
             state.seconds = sum(record.wall_seconds or 0 for record in earlier) / job.spec.max_concurrent
             plan = planner.ask(state)
             if plan.pending_resources(state) or any(isinstance(each, TrialRecord) for each in plan.waiting(state)):
-                check_workload(job, planner.grid, state.records, pool)
+                check_workload(job, planner.grid, state.records, pool, checks)
             log = log or SweepLog.begin(store, job.spec.name)
             log.describe(sweep_tags(job), sweep_files(job, pool.inventory), list(job.spec.axes), HEADLINE_METRICS)
         except BaseException:
@@ -72,21 +74,22 @@ def run_sweep(
             raise
 
         checkpoints.sweep_id = log.sweep_id
-        best_model, cleaner = BestModel(), CheckpointCleaner(checkpoints, log)
+        models, cleaner = LoggedModels(job.info()), CheckpointCleaner(checkpoints, log)
         loop = SweepLoop(
             planner=planner,
             plan=plan,
             state=state,
             executor=executor(pool),
             pool=pool,
+            checks=checks,
             checkpoints=checkpoints,
-            listeners=[log, display, best_model, cleaner, *_optional_listeners(job, log)],
+            listeners=[log, display, models, cleaner, *_optional_listeners(job, log)],
             tags=provenance_tags(job),
         )
         try:
             display.announce(log.sweep_id, plan, state, resumed=bool(resume))
             loop.run()
-            best_model.save(loop, log)
+            models.save(loop, log)
             pool.close()  # devices cost money, and MLflow may be slow
             outcome = finish(job, loop, log)
         except BaseException as error:

@@ -86,7 +86,7 @@ def _csv(findings: Findings, run_id: Callable[[str], str | None]) -> str:
     rows = []
     for record in in_reading_order(findings):
         row: dict[str, Any] = {"run_id": run_id(record.trial.key), "status": record.status}
-        row |= {"caveats": " ".join(record.caveats), **record.trial.settings.params(), **findings.metrics(record)}
+        row |= {"caveats": " ".join(record.caveats), **record.params(), **findings.metrics(record)}
         if (scaling := findings.scaling(record)) and scaling.interval:
             row["scaling_efficiency_low"], row["scaling_efficiency_high"] = scaling.interval
         rows.append({name: _csv_field(value) for name, value in (row | {"reason": record.reason}).items()})

@@ -77,7 +77,7 @@ def load_runs_by_id(store: Store, run_id: str) -> list[ComparableRun]:
 
 def _from_trial(store: Store, run: Run, record: TrialRecord) -> ComparableRun:
     losses = store.with_retry(lambda: store.client.get_metric_history(run.info.run_id, "train_loss"))
-    facts = texts(record.trial.settings.params()) | {"hardware": ", ".join(record.hardware)}
+    facts = texts(record.params()) | {"hardware": ", ".join(record.hardware)}
     facts |= {f"version.{name}": version for name, version in record.versions.items()}
     tags = run.data.tags
     facts |= {name: tags[name] for name in ("code_digest", "mlflow.source.git.commit") if name in tags}

@@ -11,13 +11,14 @@ from typing import Any, get_args
 from mlflow.entities import Run, RunTag
 
 from raydp.core.errors import InputError, StorageError
-from raydp.core.events import Evaluated, Event, Progress, TrialFinished
+from raydp.core.events import Evaluated, Event, Progress, TrialFinished, TrialStarted
 from raydp.core.formats import VERSIONS, encode
 from raydp.core.messages import logger
 from raydp.core.plan import Listener
 from raydp.core.records import RESULTS, Caveat, Status, Trial, TrialRecord
 from raydp.core.run_update import SWEEP, MetricPoint, Update
-from raydp.tracking.location import runs_view
+from raydp.core.settings import OPTIMIZER_SETTINGS
+from raydp.tracking.links import runs_view
 from raydp.tracking.names import safe_name, texts
 from raydp.tracking.outbox import Outbox, OutboxLocked
 from raydp.tracking.recovery import SILENT_SECONDS, driven_elsewhere
@@ -105,8 +106,13 @@ class SweepLog(Listener):
         return self._uploader.run_ids.get(key)
 
     def on_start(self, trial: Trial, tags: Mapping[str, str]) -> None:
-        """Opens the trial's run, with its settings as params."""
-        params = texts({safe_name(name): value for name, value in trial.settings.params().items()})
+        """Opens the trial's run, with its settings as params.
+
+        A param cannot be changed, so those of the optimizer wait until it is known which optimizer runs.
+        """
+        params = _params(
+            {name: each for name, each in trial.settings.params().items() if name not in OPTIMIZER_SETTINGS}
+        )
         tags = texts({**tags, "status": "running", "timing": "true" if trial.timing else ""})
         self._outbox.put(Update(run=trial.key, name=trial.name, params=params, tags=tags, status="RUNNING"))
 
@@ -123,8 +129,11 @@ class SweepLog(Listener):
                 if trial.settings.schedule != "constant" or trial.settings.warmup_epochs:
                     rates = enumerate(event.learning_rates, event.first_step)
                     points += [("learning_rate", rate, step) for step, rate in rates]
+            elif isinstance(event, TrialStarted):
+                params = _params(trial.settings.params() | event.own_settings)
+                self._outbox.put(Update(run=trial.key, name=trial.name, params=params))
             elif isinstance(event, TrialFinished) and event.weights:
-                self._outbox.put_files(trial.key, {WEIGHTS_FILE: event.weights})
+                self._outbox.put_files(trial.key, {WEIGHTS_FILE: event.weights, **event.files})
         if points:
             self._outbox.put(Update(run=trial.key, name=trial.name, points=points))
 
@@ -143,6 +152,7 @@ class SweepLog(Listener):
         update = Update(
             run=record.trial.key,
             name=record.trial.name,
+            params=_params(record.params()) if record.started else {},
             tags=texts({name: value for name, value in tags.items() if value is not None}),
             points=[(name, math.nan, record.steps + 1) for name in stale],
             metrics=record.metrics() if record.status in RESULTS else {},  # a resume could not delete them
@@ -193,6 +203,10 @@ class SweepLog(Listener):
             remedy = "The next `raydp sweep`, `report` or `ui` delivers them."
             logger.warning(f"Some records wait in {self._outbox.folder}. {remedy}")
         self._uploader.close(timeout=0.3 if self._outbox.waiting() or limit < math.inf else 5.0)
+
+
+def _params(values: Mapping[str, Any]) -> dict[str, str]:
+    return texts({safe_name(name): value for name, value in values.items()})
 
 
 def _ownership_tags(store: Store) -> dict[str, str]:

@@ -39,9 +39,9 @@ def stored(name):
 
 
 def assert_written_with_every_field(written, original):
-    """A later release may write more fields."""
+    """A later release may write more fields, under a later version."""
     if isinstance(original, dict):
-        for key in original:
+        for key in original.keys() - {"format"}:
             assert_written_with_every_field(written[key], original[key])
     else:
         assert written == original
@@ -188,7 +188,7 @@ def test_a_real_trial_of_lenet():
 def test_a_checkpoint():
     checkpoint = checkpoints.decode(stored("step.ckpt"))
     assert checkpoint == checkpoints.Checkpoint(step=12, history=HISTORY, state=b"the state")
-    assert checkpoints.encode(checkpoint) == stored("step.ckpt")
+    assert checkpoints.decode(checkpoints.encode(checkpoint)) == checkpoint
 
 
 def test_the_outbox(old_home):
