@@ -31,7 +31,7 @@ def sweep(
         show(as_json, *listing)
         return
     with working():
-        from raydp.driver.interruption import Interrupted
+        from raydp.driver.interruption import Interrupted, drop_closed_output
         from raydp.driver.sweep import run_sweep
 
         status = 0
@@ -41,5 +41,7 @@ def sweep(
             if interruption.outcome is None:
                 raise
             (result, lines), status = interruption.outcome, interruption.exit_status
+    if status:
+        drop_closed_output()
     show(as_json, dataclasses.asdict(result), ["", *lines])
     raise typer.Exit(status or int(any(trial.status == "failed" for trial in result.trials)))

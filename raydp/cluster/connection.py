@@ -1,5 +1,6 @@
 """Connects to the user's Ray cluster, or starts a private Ray that uses only loopback."""
 
+import atexit
 import contextlib
 import logging
 import os
@@ -7,7 +8,7 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import ray
@@ -17,6 +18,7 @@ from raydp.core.errors import InputError
 from raydp.core.offline import stop_calls_home
 from raydp.core.secrets import without_passwords
 
+LEAVING_SECONDS = 2.0
 PRIVATE_RAY_CONFIG = {
     "enable_worker_prestart": False,  # no replica could use one, as each needs its own environment
     # These feed the dashboard, which is off, and would run on the replicas' cores.
@@ -24,6 +26,8 @@ PRIVATE_RAY_CONFIG = {
     "task_events_report_interval_ms": 0,
     "event_stats": False,
 }
+
+_LEAVING_THREAD = "raydp-leaving"
 
 
 @contextlib.contextmanager
@@ -33,6 +37,8 @@ def connect(address: str | None) -> Iterator[bool]:
     If the caller is already connected, that connection is used and left open.
     """
     stop_calls_home()
+    for thread in _unfinished_clean_ups():  # of an interrupted call, in a program that has gone on
+        thread.join()
     if ray.is_initialized():
         yield False
         return
@@ -40,7 +46,7 @@ def connect(address: str | None) -> Iterator[bool]:
         os.environ.setdefault("RAY_COLOR_PREFIX", "0")
     address = address or os.environ.get("RAY_ADDRESS") or "local"
     with contextlib.ExitStack() as stack:
-        stack.callback(ray.shutdown)
+        stack.enter_context(leaving_ray(ray.shutdown))
         if address == "local":
             stack.enter_context(loopback_only())
             _init("local", include_dashboard=False, _system_config=dict(PRIVATE_RAY_CONFIG))
@@ -51,6 +57,39 @@ def connect(address: str | None) -> Iterator[bool]:
             except (ConnectionError, RuntimeError, ray.exceptions.AuthenticationError) as error:
                 raise InputError(f"address: cannot join the Ray cluster at {address}: {error}") from None
         yield address == "local"
+
+
+@contextlib.contextmanager
+def leaving_ray(clean_up: Callable[[], object]) -> Iterator[None]:
+    """Calls `clean_up` when the block ends, but waits for it only briefly if a signal has ended the block.
+
+    `timeout`, SLURM and a closed terminal signal Ray's processes too, and a call to a Ray that has died blocks for a
+    minute and then ends this process. Nothing is left behind, as Ray stops a job's actors when its driver exits.
+    """
+    try:
+        yield
+    except KeyboardInterrupt:
+        earlier = _unfinished_clean_ups()
+
+        def in_turn() -> None:
+            for each in earlier:
+                each.join()
+            clean_up()
+
+        thread = threading.Thread(target=in_turn, name=_LEAVING_THREAD, daemon=True)
+        thread.start()
+        thread.join(0 if earlier else LEAVING_SECONDS)
+        if thread.is_alive():
+            atexit.unregister(ray.shutdown)
+        raise
+    except BaseException:
+        clean_up()
+        raise
+    clean_up()
+
+
+def _unfinished_clean_ups() -> list[threading.Thread]:
+    return [thread for thread in threading.enumerate() if thread.name == _LEAVING_THREAD]
 
 
 def _init(address: str, **options: Any) -> None:
