@@ -10,10 +10,9 @@ from typing import Any
 from raydp.analysis.estimate import Estimator
 from raydp.analysis.target import dollars
 from raydp.core.errors import InputError
-from raydp.core.identity import group_by_training, speed_key
+from raydp.core.identity import group_by_training, shown_settings, speed_key
 from raydp.core.messages import counted, logger
 from raydp.core.records import TrialRecord
-from raydp.core.secrets import redacted
 from raydp.core.settings import Settings
 from raydp.core.spec import Source
 from raydp.driver.resolved_job import ResolvedJob, too_few_micro_batches
@@ -30,7 +29,7 @@ Total = tuple[float, float]  # the seconds and the device-seconds of all trials
 def dry_run(resolved: ResolvedJob) -> tuple[dict[str, Any], list[str]]:
     """Returns what the job would run and what that would cost, both as JSON and as lines of text."""
     job, price = resolved.spec, resolved.spec.price
-    grid = [Settings(**redacted(vars(settings))) for settings in job.grid]
+    grid = [shown_settings(settings, job.axes) for settings in job.grid]
     estimator = Estimator(_earlier_records(job, resolved.source))
     runnable = [settings for settings in grid if not too_few_micro_batches(settings)]
     work = [(each.devices, estimator.seconds(each)) for each in runnable]
@@ -111,7 +110,7 @@ def _search_lines(job: JobSpec) -> list[str]:
     budget += [f"{search.minutes:g} min"] if search.minutes else []
     kind = f"a {search.sampler} search of {job.workload} for {search.objective}"
     lines = [f"{job.name}: {kind}, of {' or '.join(budget)}"]
-    for axis, values in redacted(job.axes).items():
+    for axis, values in job.shown_axes().items():
         scale = " on a log scale" if job.ranges.get(axis) else ""
         lines.append(f"  {axis}: {(' to ' if axis in job.ranges else ', ').join(map(str, values))}{scale}")
     return [*lines, f"A trial needs up to {_needs(max(job.grid, key=lambda settings: settings.devices))}."]

@@ -1,20 +1,21 @@
 """Decides when two trials count as the same. No other module compares settings.
 
-Only `Trial.key` is stored, so only `identify` and the functions that it calls must never change their result.
+Only `Trial.key` is stored. If a fix has to change a key, `identify` goes on returning the old one for stored trials.
 """
 
 import dataclasses
 import hashlib
 import json
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, TypeVar
 
 from raydp.core.records import Trial
-from raydp.core.secrets import redacted
+from raydp.core.secrets import HIDDEN, fingerprinted, redacted, redacted_apart, redacted_by_first_rule
 from raydp.core.settings import Affects, Settings
 from raydp.core.spec import Source
 
 T = TypeVar("T")
+EarlierTrials = Mapping[str, Settings | None]  # by key, with the settings as they were stored if the trial has ended
 
 _DEFAULTS = vars(Settings())
 
@@ -31,18 +32,37 @@ CANNOT_AFFECT_RESULT = settings_that_affect(Affects.JUDGING | Affects.OPERATION)
 _ON_OR_OFF, _DATA = settings_that_affect(Affects.SPEED_IF_SET), sorted(settings_that_affect(Affects.DATA))
 
 
-def identify(settings: Settings, axes: Collection[str], source: Source, timing: bool = False) -> Trial:
+def identify(
+    settings: Settings,
+    axes: Collection[str],
+    source: Source,
+    timing: bool = False,
+    earlier: EarlierTrials | None = None,
+) -> Trial:
     """Returns the key and the name of the trial that trains `source` with `settings`, in a sweep over `axes`.
 
-    With `timing`, it is a timing run, whose key is the same for all the trials whose speed it measures.
+    With `timing`, it is a timing run, whose key is the same for all the trials whose speed it measures. `earlier` has
+    the trials of the same module in a sweep that is being resumed, which keep the keys that they were stored under.
     """
-    shown = Settings(**redacted(vars(settings)))
-    labels = shown.labels(axes)
-    if not timing:
-        return Trial(key=_trial_key(settings, axes, source), name=trial_name(labels)[:240], settings=shown)
-    key = f"{_trial_key(_for_speed(settings), axes, source)}-timing"
-    name = trial_name({axis: text for axis, text in labels.items() if axis not in CANNOT_AFFECT_SPEED})
-    return Trial(key=key, name=f"timing {name[:240]}", settings=shown, timing=True)
+    shown = shown_settings(settings, axes)
+    labels = {axis: text for axis, text in shown.labels(axes).items() if not (timing and axis in CANNOT_AFFECT_SPEED)}
+    keyed, prefix, suffix = (_for_speed(settings), "timing ", "-timing") if timing else (settings, "", "")
+    key = _first_trial_key(keyed, axes, source) + suffix
+    if not (earlier and key in earlier and _may_have_env(earlier[key], shown.env)):
+        key = _trial_key(keyed, axes, source) + suffix
+    return Trial(key=key, name=prefix + trial_name(labels)[:240], settings=shown, timing=timing)
+
+
+def shown_settings(settings: Settings, axes: Collection[str]) -> Settings:
+    """Returns `settings` with their secrets hidden. Those on one of the `axes` can still be told apart."""
+    return Settings(**_hiding(settings, axes, fixed=redacted, varied=redacted_apart))
+
+
+def with_shown_values(stored: Trial, current: Trial) -> Trial:
+    """Returns the `stored` identity of a trial, with the values that may be hidden as `current` shows them."""
+    shown = {name: vars(current.settings)[name] for name in ("args", "env", "data")}
+    settings = dataclasses.replace(stored.settings, **shown)
+    return stored if settings == stored.settings else dataclasses.replace(stored, name=current.name, settings=settings)
 
 
 def derived(trial: Trial) -> Trial:
@@ -82,17 +102,22 @@ def configuration_key(settings: Settings, axes: Iterable[str]) -> str:
 
 def speed_key(settings: Settings, ignoring: Iterable[str] = ()) -> str:
     """Returns a key that is equal for trials whose speed can differ only through `devices` and `ignoring`."""
-    return repr(vars(_for_speed(settings)) | dict.fromkeys(("devices", *ignoring)))
+    return _text(vars(_for_speed(settings)) | dict.fromkeys(("devices", *ignoring)))
 
 
 def data_key(settings: Settings, also: Iterable[str] = ()) -> str:
     """Returns a key that is equal for trials that load the same workload, and agree in the settings `also`."""
-    return repr([vars(settings)[name] for name in (*_DATA, *also)])
+    return _text([vars(settings)[name] for name in (*_DATA, *also)])
 
 
 def _key(settings: Settings, ignoring: Iterable[str]) -> str:
     batch = {"batch_size": settings.global_batch, "batch_per_device": None}
-    return repr(vars(settings) | batch | dict.fromkeys(ignoring))
+    return _text(vars(settings) | batch | dict.fromkeys(ignoring))
+
+
+def _text(values: Any) -> str:
+    """Returns text that is equal for equal values, in whatever order their members were written."""
+    return json.dumps(values, sort_keys=True)
 
 
 def _for_speed(settings: Settings) -> Settings:
@@ -102,12 +127,46 @@ def _for_speed(settings: Settings) -> Settings:
     return dataclasses.replace(settings, **neutral)
 
 
+def _hiding(
+    settings: Settings, axes: Collection[str], fixed: Callable[[Any, str], Any], varied: Callable[[Any, str], Any]
+) -> dict[str, Any]:
+    """Returns the settings by name, after `varied` has hidden the secrets on `axes`, and `fixed` all the others."""
+    values = vars(settings) | {"data": (varied if "data" in axes else fixed)(settings.data, "data")}
+    for group in ("args", "env"):
+        values[group] = {
+            name: (varied if group in axes or f"{group}.{name}" in axes else fixed)(value, name)
+            for name, value in values[group].items()
+        }
+    return values
+
+
 def _trial_key(settings: Settings, axes: Collection[str], source: Source) -> str:
+    values = _hiding(settings, axes, fixed=fingerprinted, varied=fingerprinted)
+    # A fixed secret in `env` is left out, so that a renewed credential changes nothing.
+    values["env"] = _hiding(settings, axes, fixed=redacted, varied=fingerprinted)["env"]
+    function = f"{source.module}:{source.function}" if source.shares_digest else source.function
+    return _hash(values, axes, function, source.digest)
+
+
+def _first_trial_key(settings: Settings, axes: Collection[str], source: Source) -> str:
+    """Returns the key that the first releases gave a trial. It must never change.
+
+    It differs from today's only for some secrets, and where several modules have one digest.
+    """
     values = dict(vars(settings))
     if not any(axis.partition(".")[0] == "env" for axis in axes):
-        values["env"] = redacted(settings.env)  # so that a renewed credential changes nothing
-    ignored = CANNOT_AFFECT_RESULT.difference(axes, ["target_accuracy"] if settings.stop_at_target else [])
+        values["env"] = redacted_by_first_rule(settings.env)
+    return _hash(values, axes, source.function, source.digest)
+
+
+def _may_have_env(stored: Settings | None, env: Mapping[str, str]) -> bool:
+    """Returns whether a stored trial may have run with `env`. Its key may leave out a variable that is not secret."""
+    pairs = ((value, env.get(name, "")) for name, value in (stored.env if stored else {}).items())
+    return all(then == now or HIDDEN in then + now for then, now in pairs)
+
+
+def _hash(values: Mapping[str, Any], axes: Collection[str], function: str, digest: str) -> str:
+    ignored = CANNOT_AFFECT_RESULT.difference(axes, ["target_accuracy"] if values["stop_at_target"] else [])
     # Defaults are left out, so that a setting added by a later release does not change the key.
     changed = {name: value for name, value in values.items() if name not in ignored and value != _DEFAULTS[name]}
-    text = json.dumps([changed, source.function, source.digest], sort_keys=True)
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
+    return hashlib.sha256(json.dumps([changed, function, digest], sort_keys=True).encode()).hexdigest()[:16]

@@ -1,17 +1,47 @@
-"""Keeps credentials out of what is printed and stored."""
+"""Decides which values are credentials, and keeps them out of what is printed and stored."""
 
+import hashlib
+import hmac
+import os
 import re
+from collections.abc import Callable
 from typing import Any
 
+from raydp.core.errors import StorageError
+from raydp.core.home import home, write_atomically
+
 HIDDEN = "***"
-_SECRET_NAME = re.compile(
-    r"secret|passw|credential|apikey|(^|[_.-])(token|pass|pwd|auth|authorization)($|[_.-])|[_.-]key($|_id$)",
-    re.IGNORECASE,
+KEY_FILE = "private-key"
+
+# These are matched against a name's words, in lower case and with a space between them.
+_PASSWORD_NAME = re.compile(r"(passw(or)?d|passphrase|\bpwd)$")
+_CREDENTIAL_NAME = re.compile(
+    r"secret(?!ar)|passw|passphrase|credential|\b(pwd|authorization)\b|\bauth$|^token$|\b(db|user|admin) pass\b"
+    r"|\b(api|access|auth|bearer|refresh|session|private|license|hf|hub|github|gitlab|wandb|openai) ?(key|token)\b"
 )
-_TOKENIZER_WORDS = re.compile(r"(pad|bos|eos|unk|sep|cls|mask)_token")
+_ORDINARY_NAME = re.compile(
+    r"\b(pad|padding|bos|eos|sos|unk|sep|cls|class|mask|blank|start|end|stop|first|last|next|special|image|pool|pooling"
+    r"|per|prefix|prompt|register) token$"
+    r"|\b(sort|group|label|target|input|output|image|text|data|feature|metric|loss|split|state|index|cache) key$"
+    r"|\b(forward|backward|first|second|last|one|two|single|double|multi|low|high|band|full|compiler) pass$"
+)
+_PLAIN_WORDS = re.compile(r"[a-z]{1,12}([_./][a-z]{1,12})*")
+_TOKENIZER_SYMBOL = re.compile(r"<[^<>]{1,20}>|\[\w{1,12}\]")
+_GENERATED = re.compile(r"(?=(?:[A-Za-z]*\d){3})(?=\d*[A-Za-z])[A-Za-z\d]{20,}")  # too long and random to be guessed
+_ISSUED = re.compile(r"(hf_|gh[pousr]_|sk-(\w+-)*)[A-Za-z\d]{30,}")
+
 _URI_PASSWORD = re.compile(r"(://[^/:\s]*:)(?!\d+(?:[/?\s]|$))(?:\S*|[^@\n]*)@")
 _URI_TOKEN = re.compile(r"(https?://)[^/:@\s]+@")
 _QUERY_SECRET = re.compile(r"((?:[?&;]|%3B)[\w-]*?(?:secret|passw|pwd|token|key|sig)[\w-]*(?:=|%3D))[^&;\s]+", re.I)
+
+# The rule of the first releases. Their trial keys and search points depend on it, so it never changes.
+_FIRST_SECRET_NAME = re.compile(
+    r"secret|passw|credential|apikey|(^|[_.-])(token|pass|pwd|auth|authorization)($|[_.-])|[_.-]key($|_id$)",
+    re.IGNORECASE,
+)
+_FIRST_TOKENIZER_WORDS = re.compile(r"(pad|bos|eos|unk|sep|cls|mask)_token")
+
+_KEY_OF_THIS_PROCESS = os.urandom(32)
 
 
 def without_passwords(text: str) -> str:
@@ -22,10 +52,92 @@ def without_passwords(text: str) -> str:
 
 def redacted(value: Any, name: str = "") -> Any:
     """Returns a copy of nested settings that hides passwords in URIs, and text under a name such as `HF_TOKEN`."""
+    return _replace_secrets(value, name, lambda secret, shown: shown)
+
+
+def redacted_apart(value: Any, name: str = "") -> Any:
+    """Returns what `redacted` does, with a mark after each hidden value that tells it from other values."""
+
+    def marked(secret: str, shown: str) -> str:
+        return f"{shown} ({hashlib.sha256(_fingerprint(secret, shown).encode()).hexdigest()[:6]})"
+
+    return _replace_secrets(value, name, marked)
+
+
+def fingerprinted(value: Any, name: str = "") -> Any:
+    """Returns a copy of nested settings that differs whenever they do, and whose hash is safe to store."""
+    return _replace_secrets(value, name, _fingerprint)
+
+
+def has_placeholder(value: Any, name: str) -> bool:
+    """Returns whether `value` has, in the place of a secret, the stars that were printed for it."""
+    found: list[str] = []
+    _replace_secrets(value, name, lambda secret, _: found.append(secret))
+    return any(re.fullmatch(r"\*\*\*( \(\w+\))?", secret) for secret in found)
+
+
+def redacted_by_first_rule(value: Any, name: str = "") -> Any:
+    """Returns what `redacted` did in the first releases, which hid ordinary names such as `token_mixer` too."""
     if isinstance(value, dict):
-        return {key: redacted(item, str(key)) for key, item in value.items()}
+        return {key: redacted_by_first_rule(item, str(key)) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [redacted(item, name) for item in value]
+        return [redacted_by_first_rule(item, name) for item in value]
     if isinstance(value, str):
-        return HIDDEN if _SECRET_NAME.search(_TOKENIZER_WORDS.sub("", name)) else without_passwords(value)
+        return HIDDEN if _FIRST_SECRET_NAME.search(_FIRST_TOKENIZER_WORDS.sub("", name)) else without_passwords(value)
     return value
+
+
+def create_private_key() -> None:
+    """Gives the home a key for fingerprints, unless it has one. Until then, they hold only within one process."""
+    if not (home() / KEY_FILE).exists():
+        try:
+            write_atomically(home() / KEY_FILE, os.urandom(32), durable=True, mode=0o600)
+        except OSError as error:
+            raise StorageError(f"Cannot write to {home()}: {error.strerror}.") from None
+
+
+def _fingerprint(secret: str, shown: str) -> str:
+    """Returns text that stands for `secret` in a hash.
+
+    Whoever has the plain hash of a short password can try passwords until one fits, so that is hashed with the home's
+    private key. A long random token stands for itself, and so is recognised from any home.
+    """
+    if shown == HIDDEN and (_GENERATED.search(secret) or _ISSUED.fullmatch(secret)):
+        return secret
+    try:
+        key = (home() / KEY_FILE).read_bytes()
+    except OSError:
+        key = _KEY_OF_THIS_PROCESS
+    return hmac.digest(key, secret.encode(errors="replace"), "sha256").hex()
+
+
+def _replace_secrets(value: Any, name: str, replace: Callable[[str, str], Any]) -> Any:
+    """Returns a copy of `value` with each secret replaced by `replace(the secret, what may be shown of it)`."""
+    name = re.sub(r"^(sweep\.)?(args|env)\.", "", name)
+    words = " ".join(re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)).lower()
+    if isinstance(value, dict):  # all that is under a name such as `credentials` is secret
+        inherited = name if _CREDENTIAL_NAME.search(words) else ""
+        return {key: _replace_secrets(item, inherited or str(key), replace) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_replace_secrets(item, name, replace) for item in value]
+    if type(value) in (int, float) and _PASSWORD_NAME.search(words):
+        return replace(str(value), HIDDEN)
+    if not isinstance(value, str):
+        return value
+    if _is_credential(value, words, is_variable=name.isupper()):
+        return replace(value, HIDDEN)
+    return value if (shown := without_passwords(value)) == value else replace(value, shown)
+
+
+def _is_credential(text: str, words: str, is_variable: bool) -> bool:
+    """Returns whether `text` is a credential. Models have tokens, keys and passes too, so the text may decide."""
+    if _CREDENTIAL_NAME.search(words) or _ISSUED.fullmatch(text):
+        return True
+    if not _ORDINARY_NAME.search(words):
+        if re.search(r"\bpass$", words):
+            return True
+        if re.search(r" token$", words):
+            return not _TOKENIZER_SYMBOL.fullmatch(text)
+        if re.search(r" key( id)?$", words):
+            return is_variable or not _PLAIN_WORDS.fullmatch(text)
+    return bool(re.search(r"\b(token|key|pass|auth)\b", words) and _GENERATED.search(text))

@@ -1,11 +1,16 @@
 """The settings of one trial. Their rules are in `job/schema.py`, and `docs/job-file.md` describes each one."""
 
+import decimal
 import enum
+import hashlib
 import json
 import math
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
+
+from raydp.core.secrets import HIDDEN
 
 Accelerator = Literal["cpu", "cuda", "xla"]
 Precision = Literal["fp32", "tf32", "fp64", "bf16", "fp16"]
@@ -126,5 +131,23 @@ class Settings:
         values = vars(self) | self.params()
         chosen: dict[str, Any] = {"devices": self.devices, "batch": self.global_batch, "lr": self.lr}
         chosen |= {axis: values.get(axis) for axis in axes if axis not in ("batch_size", *chosen)}
-        texts = {name: value if isinstance(value, str) else json.dumps(value) for name, value in chosen.items()}
-        return {name: text if len(text) <= 60 else f"{text[:20]}…{text[-39:]}" for name, text in texts.items()}
+        return {name: _label(value) for name, value in chosen.items()}
+
+
+def number_text(value: float) -> str:
+    """Returns the shortest text that reads back as the same float, such as `0.1`, `1e6` or `2.5e-5`."""
+    if not math.isfinite(value) or value == 0 or 1e-4 <= abs(value) < 1e5:
+        return json.dumps(value)
+    short = min(repr(value), f"{decimal.Decimal(repr(value)).normalize():e}", key=len)
+    return re.sub(r"e\+?(-?)0*", r"e\1", short)
+
+
+def _label(value: Any) -> str:
+    if isinstance(value, float):
+        return number_text(value)
+    text = value if isinstance(value, str) else json.dumps(value, sort_keys=True)
+    if len(text) <= 60:
+        return text
+    # The cut may remove the mark that tells one hidden value from another.
+    mark = f" ({hashlib.sha256(text.encode(errors='replace')).hexdigest()[:6]})" if HIDDEN in text[:-39] else ""
+    return f"{text[:20]}…{text[-39:]}{mark}"

@@ -23,6 +23,7 @@ class Source:
     module: str
     function: str
     digest: str  # changes when the code does
+    shares_digest: bool = False  # with the other modules of its package, or with one that imports it in turn
     folder: str | None = None
     files: dict[str, SourceFile] = field(default_factory=dict, compare=False)  # by module name
 

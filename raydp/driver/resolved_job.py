@@ -3,13 +3,13 @@
 import math
 import os
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from raydp.core.errors import InputError, did_you_mean
-from raydp.core.identity import data_key
+from raydp.core.identity import EarlierTrials, data_key
 from raydp.core.messages import counted
 from raydp.core.records import SweepInfo
-from raydp.core.secrets import redacted
+from raydp.core.secrets import has_placeholder
 from raydp.core.settings import BUILT_IN_DATA, Settings
 from raydp.core.spec import Source
 from raydp.job.job import JobSpec
@@ -22,6 +22,7 @@ class ResolvedJob:
 
     spec: JobSpec
     source: Source
+    earlier: EarlierTrials = field(default_factory=dict)  # of this workload, in the sweep that is being resumed
 
     def info(self) -> SweepInfo:
         """Returns what is stored about a sweep of this job."""
@@ -30,7 +31,7 @@ class ResolvedJob:
             name=spec.name,
             workload=spec.workload,
             code_digest=self.source.digest,
-            axes=redacted(spec.axes),
+            axes=spec.shown_axes(),
             ranges=spec.ranges,
             target=spec.target,
             price=spec.price,
@@ -50,6 +51,9 @@ def resolve_job(spec: JobSpec, address: str | None = None) -> ResolvedJob:
     elsewhere = (address or os.environ.get("RAY_ADDRESS") or "local") != "local" or (ray and ray.is_initialized())
     if built_in and spec.target is not None and not 0 < spec.target <= 1:
         raise spec.error("target_accuracy", f"{spec.target:g} is not between 0 and 1. Write 80% as 0.8.")
+    for name, value in (*spec.axes.items(), *spec.grid[0].params().items()):
+        if has_placeholder(value, name):
+            raise spec.error(name, "*** is what raydp prints in place of a secret. Give the real value.")
     for settings in {data_key(settings): settings for settings in spec.grid}.values():
         data = settings.data or ""
         if "data" in settings.args and data:

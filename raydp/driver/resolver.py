@@ -21,7 +21,7 @@ def resolve_trial(job: ResolvedJob, inventory: Inventory, settings: Settings, ti
     if data and data not in BUILT_IN_DATA and os.path.exists(job.spec.path(data)):
         data = str(job.spec.path(data))
     return TrialSpec(
-        trial=identify(settings, job.spec.axes, job.source, timing),
+        trial=identify(settings, job.spec.axes, job.source, timing, job.earlier),
         settings=settings,
         source=job.source,
         resources=resources,

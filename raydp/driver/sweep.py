@@ -9,7 +9,8 @@ from raydp.cluster.pool import ReplicaPool, open_pool
 from raydp.core.errors import StorageError
 from raydp.core.messages import show_messages
 from raydp.core.plan import Listener, SweepState
-from raydp.core.records import RESULTS, TrialRecord
+from raydp.core.records import TrialRecord
+from raydp.core.secrets import create_private_key
 from raydp.driver.checkpoints import CheckpointCleaner, Checkpoints
 from raydp.driver.equivalence import EquivalenceChecks
 from raydp.driver.finalize import CLOSING_SECONDS, abandon, finish
@@ -21,6 +22,7 @@ from raydp.driver.provenance import provenance_tags, sweep_files, sweep_tags
 from raydp.driver.resolved_job import ResolvedJob, resolve_job
 from raydp.driver.resolver import resolve_trial
 from raydp.driver.result import Outcome, SweepResult
+from raydp.driver.resuming import sweep_to_resume, take_over, update_shown_values
 from raydp.executors import TrialExecutor
 from raydp.executors.loop import HEADLINE_METRICS, LoopExecutor
 from raydp.job.job import Job, as_spec
@@ -52,13 +54,19 @@ def run_sweep(
     with interruptible(), ProgressDisplay() as display, contextlib.ExitStack() as stack:
         checkpoints, store = Checkpoints(job.spec, resuming=bool(resume)), Store()
         recover(store)
+        if job.spec.has_secrets:
+            with store.lock:
+                create_private_key()
         log, state = None, SweepState()
         try:
             if resume:  # it is claimed first, so that what it has done cannot change after it is read
-                log = SweepLog.reopen(store, job.spec.name, resume if isinstance(resume, str) else None)
-                state = _stored_state(log)
+                sweep_id = sweep_to_resume(store, job, resume if isinstance(resume, str) else None)
+                log = SweepLog.reopen(store, job.spec.name, sweep_id)
+                job, state = take_over(job, log)
             pool = stack.enter_context(open_pool(address))
             planner, checks = _planner(job, pool), EquivalenceChecks(job, pool)
+            if log:
+                update_shown_values([*planner.grid, *planner.ask(state).trials], state, log)
             earlier = planner.ask(state).records(state)
             state.seconds = sum(record.wall_seconds or 0 for record in earlier) / job.spec.max_concurrent
             plan = planner.ask(state)
@@ -97,13 +105,6 @@ def run_sweep(
             raise
         cleaner.on_plan(loop.plan, state)  # now that MLflow has the last results
         return outcome
-
-
-def _stored_state(log: SweepLog) -> SweepState:
-    """Returns what earlier drivers did in the sweep. Trials that failed or were interrupted will run again."""
-    stored = log.store.trials(log.as_opened)
-    records = {key: each.record for key, each in stored.items() if each.record and each.record.status in RESULTS}
-    return SweepState(records=records, tags={key: each.tags for key, each in stored.items()})
 
 
 def _planner(job: ResolvedJob, pool: ReplicaPool) -> Planner:

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from raydp.core.errors import InputError, SettingError
-from raydp.core.secrets import redacted
+from raydp.core.secrets import redacted, redacted_apart
 from raydp.core.settings import DEFAULT_DATA, Settings
 from raydp.job import schema
 from raydp.job.document import Document, Key, read_document, write_document
-from raydp.job.overrides import overridden
+from raydp.job.overrides import overridden, without_secrets
 from raydp.job.schema import MAX_TRIALS
 from raydp.job.search import DEFAULT_TRIALS, Search, is_range
 
@@ -135,10 +135,19 @@ class JobSpec:
         """Returns the keys of a job that runs this one again, with defaults written out and secrets hidden."""
         fixed = {key: value for key, value in vars(Settings()).items() if value is not None} | self._keys
         fixed = {key: value for key, value in fixed.items() if key not in self.axes or key in ("args", "env")}
-        axes: dict[str, Any] = dict(self.axes)
+        axes: dict[str, Any] = self.shown_axes()
         for key, log in self.ranges.items():
             axes[key] = {"low": axes[key][0], "high": axes[key][1], "log": log}
-        return dict(redacted({"name": self.name, "workload": self.workload} | fixed | {"sweep": axes}))
+        return dict(redacted({"name": self.name, "workload": self.workload} | fixed) | {"sweep": axes})
+
+    def shown_axes(self) -> dict[str, list[Any]]:
+        """Returns the values of each axis, with secrets hidden but told apart."""
+        return {axis: redacted_apart(values, axis) for axis, values in self.axes.items()}
+
+    @property
+    def has_secrets(self) -> bool:
+        """Whether any of the trials' settings is hidden."""
+        return self.shown_axes() != self.axes or redacted(vars(self.grid[0])) != vars(self.grid[0])
 
     def without_axes(self) -> tuple[tuple[str, ...], dict[str, Any]]:
         """Returns what `rerun_command` needs to run one trial again, with secrets hidden.
@@ -158,8 +167,7 @@ class JobSpec:
 
     def shown_overrides(self) -> list[str]:
         """Returns the overrides from the command line, with secrets hidden."""
-        pairs = (override.partition("=")[::2] for override in self._overrides)
-        return [f"{name}={redacted(value, name)}" for name, value in pairs]
+        return list(map(without_secrets, self._overrides))
 
     def error(self, setting: str, problem: str) -> InputError:
         """Returns an error that names the file and the line where `setting` was written."""

@@ -1,12 +1,14 @@
 """Applies `key=value` from the command line. One value fixes a setting, and several make it an axis."""
 
 import copy
+import json
 import os
 import re
 from collections.abc import Sequence
 from typing import Any
 
 from raydp.core.errors import InputError
+from raydp.core.secrets import redacted, without_passwords
 from raydp.core.settings import BUILT_IN_DATA
 from raydp.job.document import Document, Key, parse, parse_scalar
 from raydp.job.search import is_range
@@ -38,6 +40,16 @@ def overridden(document: Document, overrides: Sequence[str]) -> Document:
             content["sweep"].pop(other, None)
         origins[_set(content, name, _parse_values(name, text))] = "command line"
     return Document(content=content, origins=origins, overrides=tuple(overrides))
+
+
+def without_secrets(override: str) -> str:
+    """Returns an override as it was typed, or else with the secrets among its values hidden."""
+    name, _, text = override.partition("=")
+    values = _parse_values(name.removeprefix("sweep."), text)
+    if (shown := redacted(values, name)) == values:
+        # A comma in a URI's password cuts it into two values, of which neither looks like one.
+        return f"{name}={without_passwords(text)}"
+    return f"{name}={','.join(each if isinstance(each, str) else json.dumps(each) for each in shown)}"
 
 
 def _set(content: dict[str, Any], name: str, values: list[Any]) -> Key:

@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from raydp.core.settings import Settings
+from raydp.core.settings import Settings, number_text
 from raydp.job.document import parse_scalar
 
 
@@ -26,5 +26,7 @@ def rerun_command(words: Sequence[str], keys: Mapping[str, Any], axes: Iterable[
 
 def _override(axis: str, value: Any) -> str:
     """Returns `axis=value`, with the value quoted if it would otherwise be read as something else."""
+    if isinstance(value, float):
+        return f"{axis}={number_text(value)}"
     plain = isinstance(value, str) and re.fullmatch(r"[\w./+-]+", value) and parse_scalar(value, (axis,)) == value
     return f"{axis}={value if plain else json.dumps(value, ensure_ascii=False)}"

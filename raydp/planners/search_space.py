@@ -4,7 +4,7 @@ import json
 import math
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import optuna
@@ -13,7 +13,7 @@ from optuna.trial import TrialState, create_trial
 
 from raydp.analysis.target import target_metrics
 from raydp.core.records import TrialRecord
-from raydp.core.secrets import redacted
+from raydp.core.secrets import redacted, redacted_by_first_rule
 from raydp.job.job import JobSpec
 from raydp.planners.search import Params
 
@@ -32,6 +32,10 @@ class SearchSpace:
         self.job, self.search = job, job.search
         self._ends = {axis: job.axes[axis] for axis in job.ranges}
         self._choices = {axis: _labelled(axis, values) for axis, values in job.axes.items() if axis not in job.ranges}
+        self._renamed = {
+            axis: dict(zip(_labelled(axis, job.axes[axis], redacted_by_first_rule), choices, strict=True))
+            for axis, choices in self._choices.items()
+        }
         self.distributions: dict[str, BaseDistribution] = {}
         for axis in job.axes:
             if axis in job.ranges:
@@ -41,8 +45,13 @@ class SearchSpace:
             else:
                 self.distributions[axis] = CategoricalDistribution(list(self._choices[axis]))
 
+    def with_current_labels(self, params: Params) -> Params:
+        """Returns a stored point under today's labels. The first releases hid more values, and numbered them."""
+        return {axis: self._renamed.get(axis, {}).get(label, label) for axis, label in params.items()}
+
     def axis_values(self, params: Params) -> dict[str, Any] | None:
         """Returns the value of each axis at a point, or None if an edit of the job has left the point outside."""
+        params = self.with_current_labels(params)
         if params.keys() != self.distributions.keys():
             return None
         for axis, (low, high) in self._ends.items():
@@ -70,7 +79,8 @@ class SearchSpace:
             with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
                 study = optuna.create_study(sampler=optuna.samplers.TPESampler(n_startup_trials=startup, seed=seed))
             for params, record in results:
-                study.add_trial(create_trial(params=params, distributions=self.distributions, value=self._loss(record)))
+                point = self.with_current_labels(params)
+                study.add_trial(create_trial(params=point, distributions=self.distributions, value=self._loss(record)))
             yield from self._draws(study, GUIDED_DRAWS)
         yield from self._draws(optuna.create_study(sampler=optuna.samplers.RandomSampler(seed)), RANDOM_DRAWS)
 
@@ -95,9 +105,9 @@ class SearchSpace:
             yield params
 
 
-def _labelled(axis: str, values: list[Any]) -> dict[Any, Any]:
+def _labelled(axis: str, values: list[Any], hide: Callable[[Any, str], Any] = redacted) -> dict[Any, Any]:
     """Returns an axis's values by labels that Optuna can store: short, distinct and free of secrets."""
-    shown = [redacted(value, axis) for value in values]
+    shown = [hide(value, axis) for value in values]
     labels = [json.dumps(each) if isinstance(each, dict | list) else each for each in shown]
     labels = [label[:100] if isinstance(label, str) else label for label in labels]
     times = Counter(labels)

@@ -66,7 +66,7 @@ class StudyWriter(Listener):
         return create_trial(
             state=state,
             value=None if state == TrialState.FAIL else value,
-            params=params,
+            params=self._space.with_current_labels(params),
             distributions=self._space.distributions,
             intermediate_values=scores,
             user_attrs={"name": record.trial.name, "status": record.status},

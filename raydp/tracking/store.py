@@ -1,10 +1,11 @@
 """Opens the MLflow store, and reads back what sweeps have written to it."""
 
+import dataclasses
 import re
 import tempfile
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -20,6 +21,7 @@ from raydp.core.formats import decode
 from raydp.core.home import home, write_atomically
 from raydp.core.records import SweepInfo, TrialRecord
 from raydp.core.secrets import without_passwords
+from raydp.tracking.hidden_axes import number_hidden_values
 from raydp.tracking.location import is_server, require_results, tracking_uri
 from raydp.tracking.relocation import update_artifact_locations
 
@@ -50,6 +52,13 @@ class StoredTrial:
 def summary(error: Exception, length: int = 200) -> str:
     """Returns the first line of an error's text, without passwords and cut to `length`."""
     return without_passwords(str(error).strip().partition("\n")[0])[:length]
+
+
+def _ran_code_of(info: SweepInfo, tags: Mapping[str, str]) -> bool:
+    """Returns whether a trial with those tags ran the sweep's present code, from whatever folder it was named."""
+    workloads = info.workload, tags.get("workload", "")
+    names = (re.findall(r"[^/.:]+", workload.replace(".py:", ":"))[::-1] for workload in workloads)
+    return tags.get("code_digest") == info.code_digest and all(a == b for a, b in zip(*names, strict=False))
 
 
 class Store:
@@ -165,14 +174,21 @@ class Store:
             stored[key] = StoredTrial(run_id=run.info.run_id, tags=run.data.tags, record=record)
         return stored
 
+    def sweep_info(self, sweep: Run) -> SweepInfo | None:
+        """Returns what a sweep set out to do, or None if its run does not say."""
+        return decode(content, SweepInfo) if (content := self.artifact(sweep, INFO_FILE)) else None
+
     def current_trials(self, sweep: Run) -> tuple[SweepInfo, list[StoredTrial]]:
-        """Returns a sweep's info and its trials, without those from before an edit of the job or its code."""
-        if not (content := self.artifact(sweep, INFO_FILE)):
+        """Returns a sweep's info and its ended trials, without those from before an edit of the job or its code."""
+        if not (info := self.sweep_info(sweep)):
             raise InputError(f"Sweep {sweep.info.run_id} has no {INFO_FILE}. Its artifacts may have been removed.")
-        info, trials = decode(content, SweepInfo), self.trials(sweep)
+        trials = self.trials(sweep)
         if info.keys is None:
-            return info, [each for each in trials.values() if each.tags.get("code_digest") == info.code_digest]
-        return info, [trials[key] for key in info.keys if key in trials]
+            current = [each for each in trials.values() if _ran_code_of(info, each.tags)]
+        else:
+            current = [trials[key] for key in info.keys if key in trials]
+        info, records = number_hidden_values(info, ((each.record, each.tags) for each in current if each.record))
+        return info, [dataclasses.replace(trials[record.trial.key], record=record) for record in records]
 
     def weights_without_model(self, key: str, sweep_id: str) -> bytes | None:
         """Returns the weights of a trial that an earlier driver ran, or None if it logged their model too."""

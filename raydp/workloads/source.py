@@ -45,6 +45,22 @@ def find_source(workload: str, folder: Path) -> Source:
     return _installed_source(location, function)
 
 
+def is_same_module(workload: str, source: Source, folder: Path) -> bool:
+    """Returns whether `workload`, as a job in `folder` once wrote it, names the module of `source`.
+
+    If that job ran elsewhere and its path leads nowhere here, the end of the path decides.
+    """
+    location = workload.rpartition(":")[0]
+    if not location.endswith(".py"):
+        return source.module == (location or f"{__package__}.{BUILT_IN.get(workload, '').partition(':')[0]}")
+    if source.module not in source.files:
+        return False
+    then, now = (folder / os.path.expanduser(location)).resolve(), Path(source.files[source.module].path).resolve()
+    written = then.parts if os.path.isfile(then) else Path(location).parts
+    length = min(source.module.count(".") + 1, len(written))
+    return written[-length:] == now.parts[-length:]
+
+
 def _file_source(path: Path, function: str) -> Source:
     """Returns a snapshot of the file at `path`, and of the modules beside it that it imports."""
     root, module = path.parent, path.stem
@@ -63,7 +79,12 @@ def _snapshot(module: str, function: str, folder: Path, files: dict[str, SourceF
     if module not in files:
         raise InputError(f"there is no module {module} in {folder}.")
     digest = _digest(f"{name}\n{files[name].text}" for name in sorted(files))
-    source = Source(module=module, function=function, digest=digest, folder=str(folder), files=files)
+    others = (file for name, file in files.items() if name != module)
+    is_imported = any(name.partition(".")[0] == module for file in others for name in _imports(file, strict=False))
+    shared = is_imported or any("." in name and name.partition(".")[0] == module.partition(".")[0] for name in files)
+    source = Source(
+        module=module, function=function, digest=digest, shares_digest=shared, folder=str(folder), files=files
+    )
     if function not in files[module].text and "import *" not in files[module].text:
         raise InputError(f"{module} has no function {function}. {did_you_mean(function, _definitions(source))}")
     return source
@@ -77,7 +98,7 @@ def _installed_source(module: str, function: str) -> Source:
     paths = [path for root in spec.submodule_search_locations or () for path in sorted(Path(root).rglob("*.py"))]
     paths = paths or [Path(spec.origin or "")]
     digest = _digest(repr(path.read_bytes()) for path in paths if path.is_file())
-    return Source(module=module, function=function, digest=digest)
+    return Source(module=module, function=function, digest=digest, shares_digest=True)
 
 
 def _local_modules(root: Path, imports: Iterable[str]) -> dict[str, SourceFile]:

@@ -1,0 +1,85 @@
+"""Finds the sweep that a job may resume, and takes over what earlier drivers did in it."""
+
+import dataclasses
+from collections.abc import Iterable
+from pathlib import Path
+
+from raydp.core.errors import InputError
+from raydp.core.identity import derived, with_shown_values
+from raydp.core.plan import SweepState
+from raydp.core.records import RESULTS, SweepInfo, TrialRecord
+from raydp.core.spec import TrialSpec
+from raydp.driver.resolved_job import ResolvedJob
+from raydp.tracking.store import Run, Store
+from raydp.tracking.sweep_log import SweepLog
+from raydp.workloads.source import is_same_module
+
+
+def sweep_to_resume(store: Store, job: ResolvedJob, sweep_id: str | None) -> str:
+    """Returns the id of the job's latest sweep, or else `sweep_id` after checking that it is one of this job's."""
+    name = job.spec.name
+    sweep = store.find_sweep(name, sweep_id)
+    if not (objection := _objection(store, job, sweep)):
+        return str(sweep.info.run_id)
+    for earlier in () if sweep_id else store.with_retry(lambda: list(store.sweeps(job_name=name))):
+        if not _objection(store, job, earlier):
+            return str(earlier.info.run_id)
+    raise InputError(f"--resume: sweep {sweep.info.run_id} {objection} To start a new sweep, leave out --resume.")
+
+
+def _objection(store: Store, job: ResolvedJob, sweep: Run) -> str | None:
+    """Returns why the sweep is another job's, whose answer and report a resume would overwrite."""
+    name, info = job.spec.name, store.sweep_info(sweep)
+    experiment = store.with_retry(lambda: store.client.get_experiment(sweep.info.experiment_id)).name
+    if name not in (experiment, info and info.name):
+        return f"belongs to the job {experiment}, and this job is {name}. If you renamed it, add name={experiment}."
+    if info and _is_another_file(info, job) and not _has_same_code(info, job):
+        return f"belongs to {info.command[0]}, another job with the name {name}. Resume it with that file."
+    return None
+
+
+def _is_another_file(info: SweepInfo, job: ResolvedJob) -> bool:
+    """Returns whether the paths of the two job files differ in more than the folder that they start from."""
+    if not (info.command and job.spec.reference):
+        return False
+    stored = [part for part in Path(info.command[0]).with_suffix("").parts if part not in ("..", "~")]
+    current = (job.spec.folder / Path(job.spec.reference).stem).resolve().parts
+    typed = [part for part in Path(job.spec.reference).with_suffix("").parts if part != ".."]
+    return list(current[-len(stored) :]) != stored and stored[-len(typed) :] != typed
+
+
+def _has_same_code(info: SweepInfo, job: ResolvedJob) -> bool:
+    return info.code_digest == job.source.digest and is_same_module(info.workload, job.source, job.spec.folder)
+
+
+def take_over(job: ResolvedJob, log: SweepLog) -> tuple[ResolvedJob, SweepState]:
+    """Returns the job with the sweep's stored trials, and the state in which earlier drivers left the sweep.
+
+    Trials that failed or were interrupted will run again.
+    """
+    stored = log.store.trials(log.as_opened)
+    workloads = {each.tags.get("workload", "") for each in stored.values()}
+    ours = {workload for workload in workloads if is_same_module(workload, job.source, job.spec.folder)}
+    earlier = {
+        key.removesuffix("-derived"): each.record.trial.settings if each.record else None
+        for key, each in stored.items()
+        if each.tags.get("workload") in ours
+    }
+    records = {key: each.record for key, each in stored.items() if each.record and each.record.status in RESULTS}
+    state = SweepState(records=records, tags={key: each.tags for key, each in stored.items()})
+    return dataclasses.replace(job, earlier=earlier), state
+
+
+def update_shown_values(specs: Iterable[TrialSpec | TrialRecord], state: SweepState, log: SweepLog) -> None:
+    """Makes stored records show the values that `specs` show now, so that they group with new records.
+
+    A value may have been hidden by an earlier release, or have been fixed before it became one of an axis.
+    """
+    trials = {
+        trial.key: trial for spec in specs if isinstance(spec, TrialSpec) for trial in (spec.trial, derived(spec.trial))
+    }
+    for key in trials.keys() & state.records.keys():
+        record = state.records[key]
+        if (trial := with_shown_values(record.trial, trials[key])) != record.trial:
+            state.records[key] = dataclasses.replace(record, trial=trial)
+            log.on_end(state.records[key])
