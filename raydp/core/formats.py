@@ -16,12 +16,13 @@ from raydp.core import comparable, equivalence, events, records
 from raydp.core.errors import InputError
 from raydp.core.history import History
 from raydp.core.run_update import Update
+from raydp.core.series import Series
 from raydp.core.settings import Settings
 
 T = TypeVar("T")
 
 # trial.json, sweep.json, observed.json, a checkpoint, and an entry of the outbox.
-VERSIONS = {records.TrialRecord: 2, records.SweepInfo: 1, comparable.ComparableRun: 1, History: 1, Update: 1}
+VERSIONS = {records.TrialRecord: 2, records.SweepInfo: 1, comparable.ComparableRun: 1, History: 2, Update: 1}
 
 # The stored keys of each class. A leading minus marks a field that is not stored.
 SCHEMAS: dict[type, str] = {
@@ -77,7 +78,7 @@ def to_json(value: Any) -> Any:
     kind: type = type(value)
     if dataclasses.is_dataclass(kind):
         return {key: to_json(getattr(value, field.name)) for key, field in _fields(kind).items()}
-    return list(map(to_json, value)) if isinstance(value, tuple | list) else value
+    return list(map(to_json, value)) if isinstance(value, tuple | list | Series) else value
 
 
 def pick(value: Any, keys: str) -> dict[str, Any]:
@@ -92,7 +93,7 @@ def from_json(document: Any, kind: type[T]) -> T:
 
 
 def _with_field_names(document: Any, hint: Any) -> Any:
-    """Returns `document` with field names in place of stored keys. `hint` is a class, or a union or tuple of one."""
+    """Returns `document` with field names in place of stored keys. `hint` is a class, or a union or sequence of one."""
     kind = next((each for each in (hint, *get_args(hint)) if each in SCHEMAS), None)
     if kind is None or document is None:
         return document

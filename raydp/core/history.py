@@ -1,10 +1,14 @@
 """Folds a trial's events into its history."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from raydp.core import events
 from raydp.core.equivalence import Cause
 from raydp.core.records import Evaluation
+from raydp.core.series import as_series
+
+GROWING = ("progress", "timing_windows", "evaluations")  # with every epoch; checkpoints rely on this order
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -12,10 +16,10 @@ class History:
     """What a trial has shown so far. It is saved with each checkpoint, and a restart goes back to that copy."""
 
     steps: int = 0
-    progress: tuple[events.Progress, ...] = ()  # to be sent again, as MLflow may have missed it when a node was lost
-    timing_windows: tuple[events.StepTimings, ...] = ()
+    progress: Sequence[events.Progress] = ()  # to be sent again, as MLflow may have missed it when a node was lost
+    timing_windows: Sequence[events.StepTimings] = ()
     first_attempt_steps: int | None = None  # the step of the first restart; later warm-up is not in `warmup_seconds`
-    evaluations: tuple[Evaluation, ...] = ()
+    evaluations: Sequence[Evaluation] = ()
     ranks: tuple[events.RankInfo, ...] = ()
     simulated: bool = False  # this and the next become the caveats of the same names
     contended: bool = False
@@ -28,6 +32,10 @@ class History:
     started: events.TrialStarted | None = None
     paused_at: float = 0.0  # the wall time at which the last timing window ended
     outcome: events.TrialFinished | events.TrialFailed | None = None
+
+    def __post_init__(self) -> None:
+        for name in GROWING:
+            object.__setattr__(self, name, as_series(getattr(self, name)))
 
 
 def fold(history: History, event: events.Event, wall_seconds: float) -> History:
@@ -47,12 +55,15 @@ def fold(history: History, event: events.Event, wall_seconds: float) -> History:
         case events.TrialStarted():
             return replace(history, started=event)
         case events.Progress() if event.losses:
-            return replace(history, steps=event.first_step + len(event.losses), progress=(*history.progress, event))
+            progress = as_series(history.progress).plus(event)
+            return replace(history, steps=event.first_step + len(event.losses), progress=progress)
         case events.StepTimings():
-            return replace(history, timing_windows=(*history.timing_windows, event), paused_at=wall_seconds)
+            return replace(
+                history, timing_windows=as_series(history.timing_windows).plus(event), paused_at=wall_seconds
+            )
         case events.Evaluated():
             evaluation = Evaluation(step=event.step, metrics=event.metrics, seconds=wall_seconds - history.paused_at)
-            return replace(history, evaluations=(*history.evaluations, evaluation))
+            return replace(history, evaluations=as_series(history.evaluations).plus(evaluation))
         case events.TrialFinished() | events.TrialFailed():
             return replace(history, outcome=event)
     return history

@@ -1,65 +1,28 @@
 """Keeps trials' checkpoints in a folder or at a URI, and removes them once they are of no more use."""
 
 import contextlib
+import dataclasses
 import hashlib
-import json
+import os
 import uuid
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from pyarrow import ArrowException, fs
 
 from raydp.core.errors import InputError, StorageError
-from raydp.core.formats import VERSIONS, from_json, to_json
-from raydp.core.history import History
 from raydp.core.home import home, write_atomically
 from raydp.core.messages import logger
 from raydp.core.plan import Listener, Plan, SweepState
 from raydp.core.records import RESULTS
 from raydp.core.secrets import without_passwords
+from raydp.driver.checkpoint_format import Checkpoint, HistoryFile, decode, encode
 from raydp.job.job import JobSpec
 from raydp.tracking.sweep_log import SweepLog
 
 KEPT = 2  # for each trial, so that it can go back one further if the latest is damaged
 
-
-@dataclass(frozen=True, kw_only=True)
-class Checkpoint:
-    """All that a trial needs to go on from `step`."""
-
-    step: int
-    history: History
-    state: bytes  # the executor's own
-
-
-def encode(checkpoint: Checkpoint) -> bytes:
-    """Returns a checkpoint's file: a header as one line of JSON, then the history as JSON, then the state.
-
-    The header's key `notes` holds the history's length in bytes.
-    """
-    history = json.dumps(to_json(checkpoint.history)).encode()
-    body = history + checkpoint.state
-    header = {"format": VERSIONS[History], "step": checkpoint.step, "notes": len(history)}
-    digest = hashlib.sha256(json.dumps(header).encode())
-    digest.update(body)
-    return json.dumps(header | {"sha256": digest.hexdigest()}).encode() + b"\n" + body
-
-
-def decode(content: bytes) -> Checkpoint | None:
-    """Returns the checkpoint in a file, or None if the file is damaged."""
-    line, _, body = content.partition(b"\n")
-    try:
-        header = json.loads(line)
-        digest = hashlib.sha256(json.dumps({name: header[name] for name in ("format", "step", "notes")}).encode())
-        digest.update(body)
-        if digest.hexdigest() != header["sha256"]:
-            return None
-    except (ValueError, KeyError, TypeError):
-        return None
-    if header["format"] > VERSIONS[History]:
-        raise InputError("The checkpoint was written by a newer raydp. Upgrade to resume from it.")
-    history = from_json(json.loads(body[: header["notes"]]), History)
-    return Checkpoint(step=header["step"], history=history, state=body[header["notes"] :])
+_READERS = 16  # history files are many and small, and a remote store answers each one slowly
 
 
 class Checkpoints:
@@ -68,6 +31,7 @@ class Checkpoints:
     def __init__(self, job: JobSpec, resuming: bool) -> None:
         self.sweep_id = ""  # names their folder; the driver sets it once the sweep has a run
         self._resuming, self.in_shared_storage = resuming, job.storage is not None
+        self._kept: dict[str, list[tuple[str, HistoryFile]]] = {}  # by key, the checkpoints that this driver saved last
         storage = job.storage or str(home() / "checkpoints")
         self._shown = without_passwords(storage)
         try:
@@ -84,13 +48,25 @@ class Checkpoints:
             raise (job.error("storage", problem) if job.storage else InputError(f"RAYDP_HOME: {problem}")) from None
 
     def save(self, key: str, checkpoint: Checkpoint) -> None:
-        """Writes a checkpoint and deletes older ones. If a remote store fails, training goes on without it."""
-        name = f"{self._root}/{self.sweep_id}/{key}/step-{checkpoint.step:012}.ckpt"
+        """Writes a checkpoint and deletes older ones. If a remote store fails, training goes on without it.
+
+        A checkpoint's history builds on that of the one it replaces, and not on the latest. So the checkpoints that are
+        kept share no file, and damage to any one file leaves one of them whole.
+        """
+        folder, kept = self._folder(key), self._kept.get(key, [])
+        path = f"{folder}/step-{checkpoint.step:012}.ckpt"
+        replaced, earlier = kept[0] if len(kept) == KEPT else (None, None)
+        part = encode(dataclasses.replace(checkpoint, state=b""), earlier)
+        history = HistoryFile(name=f"{hashlib.sha256(part).hexdigest()[:24]}.history", history=checkpoint.history)
         try:
-            self._write(name, encode(checkpoint))
-            earlier = [path for path in self._paths(key) if path < name]
-            for path in earlier[KEPT - 1 :]:
-                self._files.delete_file(path)
+            self._write(f"{folder}/{history.name}", part)
+            self._write(path, encode(checkpoint, earlier))
+            self._kept[key] = kept = [*kept, (path, history)][-KEPT:]
+            # Listing the folder takes longer with every epoch, so that is done only to find an earlier driver's files.
+            older = [replaced] if replaced else [each for each in self._paths(key, ".ckpt") if each < path][KEPT - 1 :]
+            for each in set(older) - {each for each, _ in kept}:
+                with contextlib.suppress(FileNotFoundError):
+                    self._files.delete_file(each)
         except OSError as error:
             problem = f"Cannot write a checkpoint to {self._shown}: {error.strerror or without_passwords(str(error))}."
             if self._local:
@@ -100,10 +76,13 @@ class Checkpoints:
     def latest(self, key: str) -> Checkpoint | None:
         """Returns the newest undamaged checkpoint that an earlier driver left for the trial."""
         try:
-            for path in self._paths(key) if self._resuming else ():
-                with self._files.open_input_stream(path) as file:
-                    if checkpoint := decode(file.read()):
-                        return checkpoint
+            paths = self._paths(key, ".ckpt") if self._resuming else []
+            histories = self._paths(key, ".history") if paths else []
+            with ThreadPoolExecutor(_READERS) as readers:
+                parts = dict(zip(map(os.path.basename, histories), readers.map(self._read, histories), strict=True))
+            for path in paths:
+                if checkpoint := decode(self._read(path), parts.get):
+                    return checkpoint
                 logger.warning(f"The checkpoint {path} is damaged, so the trial goes back further.")
                 self._files.delete_file(path)
         except OSError as error:
@@ -112,15 +91,23 @@ class Checkpoints:
 
     def remove(self, key: str) -> None:
         """Deletes all the checkpoints of a trial."""
+        self._kept.pop(key, None)
         with contextlib.suppress(OSError):
-            self._files.delete_dir(f"{self._root}/{self.sweep_id}/{key}")
+            self._files.delete_dir(self._folder(key))
             if self._local:
                 Path(self._root, self.sweep_id).rmdir()  # which fails unless that was the last trial in it
 
-    def _paths(self, key: str) -> list[str]:
-        """Returns the paths of a trial's checkpoints, the latest first."""
-        found = self._files.get_file_info(fs.FileSelector(f"{self._root}/{self.sweep_id}/{key}", allow_not_found=True))
-        return sorted((each.path for each in found if each.path.endswith(".ckpt")), reverse=True)
+    def _folder(self, key: str) -> str:
+        return f"{self._root}/{self.sweep_id}/{key}"
+
+    def _paths(self, key: str, suffix: str) -> list[str]:
+        """Returns the paths of a trial's files with that suffix. Of checkpoints, the latest comes first."""
+        found = self._files.get_file_info(fs.FileSelector(self._folder(key), allow_not_found=True))
+        return sorted((each.path for each in found if each.path.endswith(suffix)), reverse=True)
+
+    def _read(self, path: str) -> bytes:
+        with self._files.open_input_stream(path) as file:
+            return bytes(file.read())
 
     def _write(self, path: str, content: bytes) -> None:
         if self._local:

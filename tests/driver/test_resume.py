@@ -2,18 +2,18 @@
 
 import json
 import os
+import pty
 import shutil
 import signal
 import subprocess
 import time
 
+import psutil
 import pytest
 
 import raydp
-from raydp.core.history import History
-from raydp.driver.checkpoints import Checkpoint, decode, encode
 from raydp.tracking.store import HEARTBEAT_TAG, HOME_TAG
-from tests.support.helpers import ROOT, TOY, history
+from tests.support.helpers import ROOT, TOY, command, history, until
 from tests.support.servers import Running
 
 
@@ -127,12 +127,33 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(sweep, client, tmp_pa
     assert history(client, trial.run_id) == history(client, calm.run_id)
 
 
-def test_any_damage_to_a_checkpoint_is_noticed():
-    content = encode(checkpoint := Checkpoint(step=7, history=History(steps=7), state=b"the\nstate"))
-    assert decode(content) == checkpoint
-    for place in range(len(content)):
-        assert decode(content[:place]) is None
-        assert decode(content[:place] + bytes([content[place] ^ 1]) + content[place + 1 :]) is None
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP], ids=lambda number: number.name)
+def test_a_signal_to_the_whole_process_group_which_ends_the_private_ray_too(job, client, tmp_path, request, number):
+    running = Running("sweep", job(epochs=500), wrapper=["setsid"])
+    running.until(lambda: steps_taken(tmp_path) > 15)
+    family = psutil.Process(running.process.pid).children(recursive=True)
+    os.killpg(running.process.pid, number)
+    assert [trial["status"] for trial in running.result(128 + number)["trials"]] == ["interrupted"]
+    assert statuses(client, request.node.name) == ["KILLED", "KILLED"] and "Traceback" not in running.messages
+    until(lambda: not any(each.is_running() and each.status() != "zombie" for each in family), 60)
+
+
+@pytest.mark.slow
+def test_a_terminal_that_closes_and_a_sweep_under_nohup(job, cluster, client, tmp_path, request):
+    ours, theirs = pty.openpty()
+    words = ["setsid", "--ctty", *command("sweep", job(epochs=500), "--address", cluster)]
+    with subprocess.Popen(words, stdin=theirs, stdout=theirs, stderr=theirs) as process:
+        os.close(theirs)
+        while steps_taken(tmp_path) < 15:
+            os.read(ours, 2**16)
+        os.close(ours)
+    assert process.returncode == 129 and statuses(client, request.node.name) == ["KILLED", "KILLED"]
+    before = steps_taken(tmp_path)
+    running = Running("sweep", job(sweep={}), wrapper=["nohup"], RAY_ADDRESS=cluster)
+    running.until(lambda: steps_taken(tmp_path) > before)
+    running.process.send_signal(signal.SIGHUP)
+    assert running.result()["trials"][0]["status"] == "finished"
 
 
 @pytest.mark.slow

@@ -22,7 +22,7 @@ from raydp.core.history import History
 from raydp.core.records import Evaluation, Speed, SweepInfo, Trial, TrialRecord
 from raydp.core.run_update import Update
 from raydp.core.settings import Settings
-from raydp.driver import checkpoints
+from raydp.driver import checkpoint_format as checkpoints
 from raydp.driver.resolved_job import resolve_job
 from raydp.job.job import as_spec
 from raydp.report.answer import command
