@@ -183,7 +183,7 @@ def load_runs(reference: str, pattern: str | None) -> list[ComparableRun]:
     from raydp.tracking.comparable_runs import load_runs_by_id
     from raydp.tracking.store import Store
 
-    return load_runs_by_id(Store(must_exist=True), reference)
+    return load_runs_by_id(Store(read_only=True), reference)
 
 
 def compare(sides: Sequence[Runs], tolerance: float, threshold: float, steps: range) -> Comparison:

@@ -63,7 +63,7 @@ def _earlier_records(job: JobSpec, source: Source) -> list[TrialRecord]:
     from raydp.tracking.store import Store
 
     try:
-        store = Store()
+        store = Store(read_only=True)
         sweeps = store.with_retry(lambda: list(itertools.islice(store.sweeps(job_name=job.name), EARLIER_SWEEPS)))
         trials = [trial for sweep in sweeps for trial in store.trials(sweep).values()]
     except InputError as error:

@@ -34,12 +34,12 @@ def run_predict(
     from raydp.tracking.store import PARENT_TAG, Store
 
     network, notes = _measured_network(network) if isinstance(network, str) else (network, [])
-    store = Store(must_exist=True)
+    store = Store(read_only=True)
     parent = store.find_run(source).data.tags.get(PARENT_TAG) if re.fullmatch(r"[0-9a-f]{32}", source) else None
     findings, run_ids = stored_findings(store, store.named_sweep(parent or source))
     record = findings.recommended
     if parent:
-        record = next((each for each in findings.records if run_ids[each.trial.key] == source), None)
+        record = next((each for each in findings.records if run_ids.get(each.trial.key) == source), None)
         if record is None:
             raise InputError(f"Run {source} has not ended, or its job has been edited since.")
     forecast = from_sweep(findings, record, dataclasses.replace(scenario, network=network))

@@ -1,15 +1,50 @@
 """Says which store the results go to, and how to serve it. This module does not import MLflow."""
 
+import contextlib
 import os
+import sqlite3
 import sys
+from pathlib import Path
+from urllib.parse import unquote
 
 from raydp.core.errors import InputError
 from raydp.core.home import home
 
+DATABASE_FILE = "mlflow.db"
+
 
 def tracking_uri() -> str:
     """Returns `MLFLOW_TRACKING_URI`, or else the URI of the SQLite database in raydp's home."""
-    return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{home() / 'mlflow.db'}"
+    return os.environ.get("MLFLOW_TRACKING_URI") or sqlite_uri(home() / DATABASE_FILE)
+
+
+def sqlite_uri(path: Path) -> str:
+    """Returns the URI of a SQLite file. In a URI, `%` starts an escape and `?` starts the options."""
+    return "sqlite:///" + str(path).replace("%", "%25").replace("?", "%3F")
+
+
+def sqlite_file(uri: str) -> Path | None:
+    """Returns the file that a SQLite URI names, or None for any other store."""
+    name = unquote(uri.removeprefix("sqlite:///").partition("?")[0])
+    return Path(name).absolute() if uri.startswith("sqlite:///") else None
+
+
+def misplaced_database() -> Path | None:
+    """Returns the file in which the first releases kept this home's runs, if that is outside the home.
+
+    They did not escape the home's path, so `a%20b` led to the folder `a b`, and `a?b` to the file `a`.
+    """
+    proper = home() / DATABASE_FILE
+    stray = sqlite_file(f"sqlite:///{proper}")
+    if stray is None or stray == proper or proper.exists():
+        return None
+    query = "SELECT 1 FROM experiments WHERE instr(artifact_location, ?) = 1"
+    with (
+        contextlib.suppress(sqlite3.Error),
+        contextlib.closing(sqlite3.connect(f"{stray.as_uri()}?mode=ro", uri=True)) as database,
+    ):
+        return stray if database.execute(query, [f"{(home() / 'artifacts').as_uri()}/"]).fetchone() else None
+    return None
 
 
 def is_server(uri: str) -> bool:
@@ -17,11 +52,19 @@ def is_server(uri: str) -> bool:
     return uri.startswith(("http://", "https://", "databricks"))
 
 
-def require_results() -> None:
-    """Raises if the local database does not exist. Commands that only read call this, so as not to create one."""
-    uri = tracking_uri()
-    if uri.startswith("sqlite:///") and not os.path.exists(uri.removeprefix("sqlite:///").partition("?")[0]):
-        raise InputError(f"There are no results at {uri}. Run a sweep first, or set RAYDP_HOME.")
+def require_results() -> Path | None:
+    """Returns the SQLite file with the results, or None for another store. It raises if that file does not exist."""
+    path = sqlite_file(tracking_uri())
+    if path == home() / DATABASE_FILE:
+        path = misplaced_database() or path
+    if path and not os.path.isfile(path):
+        raise no_results()
+    return path
+
+
+def no_results() -> InputError:
+    """Returns the error for a store that has not been made yet."""
+    return InputError(f"There are no results at {tracking_uri()}. Run a sweep first, or set RAYDP_HOME.")
 
 
 def ui_command(port: int) -> tuple[list[str], dict[str, str]]:

@@ -5,7 +5,7 @@ import itertools
 import os
 import shutil
 import threading
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,7 +14,10 @@ from filelock import FileLock, Timeout
 from raydp.core.errors import StorageError
 from raydp.core.formats import NewerFormatError, decode, encode
 from raydp.core.home import home, write_atomically
+from raydp.core.messages import logger
 from raydp.core.run_update import SWEEP, Update
+
+_DAMAGED = (OSError, ValueError, KeyError, TypeError)
 
 
 @dataclass(frozen=True)
@@ -39,8 +42,39 @@ def outboxes() -> list[str]:
     return sorted(path.name for path in (home() / "outbox").glob("*") if path.is_dir())
 
 
+def waiting_files(sweep_id: str, names: Collection[str]) -> dict[str, list[bytes]]:
+    """Returns the artifacts with those names that wait in a sweep's outbox, oldest first. It changes nothing."""
+    try:
+        entries = _readable_entries(home() / "outbox" / sweep_id)
+    except NewerFormatError as error:
+        logger.warning(str(error))
+        return {}
+    contents: dict[str, list[bytes]] = {}
+    for entry, name in itertools.product(entries, names):
+        with contextlib.suppress(FileNotFoundError):  # it has none, or the sweep's driver has just delivered it
+            if content := (entry.files / name).read_bytes():
+                contents.setdefault(name, []).append(content)
+    return contents
+
+
+def _readable_entries(folder: Path) -> list[OutboxEntry]:
+    entries = []
+    for path in sorted(folder.glob("*.json")):
+        try:
+            entries.append(OutboxEntry(path, decode(path.read_bytes(), Update)))
+        except NewerFormatError:
+            problem = f"Sweep {folder.name} has records in {folder} that a newer raydp wrote."
+            raise NewerFormatError(f"{problem} They stay there until that version delivers them.") from None
+        except _DAMAGED:
+            continue
+    return entries
+
+
 class Outbox:
-    """A sweep's queue of updates. Opening it takes a file lock, so that a sweep has only one driver in a home."""
+    """A sweep's queue of updates. Opening it takes a file lock, so that a sweep has only one driver in a home.
+
+    It raises `NewerFormatError` if a later release wrote any of the updates, as their order matters.
+    """
 
     def __init__(self, sweep_id: str) -> None:
         self.sweep_id = sweep_id
@@ -51,8 +85,13 @@ class Outbox:
             self._lock.acquire(timeout=0)  # the kernel frees it however the process ends
         except Timeout:
             raise OutboxLocked from None
-        self.folder.mkdir(exist_ok=True)
-        last = max((int(path.stem) for path in self.folder.glob("[0-9]*")), default=0)
+        try:
+            self.folder.mkdir(exist_ok=True)
+            _readable_entries(self.folder)
+        except BaseException:
+            self._lock.release()
+            raise
+        last = max((int(path.stem) for path in self.folder.iterdir() if path.stem.isdecimal()), default=0)
         self._numbers = itertools.count(last + 1)
         self._writing = threading.Lock()
         self._latest: dict[str, Path] = {}
@@ -92,10 +131,11 @@ class Outbox:
         for path in paths:
             try:
                 entries.append(OutboxEntry(path, decode(path.read_bytes(), Update)))
-            except NewerFormatError:  # it waits for the release that wrote it
-                continue
-            except (ValueError, KeyError, TypeError):  # cut short by a power failure
-                self.set_aside(OutboxEntry(path, Update(run=SWEEP)))
+            except _DAMAGED as error:  # cut short by a power failure, for example
+                if isinstance(error, OSError) and path.is_file():  # it may be readable later
+                    raise
+                folder = self.set_aside(OutboxEntry(path, Update(run=SWEEP)))
+                logger.warning(f"The update {path.name} is damaged, so it is now in {folder}.")
         return entries
 
     def remove(self, entry: OutboxEntry) -> None:
@@ -108,7 +148,7 @@ class Outbox:
         folder = home() / "undelivered" / self.sweep_id
         folder.mkdir(parents=True, exist_ok=True)
         for path in (entry.path, entry.files):
-            if path.exists():
+            if os.path.lexists(path):
                 path.rename(folder / f"{entry.update.time_ms}-{path.name}")
         return folder
 

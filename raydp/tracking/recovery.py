@@ -5,6 +5,7 @@ import time
 
 from mlflow.entities import Run
 
+from raydp.core.formats import NewerFormatError
 from raydp.core.messages import logger
 from raydp.core.run_update import SWEEP, Update
 from raydp.tracking.outbox import Outbox, OutboxEntry, OutboxLocked, outboxes
@@ -33,6 +34,9 @@ def recover(store: Store) -> None:
             with store.lock:  # a new sweep holds this between making its run and locking its outbox
                 outbox = Outbox(sweep_id)
         except OutboxLocked:
+            continue
+        except NewerFormatError as error:
+            logger.warning(str(error))
             continue
         _recover_one(store, outbox)
 

@@ -1,6 +1,7 @@
 """Opens the MLflow store, and reads back what sweeps have written to it."""
 
 import dataclasses
+import errno
 import re
 import tempfile
 import time
@@ -16,14 +17,16 @@ from mlflow.entities import Run
 from mlflow.exceptions import MlflowException
 from mlflow.utils.file_utils import local_file_uri_to_path
 
-from raydp.core.errors import InputError
+from raydp.core.errors import InputError, StorageError
 from raydp.core.formats import decode
 from raydp.core.home import home, write_atomically
 from raydp.core.records import SweepInfo, TrialRecord
 from raydp.core.secrets import without_passwords
+from raydp.tracking import database
 from raydp.tracking.hidden_axes import number_hidden_values
-from raydp.tracking.location import is_server, require_results, tracking_uri
-from raydp.tracking.relocation import update_artifact_locations
+from raydp.tracking.location import DATABASE_FILE, is_server, no_results, require_results, sqlite_file, tracking_uri
+from raydp.tracking.outbox import waiting_files
+from raydp.tracking.relocation import in_this_home, update_artifact_locations
 
 FORMAT_TAG = "raydp.format"
 PARENT_TAG = "mlflow.parentRunId"
@@ -54,6 +57,13 @@ def summary(error: Exception, length: int = 200) -> str:
     return without_passwords(str(error).strip().partition("\n")[0])[:length]
 
 
+def _interruption_behind(error: BaseException | None) -> BaseException | None:
+    """Returns the Ctrl-C that led to `error`, if one did. A database's clean-up often fails after it."""
+    while error and not isinstance(error, KeyboardInterrupt):
+        error = error.__context__
+    return error
+
+
 def _ran_code_of(info: SweepInfo, tags: Mapping[str, str]) -> bool:
     """Returns whether a trial with those tags ran the sweep's present code, from whatever folder it was named."""
     workloads = info.workload, tags.get("workload", "")
@@ -64,24 +74,41 @@ def _ran_code_of(info: SweepInfo, tags: Mapping[str, str]) -> bool:
 class Store:
     """The MLflow store. Its calls block, and raise if it fails, so they are made only before and after training."""
 
-    def __init__(self, must_exist: bool = False) -> None:
-        if must_exist:
-            require_results()
+    def __init__(self, read_only: bool = False) -> None:
+        """With `read_only`, the store has to exist, and neither it nor the home is changed in any way."""
         self._uri = tracking_uri()
         self.uri = without_passwords(self._uri)
         self.lock = FileLock(home() / "store.lock")
         try:
-            home().mkdir(parents=True, exist_ok=True)
-            # Two commands that both find no database would both run its migrations.
-            with self.lock:
-                if not (home() / "id").exists():
-                    write_atomically(home() / "id", uuid.uuid4().hex.encode())
-                update_artifact_locations()
-                self.client: MlflowClient = self.with_retry(lambda: MlflowClient(self._uri))
-                self.with_retry(lambda: self.client.search_experiments(max_results=1))
+            self.client: MlflowClient = self._open_to_read() if read_only else self._open_to_write()
+            self.home_id = (home() / "id").read_text() if (home() / "id").exists() else ""
+        except StorageError:
+            raise
         except OSError as error:
-            raise InputError(f"RAYDP_HOME: cannot write to {home()}: {error.strerror}.") from None
-        self.home_id = (home() / "id").read_text()
+            raise InputError(
+                f"RAYDP_HOME: cannot {'read' if read_only else 'write to'} {home()}: {error.strerror}."
+            ) from None
+        self.with_retry(lambda: self.client.search_experiments(max_results=1))
+
+    def _open_to_write(self) -> MlflowClient:
+        home().mkdir(parents=True, exist_ok=True)
+        with self.lock:  # or two commands that both find no database would both make it
+            if not (home() / "id").exists():
+                write_atomically(home() / "id", uuid.uuid4().hex.encode(), durable=True)
+            if sqlite_file(self._uri) == home() / DATABASE_FILE:
+                self.with_retry(lambda: database.prepare(home() / DATABASE_FILE))
+            self.with_retry(update_artifact_locations)
+            return self.with_retry(lambda: MlflowClient(self._uri))
+
+    def _open_to_read(self) -> MlflowClient:
+        uri = self._uri
+        if path := require_results():
+            if database.is_half_made(path := database.readable(path)):
+                raise no_results()
+            uri = database.read_only_uri(path)
+        if re.match(r"(sqlite|postgresql|mysql|mssql)\b", uri):
+            self.with_retry(lambda: database.check_schema(uri))
+        return self.with_retry(lambda: MlflowClient(uri))
 
     def with_retry(self, call: Callable[[], T]) -> T:
         """Returns the result of `call`, retrying while the database is locked. Other failures become `InputError`."""
@@ -92,6 +119,10 @@ class Store:
             except InputError:
                 raise
             except Exception as error:
+                if interruption := _interruption_behind(error):
+                    raise interruption from None
+                if "database or disk is full" in str(error) or getattr(error, "errno", None) == errno.ENOSPC:
+                    raise StorageError(f"Cannot write to {self.uri}: No space left on device.") from None
                 if "database is locked" not in str(error) or time.monotonic() > deadline:
                     raise InputError(f"MLFLOW_TRACKING_URI: cannot use {self.uri}: {summary(error, 400)}") from None
                 time.sleep(0.5)
@@ -178,11 +209,20 @@ class Store:
         """Returns what a sweep set out to do, or None if its run does not say."""
         return decode(content, SweepInfo) if (content := self.artifact(sweep, INFO_FILE)) else None
 
-    def current_trials(self, sweep: Run) -> tuple[SweepInfo, list[StoredTrial]]:
-        """Returns a sweep's info and its ended trials, without those from before an edit of the job or its code."""
-        if not (info := self.sweep_info(sweep)):
+    def current_trials(self, sweep: Run, with_outbox: bool = False) -> tuple[SweepInfo, list[StoredTrial]]:
+        """Returns a sweep's info and its ended trials, without those from before an edit of the job or its code.
+
+        `with_outbox` adds what waits in this home for MLflow. A trial that has no run yet has an empty `run_id`.
+        """
+        is_ours = with_outbox and sweep.data.tags.get(HOME_TAG) == self.home_id
+        waiting = waiting_files(sweep.info.run_id, (INFO_FILE, RECORD_FILE)) if is_ours else {}
+        info = decode(waiting[INFO_FILE][-1], SweepInfo) if INFO_FILE in waiting else self.sweep_info(sweep)
+        if not info:
             raise InputError(f"Sweep {sweep.info.run_id} has no {INFO_FILE}. Its artifacts may have been removed.")
         trials = self.trials(sweep)
+        for record in (decode(content, TrialRecord) for content in waiting.get(RECORD_FILE, ())):
+            unsent = StoredTrial(run_id="", tags={"code_digest": info.code_digest}, record=record)
+            trials[record.trial.key] = dataclasses.replace(trials.get(record.trial.key, unsent), record=record)
         if info.keys is None:
             current = [each for each in trials.values() if _ran_code_of(info, each.tags)]
         else:
@@ -201,7 +241,7 @@ class Store:
 
         def download() -> bytes | None:
             if run.info.artifact_uri.startswith(("file:", "/")):  # spares two queries for each of a thousand trials
-                path = Path(local_file_uri_to_path(run.info.artifact_uri), name)
+                path = Path(local_file_uri_to_path(in_this_home(run.info.artifact_uri)), name)
                 return path.read_bytes() if path.exists() else None
             if not any(file.path == name for file in self.client.list_artifacts(run.info.run_id)):
                 return None

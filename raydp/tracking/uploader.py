@@ -15,6 +15,7 @@ from raydp.tracking.writer import Writer
 ROUND_SECONDS = 5.0  # fewer, larger writes take less CPU from replicas on the driver's node
 RETRY_SECONDS = 1.0
 HEARTBEAT_SECONDS = 30.0
+SILENT_WAIT_SECONDS = 15.0
 BATCH_ENTRIES = 500
 _NEVER_ACCEPTED = ("INVALID_PARAMETER_VALUE", "RESOURCE_DOES_NOT_EXIST", "INVALID_STATE")
 
@@ -41,13 +42,16 @@ class Uploader:
 
         It gives up when the store has failed for `retry_seconds`, or after `limit` seconds in all.
         """
-        began = time.monotonic()
+        began, has_told = time.monotonic(), False
         while self._outbox.waiting():
             self._wake.set()
             now = time.monotonic()
             stalled = now - max(began, self._delivered_at)
             if now - began > limit or stalled > (retry_seconds if self._failing else 300):  # one upload may take long
                 return False
+            if stalled > SILENT_WAIT_SECONDS and not (has_told or self._failing):
+                has_told = True
+                logger.warning(f"Waiting for MLflow to take the records in {self._outbox.folder}. Ctrl-C loses none.")
             time.sleep(0.02)
         return True
 
