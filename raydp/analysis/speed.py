@@ -10,6 +10,9 @@ from raydp.core.records import Speed
 
 MIN_REPEATS = 3  # with fewer whole epochs than this, blocks of steps show how the speed varies
 BLOCKS = 5
+# Ray's own processes and the driver take a little of a busy machine's cores, in bursts. Other work takes more.
+MAX_LOST_FRACTION = 0.25
+MAX_LOST_SECONDS = 0.25
 
 
 def measure_speed(
@@ -61,6 +64,12 @@ def measure_speed(
         block_rates=tuple(float(samples.max() / mean) for mean in block_means(100)),
         buckets=buckets,
     )
+
+
+def lost_its_cores(windows: Sequence[StepTimings]) -> bool:
+    """Returns whether other processes kept a replica off its cores for long enough to spoil the timing."""
+    lost, timed = sum(each.lost_seconds for each in windows), sum(sum(each.seconds) for each in windows)
+    return lost > max(MAX_LOST_SECONDS, MAX_LOST_FRACTION * timed)
 
 
 def is_straggler(speed: Speed) -> bool:

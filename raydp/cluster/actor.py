@@ -57,7 +57,9 @@ class ReplicaActor:
             return Stack(text="idle", waiting=True)
         frames = traceback.extract_stack(sys._current_frames()[self._thread])
         shown = [frame for frame in frames if not frame.filename.endswith("torch/nn/modules/module.py")]
-        return Stack(text="".join(traceback.format_list(shown[-6:])).rstrip(), waiting=is_waiting_for_peers())
+        waits_for_loader = any(frame.filename.endswith("torch/utils/data/dataloader.py") for frame in frames)
+        report = self._replica.loader_report() if waits_for_loader else ""
+        return Stack(text=report or "".join(traceback.format_list(shown[-6:])).rstrip(), waiting=is_waiting_for_peers())
 
 
 RemoteReplica: Any = ray.remote(concurrency_groups={"control": 1})(ReplicaActor)  # type: ignore[call-overload]

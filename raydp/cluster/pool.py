@@ -11,7 +11,7 @@ from typing import Any
 import ray
 from ray.util.placement_group import placement_group, remove_placement_group
 
-from raydp.cluster.connection import connect
+from raydp.cluster.connection import connect, leaving_ray
 from raydp.cluster.inventory import AutoscalerLimits, Inventory, find_autoscaler_limits, live_nodes
 from raydp.cluster.launch import await_start, start
 from raydp.cluster.messages import ReplicaConfig
@@ -35,10 +35,8 @@ def open_pool(address: str | None) -> Iterator["ReplicaPool"]:
     """Connects to Ray and yields a pool, whose replicas are all stopped when the block ends."""
     with connect(address) as private:
         pool = ReplicaPool(Inventory(AutoscalerLimits() if private else find_autoscaler_limits()))
-        try:
+        with leaving_ray(pool.close):
             yield pool
-        finally:
-            pool.close()
 
 
 class ReplicaPool:
@@ -65,16 +63,19 @@ class ReplicaPool:
         finally:
             self._take_back(group)
 
-    def keep_warm(self, pending: Sequence[ResourceRequest], slots: int, busy: bool) -> None:
+    def keep_warm(self, pending: Sequence[ResourceRequest], slots: int, running: Sequence[ResourceRequest]) -> None:
         """Releases the idle replicas that the `pending` trials will not need, when `slots` of them run at a time.
 
-        After the last trial it releases none, as one of them will save the best model.
+        The `running` trials count too, as some may be waiting for their devices. After the last trial it releases
+        none, as one of them will save the best model.
         """
         if pending and slots == 1:
             self.keep_only(pending)
-        elif pending or busy:
+        elif pending or running:
             with self._lock:
-                for replica in self._idle[sum(heapq.nlargest(slots, (request.devices for request in pending))) :]:
+                unserved = sum(request.devices for request in running) - len(self._busy())
+                upcoming = sum(heapq.nlargest(slots, (request.devices for request in pending)))
+                for replica in self._idle[max(0, unserved) + upcoming :]:
                     self._release(replica)
 
     def keep_only(self, requests: Sequence[ResourceRequest]) -> None:

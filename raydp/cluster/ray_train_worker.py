@@ -20,7 +20,7 @@ from raydp.training.loop import train
 from raydp.training.trainer import Trainer
 from raydp.workloads.loading import load_workload
 
-FORMAT = 1
+FORMAT = 2
 
 
 class TrainWorker:
@@ -51,9 +51,10 @@ class TrainWorker:
                 case Evaluated():
                     metrics |= event.metrics
                 case Checkpointed():
-                    _report(metrics | {"step": event.step}, "state.pt", event.state)
+                    _report(metrics | {"step": event.step}, {"state.pt": event.state})
                 case TrialFinished():
-                    _report(metrics | {"step": event.step, "diverged": event.diverged}, "weights.pt", event.weights)
+                    files = {"weights.pt": event.weights, **event.files}
+                    _report(metrics | {"step": event.step, "diverged": event.diverged}, files)
         trainer.close()
 
 
@@ -74,9 +75,12 @@ def read_checkpoint(checkpoint: ray.train.Checkpoint) -> bytes:
         return state.read_bytes() if state.exists() else b""
 
 
-def _report(metrics: dict[str, Any], name: str, content: bytes) -> None:
-    """Reports `metrics` to Ray Train, with a checkpoint that has `content` as the file `name` unless it is empty."""
+def _report(metrics: dict[str, Any], files: dict[str, bytes]) -> None:
+    """Reports `metrics` to Ray Train, with a checkpoint of `files` unless they are empty."""
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, name).write_bytes(content)
+        for name, content in files.items():
+            Path(folder, name).write_bytes(content)
         Path(folder, "raydp.json").write_text(json.dumps({"format": FORMAT}))
-        ray.train.report(metrics, checkpoint=ray.train.Checkpoint.from_directory(folder) if content else None)
+        ray.train.report(
+            metrics, checkpoint=ray.train.Checkpoint.from_directory(folder) if any(files.values()) else None
+        )

@@ -19,7 +19,7 @@ from raydp.collectives.distributed import StoreServer
 from raydp.collectives.protocol import Collective, CollectiveError, SingleProcess
 from raydp.collectives.rendezvous import Rendezvous
 from raydp.collectives.request import BenchmarkRequest
-from raydp.core.equivalence import Equivalence
+from raydp.core.equivalence import Comparison, Equivalence
 from raydp.core.errors import InputError
 from raydp.core.events import Event, Progress, RankInfo
 from raydp.core.identity import data_key
@@ -29,6 +29,7 @@ from raydp.training import description, loop, tpu, verification
 from raydp.training.devices import open_device
 from raydp.training.export import export_model
 from raydp.training.loaded_workload import LoadedWorkload
+from raydp.training.loader_workers import LoaderError
 from raydp.training.trainer import Trainer
 from raydp.workloads.loading import explain, load_workload
 
@@ -68,20 +69,25 @@ class Replica:
         self._workload_for(spec)
         return self._load_seconds
 
-    def inspect(self, spec: TrialSpec, factored: bool) -> str | None:
-        """Checks the target against the workload. For a factored plan, it returns what rules that out, if anything."""
-        workload = self._workload_for(spec).for_trial(spec.settings)
-        description.check_target(workload)
-        return description.dependence_on_devices(workload) if factored else None
+    def inspect(self, spec: TrialSpec) -> None:
+        """Raises `InputError` if the workload shows that every trial of it would fail."""
+        description.check_before_training(self._workload_for(spec), spec.settings)
+
+    def loader_report(self) -> str:
+        """Returns what the loader workers are busy with. Another thread calls it when the working one hangs."""
+        loaders = self._workload[1].loaders.values() if self._workload else ()
+        for loader in loaders:
+            loader.workers.dump_stacks()
+        return "\n".join(filter(None, (loader.workers.report() for loader in loaders)))
 
     def train(self, rendezvous: Rendezvous, spec: TrialSpec, checkpoint: bytes | None) -> Iterator[Event]:
         """Trains the trial with the other ranks. Only rank 0 yields events."""
         with contextlib.closing(Trainer(self._workload_for(spec), spec.settings, self.group(rendezvous))) as trainer:
             yield from (event for event in loop.train(trainer, checkpoint, spec.stop_rule) if rendezvous.rank == 0)
 
-    def verify(self, rendezvous: Rendezvous, spec: TrialSpec, steps: int) -> Iterator[Progress | Equivalence]:
+    def verify(self, rendezvous: Rendezvous, spec: TrialSpec, wanted: Comparison) -> Iterator[Progress | Equivalence]:
         """Compares the group's steps with those of one replica. Only rank 0 yields, and the result comes last."""
-        events = verification.verify(self._workload_for(spec), spec.settings, self.group(rendezvous), steps)
+        events = verification.verify(self._workload_for(spec), spec.settings, self.group(rendezvous), wanted)
         return (event for event in events if rendezvous.rank == 0)
 
     def export(self, spec: TrialSpec, weights: bytes) -> bytes:
@@ -133,6 +139,8 @@ def as_replica_error(error: BaseException) -> ReplicaError:
     """Returns the cause and the text of an exception, in a form that can be sent to the driver."""
     if isinstance(error, CollectiveError):
         return ReplicaError(cause="peer", text=str(error))
+    if isinstance(error, LoaderError):
+        return ReplicaError(cause="workload", text=str(error))
     if isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
         phrase in str(error)
         for phrase in ("can't allocate memory", "out of memory", "ALLOC_FAILED", "RESOURCE_EXHAUSTED")

@@ -7,7 +7,7 @@ from typing import Any
 
 from raydp.cluster.pool import DevicesUnavailable, ReplicaPool, open_pool
 from raydp.cluster.replica_group import GroupError
-from raydp.core.equivalence import Cause, Equivalence
+from raydp.core.equivalence import CAUSES, Comparison, Equivalence, Verdict, remedies
 from raydp.core.errors import InputError
 from raydp.core.formats import pick
 from raydp.core.identity import data_key
@@ -18,16 +18,6 @@ from raydp.core.spec import TrialSpec
 from raydp.driver.interruption import interruptible
 from raydp.driver.resolved_job import ResolvedJob
 from raydp.driver.resolver import resolve_trial
-
-_CAUSES: dict[Cause, str] = {
-    "batch_norm": "BatchNorm normalises each replica's part of the batch by itself.",
-    "randomness": "Randomness (dropout or augmentation) is drawn for each replica's part of the batch.",
-    "mixed_samples": "The model's output for one sample depends on the other samples of its batch.",
-    "loss": "The loss is not a mean over samples. For a sum, a token mean or class weights, return (sum, weight).",
-    "unseeded": "Randomness comes from a generator that raydp does not seed. Draw from torch, numpy.random or random.",
-    "state": "The model keeps state in a buffer that each replica updates from its own part of the batch.",
-}
-_FIXED_BY_MICRO_BATCH = {"batch_norm", "randomness", "mixed_samples"}
 
 
 @dataclass(frozen=True)
@@ -41,7 +31,7 @@ class Check:
     @property
     def equivalent(self) -> bool:
         """Whether at least one step was compared, and none differed by more than the tolerance."""
-        return self.compared is not None and self.compared.steps > 0 and self.compared.mismatch is None
+        return self.compared is not None and self.compared.verdict == Verdict()
 
     def as_json(self) -> dict[str, Any]:
         """Returns the result as `--json` prints it."""
@@ -51,30 +41,30 @@ class Check:
             "equivalent": self.equivalent,
             "error": self.error,
             "fault": pick(compared.mismatch, "step kind tensor size") if compared and compared.mismatch else None,
-            "causes": list(compared.causes) if compared else [],
+            "causes": list(compared.verdict.causes) if compared else [],
         }
 
     def lines(self) -> list[str]:
         """Returns the lines that describe the result, with the likely causes of a mismatch."""
         compared = self.compared
-        if compared is None:
-            return [f"{self.trial.name}: could not be checked: {self.error}"]
-        if compared.steps == 0:
-            return [f"{self.trial.name}: could not be checked: the first step is not finite even on one replica."]
+        if compared is None or compared.steps == 0:
+            reason = f"{compared.verdict.unchecked}." if compared else self.error
+            return [f"{self.trial.name}: could not be checked: {reason}"]
         basis = f"{compared.precision}, tolerance {compared.tolerance:g}"
-        if (mismatch := compared.mismatch) is None:
+        if self.equivalent:
             return [
                 f"{self.trial.name}: the same as on one device, to rounding ({compared.steps} steps, {basis}).",
                 *(f"  largest {each.kind} difference: {each.size:.1e} ({each.tensor})" for each in compared.largest),
             ]
-        what = "the loss" if mismatch.kind == "loss" else f"the {mismatch.kind} of {mismatch.tensor}"
-        lines = [
-            f"{self.trial.name}: NOT the same as on one device.",
-            f"  At step {mismatch.step}, {what} first differs by {mismatch.size:.1e} of its size ({basis}).",
-            *(f"  Cause: {_CAUSES[cause]}" for cause in compared.causes),
-        ]
-        if not compared.causes:
-            lines.append("  No usual cause was found. Look for code that reads the batch size, the rank or a counter.")
+        lines = [f"{self.trial.name}: NOT the same as on one device."]
+        if mismatch := compared.mismatch:
+            what = "the loss" if mismatch.kind == "loss" else f"the {mismatch.kind} of {mismatch.tensor}"
+            lines.append(
+                f"  At step {mismatch.step}, {what} first differs by {mismatch.size:.1e} of its size ({basis})."
+            )
+        lines += [f"  Cause: {CAUSES[cause]}" for cause in compared.verdict.causes]
+        if compared.verdict.unchecked:
+            lines.append(f"  Other causes could not be ruled out: {compared.verdict.unchecked}.")
         return lines
 
 
@@ -110,12 +100,12 @@ def run_verify(job: ResolvedJob, address: str | None, steps: int) -> list[Check]
 
 def _check(spec: TrialSpec, pool: ReplicaPool, steps: int) -> Check:
     """Verifies one trial. It raises if the job is at fault, and returns any other failure in the result."""
-    collective, loaded = spec.settings.collective, False
+    collective, wanted, loaded = spec.settings.collective, Comparison(steps=steps), False
     try:
         with pool.group(spec.resources, spec.settings.timeout_seconds) as group:
             group.load(spec)
             loaded = True
-            *_, result = group.stream(collective, lambda replica, peers: replica.verify(peers, spec, steps))
+            *_, result = group.stream(collective, lambda replica, peers: replica.verify(peers, spec, wanted))
     except (GroupError, DevicesUnavailable) as error:
         if isinstance(error, GroupError) and (error.cause == "input" or (not loaded and error.cause != "lost")):
             raise InputError(str(error)) from None
@@ -125,16 +115,7 @@ def _check(spec: TrialSpec, pool: ReplicaPool, steps: int) -> Check:
 
 
 def verdict_lines(checks: Sequence[Check]) -> list[str]:
-    """Returns the lines for all the checks, and suggests a `micro_batch` if that would remove a mismatch."""
-    lines = [line for check in checks for line in check.lines()]
-    if any(check.compared and _FIXED_BY_MICRO_BATCH & set(check.compared.causes) for check in checks):
-        size = min(_largest_micro_batch(check.trial.settings) for check in checks)
-        lines.append(f"Remedy: set micro_batch={size}, which splits batches the same way on any number of devices.")
-    return lines
-
-
-def _largest_micro_batch(settings: Settings) -> int:
-    """Returns a micro-batch size that gives each device at least one micro-batch, and if possible only one."""
-    batch, devices = settings.global_batch, settings.devices
-    size = -(-batch // devices)
-    return size if -(-batch // size) >= devices else max(1, batch // devices)
+    """Returns the lines for all the checks, and then the remedies for their mismatches."""
+    causes = [cause for check in checks if check.compared for cause in check.compared.verdict.causes]
+    advice = remedies(causes, (check.trial.settings for check in checks))
+    return [*(line for check in checks for line in check.lines()), *(f"Remedy: {each}" for each in advice)]

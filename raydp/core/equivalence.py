@@ -10,13 +10,17 @@ Cause = Literal[
     "batch_norm", "randomness", "unseeded", "mixed_samples", "loss", "batch_loss", "parameters", "state", "unknown"
 ]
 
+# Relative to a tensor's norm. In fp32, a ReLU input that rounds across zero changes a gradient by far more than an ulp.
+TOLERANCES = {"fp64": 1e-9, "fp32": 2e-3}
+DRAWS: frozenset[Cause] = frozenset({"randomness", "unseeded"})  # these change a training only as another seed would
+
 CAUSES: dict[Cause, str] = {
     "batch_norm": "BatchNorm normalises each replica's part of the batch by itself.",
     "randomness": "Randomness (dropout or augmentation) is drawn for each replica's part of the batch.",
     "unseeded": "Randomness comes from a generator that raydp does not seed.",
     "mixed_samples": "The model's output for one sample depends on the other samples of its batch.",
     "loss": "The loss is not a mean over samples, but a sum or a weighted mean.",
-    "batch_loss": "The loss compares the samples of a batch, and each replica sees only its own part of the batch.",
+    "batch_loss": "The loss looks at a batch as a whole, as a contrastive loss does, and a replica has only a part.",
     "parameters": "The forward pass changes parameters, so each replica sets them from its own part of the batch.",
     "state": "The model keeps state in a buffer that each replica updates from its own part of the batch.",
     "unknown": "The steps differ for a reason that raydp could not find.",
@@ -41,7 +45,7 @@ class Verdict:
     @property
     def same_but_for_draws(self) -> bool:
         """Whether the check ran, and found no difference beyond what another seed would make."""
-        return self.unchecked is None and set(self.causes) <= {"randomness", "unseeded"}
+        return self.unchecked is None and DRAWS.issuperset(self.causes)
 
 
 def remedies(causes: Iterable[Cause], trials: Iterable[Settings]) -> list[str]:
@@ -51,11 +55,25 @@ def remedies(causes: Iterable[Cause], trials: Iterable[Settings]) -> list[str]:
     return list(dict.fromkeys(_CODE_REMEDIES.get(cause, micro_batch) for cause in causes))
 
 
+def explanation(verdict: Verdict, trials: Iterable[Settings]) -> str:
+    """Returns the causes of a verdict and their remedies, as sentences."""
+    return " ".join([*(CAUSES[cause] for cause in verdict.causes), *remedies(verdict.causes, trials)])
+
+
 def _largest_micro_batch(settings: Settings) -> int:
     """Returns a micro-batch size that gives each device at least one micro-batch, and if possible only one."""
     batch, devices = settings.global_batch, settings.devices
     size = -(-batch // devices)
     return size if -(-batch // size) >= devices else max(1, batch // devices)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison:
+    """Which steps to compare, and how exactly."""
+
+    steps: int  # the first so many that have a full batch
+    short_batch: bool = True  # the epoch's last step too, whose batch may be short
+    fp64: bool = True  # where the workload can run in it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,4 +95,4 @@ class Equivalence:
     steps: int
     largest: tuple[Difference, ...]  # one of each kind
     mismatch: Difference | None  # the first that is above the tolerance
-    causes: tuple[Cause, ...]
+    verdict: Verdict

@@ -12,6 +12,7 @@ STEP_PARTS = ("data", "forward", "loss", "backward", "allreduce", "optimizer")
 # The files that a finished trial may have beside its `weights`, each with a saved state dict.
 LOSS_WEIGHTS_FILE = "loss_weights.pt"  # of a loss module that has parameters
 TARGET_WEIGHTS_FILE = "weights_at_target.pt"  # of the model when it first reached a target that it then lost
+TARGET_LOSS_WEIGHTS_FILE = "loss_weights_at_target.pt"  # of the loss module at that time
 
 # A bucket of gradients: its size in bytes, and the fraction of the backward pass after which it can be sent.
 Bucket = tuple[int, float]

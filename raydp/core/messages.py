@@ -1,5 +1,6 @@
 """The logger that carries raydp's messages to the user, and help with their wording."""
 
+import contextlib
 import logging
 import sys
 
@@ -12,7 +13,8 @@ class _Stderr(logging.Handler):
     """Prints to whatever `sys.stderr` is at the time, as the progress bars replace it while they are shown."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        sys.stderr.write(f"{self.format(record)}\n")
+        with contextlib.suppress(OSError):  # a closed pipe must not stop a sweep or its clean-up
+            sys.stderr.write(f"{self.format(record)}\n")
 
 
 def _hide_passwords(record: logging.LogRecord) -> bool:

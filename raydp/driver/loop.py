@@ -49,7 +49,8 @@ class SweepLoop:
         try:
             while True:
                 waiting = self._ask()
-                self.pool.keep_warm(self.plan.pending_resources(self.state), slots, busy=bool(self._runs))
+                running = [run.resources for run in self._runs.values()]
+                self.pool.keep_warm(self.plan.pending_resources(self.state), slots, running)
                 while waiting:
                     for wanted in waiting:
                         self._start(wanted)
@@ -92,7 +93,9 @@ class SweepLoop:
         elif wanted.skip_reason:
             self._end_trial(TrialRecord(trial=wanted.trial, status="skipped", reason=wanted.skip_reason))
         else:
-            self._runs[wanted.key] = TrialRun(wanted, self.executor, self.checkpoints, self.listeners)
+            self._runs[wanted.key] = TrialRun(
+                wanted, self.executor, self.checkpoints, self.listeners, self.checks.verdict
+            )
             self.state.running.add(wanted.key)
             threading.Thread(target=self._work, args=[wanted.key], name="raydp-trial", daemon=True).start()
 

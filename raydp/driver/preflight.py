@@ -5,6 +5,7 @@ from collections.abc import Container, Sequence
 from raydp.cluster.inventory import Inventory
 from raydp.cluster.pool import DevicesUnavailable, ReplicaPool
 from raydp.cluster.replica_group import GroupError
+from raydp.core.equivalence import DRAWS
 from raydp.core.errors import InputError
 from raydp.core.identity import data_key, group_by_training
 from raydp.core.messages import logger
@@ -41,33 +42,30 @@ def check_workload(
     # With nodes that are there already, it costs nothing to start all the replicas at once.
     largest = first if pool.inventory.can_grow else max(same_replicas, key=lambda spec: spec.resources.devices)
     logger.info("Starting replicas and loading data.")
-    factored_specs = _shared_across_devices(grid) if job.spec.planner == "factored" else {}
-    for key, spec in (factored_specs | {_workload_key(first): largest}).items():
-        try:
-            reason = _inspect(spec, pool, factored=key in factored_specs)
-        except (GroupError, DevicesUnavailable) as error:
-            job_is_at_fault = isinstance(error, GroupError) and error.cause != "lost"
-            if job_is_at_fault and all(_workload_key(other) == key for other in runnable):
-                raise InputError(without_passwords(str(error))) from None
-            reason = f"it could not be checked ({error})" if key in factored_specs and not job_is_at_fault else None
-        if reason:
-            rule = "factored needs a training that the device count does not change"
-            raise job.spec.error("plan", f"{rule}, and {reason}. Set micro_batch, or plan: full.")
+    try:
+        with pool.group(largest.resources, largest.settings.timeout_seconds) as group:
+            group.load(largest)
+            group.call(lambda replica: replica.inspect(largest))
+    except (GroupError, DevicesUnavailable) as error:
+        job_is_at_fault = isinstance(error, GroupError) and error.cause != "lost"
+        if job_is_at_fault and all(_workload_key(other) == _workload_key(first) for other in runnable):
+            raise InputError(without_passwords(str(error))) from None
+    if job.spec.planner == "factored":
+        _check_factored(job, grid, checks)
 
 
-def _inspect(spec: TrialSpec, pool: ReplicaPool, factored: bool) -> str | None:
-    with pool.group(spec.resources, spec.settings.timeout_seconds) as group:
-        group.load(spec)
-        return group.call(lambda replica: replica.inspect(spec, factored))[0]
+def _check_factored(job: ResolvedJob, grid: Sequence[TrialSpec], checks: EquivalenceChecks) -> None:
+    """Raises `InputError` if a score at one device count would stand for that of a different training.
 
-
-def _shared_across_devices(grid: Sequence[TrialSpec]) -> dict[str, TrialSpec]:
-    """Returns a trial of each workload whose accuracy at one device count would stand for that at another."""
-    return {
-        _workload_key(group[0]): group[0]
-        for group in group_by_training((spec.settings, spec) for spec in grid if not spec.skip_reason)
-        if len({spec.resources.devices for spec in group}) > 1 and not group[0].settings.micro_batch
-    }
+    A check that could not run stops nothing here, because the planner then trains on each device count.
+    """
+    for group in group_by_training((spec.settings, spec) for spec in grid if not spec.skip_reason):
+        most = max(group, key=lambda spec: spec.resources.devices)
+        if any(spec.resources.devices < most.resources.devices for spec in group):
+            verdict = checks.verdict(most)
+            if verdict and not DRAWS.issuperset(verdict.causes):
+                rule = "factored needs a training that the device count does not change."
+                raise job.spec.error("plan", f"{rule} {checks.explanation(verdict)} Or set plan: full.")
 
 
 def _workload_key(spec: TrialSpec, *also: str) -> str:

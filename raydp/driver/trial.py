@@ -3,15 +3,17 @@
 import contextlib
 import dataclasses
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeGuard
 
-from raydp.analysis.speed import measure_speed
-from raydp.core.events import Checkpointed, Evaluated, TrialFailed, TrialFinished
+from raydp.analysis.speed import lost_its_cores, measure_speed
+from raydp.core.equivalence import Verdict
+from raydp.core.events import Checkpointed, Evaluated, RanksPlaced, TrialFailed, TrialFinished
 from raydp.core.history import History, fold
 from raydp.core.messages import logger
 from raydp.core.plan import Listener
 from raydp.core.records import Caveat, Evaluation, Status, TrialRecord
+from raydp.core.resources import ResourceRequest
 from raydp.core.secrets import without_passwords
 from raydp.core.spec import TrialSpec
 from raydp.driver.checkpoints import Checkpoint, Checkpoints
@@ -22,16 +24,25 @@ class TrialRun:
     """One trial in progress. `run` drives it, and `record` can be asked for from another thread at any time."""
 
     def __init__(
-        self, spec: TrialSpec, executor: TrialExecutor, checkpoints: Checkpoints, listeners: Sequence[Listener]
+        self,
+        spec: TrialSpec,
+        executor: TrialExecutor,
+        checkpoints: Checkpoints,
+        listeners: Sequence[Listener],
+        check: Callable[[TrialSpec], Verdict | None] = lambda _: None,
     ) -> None:
         self._spec, self._executor, self._checkpoints, self._listeners = spec, executor, checkpoints, listeners
         self._history = History()
         self._checkpoint: Checkpoint | None = None
-        self._began, self._may_restart = time.monotonic(), False
+        self._check, self._may_restart = check, False
+        self._verdict: Verdict | None = None
+        self._seconds = 0.0  # for which earlier attempts held devices
+        self._placed_at: float | None = None  # when this attempt got its devices
 
     def run(self) -> None:
         """Runs attempts until one finishes, one fails through the job's own fault, or `max_restarts` is used up."""
         name, most = self._spec.trial.name, self._spec.settings.max_restarts
+        self._verdict = self._check(self._spec)
         if checkpoint := self._checkpoints.latest(self._spec.key):
             self._resume(checkpoint)
         for attempt in range(most + 1):
@@ -48,19 +59,27 @@ class TrialRun:
         state = self._checkpoint.state if self._checkpoint else None
         with contextlib.closing(self._executor.run(self._spec, state)) as events:
             for event in events:
-                self._history = fold(self._history, event, time.monotonic() - self._began)
+                if isinstance(event, RanksPlaced):
+                    self._placed_at = time.monotonic()
+                self._history = fold(self._history, event, self._wall_seconds())
                 if isinstance(event, Checkpointed):
                     self._checkpoint = Checkpoint(step=event.step, history=self._history, state=event.state)
                     self._checkpoints.save(self._spec.key, self._checkpoint)
                 for listener in self._listeners:
                     listener.on_events(self._spec.trial, event)
+        self._seconds, self._placed_at = self._history.wall_seconds, None
         assert self._history.outcome, "An executor has to end with TrialFinished or TrialFailed."
         return self._history.outcome
+
+    def _wall_seconds(self) -> float:
+        """Returns for how long the trial has held devices. The wait for them costs nothing, and so does not count."""
+        placed_at = self._placed_at
+        return self._seconds + (0 if placed_at is None else time.monotonic() - placed_at)
 
     def _resume(self, checkpoint: Checkpoint) -> None:
         """Takes over from an earlier driver."""
         history, self._checkpoint = checkpoint.history, checkpoint
-        self._began -= history.wall_seconds
+        self._seconds = history.wall_seconds
         self._rewind(restarts=history.restarts + 1)
         logger.info(f"{self._spec.trial.name}: going on from step {checkpoint.step}.")
         for listener in self._listeners:
@@ -74,6 +93,11 @@ class TrialRun:
             then, first_attempt_steps=steps, restarts=restarts, started=now.started, versions=now.versions
         )
 
+    @property
+    def resources(self) -> ResourceRequest:
+        """The devices that the trial holds, or waits for."""
+        return self._spec.resources
+
     def record(self) -> TrialRecord:
         """Returns the trial's record. Until the trial has come to an end, its status is `interrupted`."""
         history = self._history
@@ -85,28 +109,38 @@ class TrialRun:
             speed = measure_speed(
                 history.timing_windows, history.started, history.first_attempt_steps, finished.buckets
             )
+        verdict = self._verdict
+        if history.differences:
+            known = verdict or Verdict()
+            verdict = dataclasses.replace(known, causes=tuple(dict.fromkeys((*known.causes, *history.differences))))
+        started = history.started
+        started = started and dataclasses.replace(started, notes=(*started.notes, *finished.notes))
         caveats: dict[Caveat, object] = {
             "extrapolated": speed and speed.sec_per_epoch and not speed.epoch_seconds,
             "simulated": history.simulated,
-            "contended": history.contended,
+            "contended": history.contended or (lost_its_cores(history.timing_windows) and not history.simulated),
             "uneven": history.started and history.started.uneven,
             "restarted": history.restarts,
+            "not_equivalent": verdict and verdict.causes,
         }
         return TrialRecord(
             trial=self._spec.trial,
             status=status,
             reason=reason and without_passwords(reason),
-            started=history.started,
+            started=started,
             ranks=history.ranks,
             steps=history.steps,
-            evaluations=history.evaluations,
+            evaluations=tuple(history.evaluations),
             speed=speed,
-            wall_seconds=history.wall_seconds if outcome else time.monotonic() - self._began,
+            wall_seconds=history.wall_seconds if outcome else self._wall_seconds(),
             peak_memory_bytes=finished.peak_memory_bytes,
             compilations=finished.compilations,
             restarts=history.restarts,
             caveats=tuple(caveat for caveat, applies in caveats.items() if applies),
             versions=history.versions,
+            equivalence=verdict,
+            chance=finished.chance,
+            target_weights_step=finished.target_weights_step,
         )
 
 

@@ -13,7 +13,8 @@ from raydp.planners.planner import Planner
 class FactoredPlanner(Planner):
     """Times each layout briefly, and then runs each training once, on the layout that was the fastest.
 
-    The records of its other layouts are derived from that training and from their own timing runs.
+    The records of its other layouts are derived from that training and from their own timing runs. Where the
+    device count turns out to change the training, or that could not be checked, they are trained too.
     """
 
     def ask(self, state: SweepState) -> Plan:
@@ -31,11 +32,11 @@ class FactoredPlanner(Planner):
         for group in self._groups:
             trained = max(group, key=lambda spec: self._preference(spec, state))
             for spec in (spec for spec in group if spec is not trained and spec.key not in state.records):
-                if training := state.records.get(trained.key):
-                    trial, timing_record = self._derived[spec.key], state.records[self._timing_runs[spec.key].key]
-                    trials[spec.key] = state.records.get(trial.key) or _derive(trial, training, timing_record)
-                else:
+                trial, timing_record = self._derived[spec.key], state.records[self._timing_runs[spec.key].key]
+                if not (training := state.records.get(trained.key)):
                     del trials[spec.key]
+                elif trial.key in state.records or may_derive(training, timing_record):
+                    trials[spec.key] = state.records.get(trial.key) or derive(trial, training, timing_record)
         return Plan(trials=[*trials.values(), *timings.values()], total=len(self.grid))
 
     @functools.cached_property
@@ -62,7 +63,17 @@ class FactoredPlanner(Planner):
         return spec.key in state.records, speed.samples_per_sec if speed else 0, spec.resources.devices
 
 
-def _derive(trial: Trial, training: TrialRecord, timing: TrialRecord) -> TrialRecord:
+def may_derive(training: TrialRecord, timing: TrialRecord) -> bool:
+    """Returns whether the scores of `training` hold on the layout of `timing`, random draws aside.
+
+    A record on several devices has no verdict only if an earlier release made it.
+    """
+    if training.trial.settings.devices == timing.trial.settings.devices:
+        return True
+    return all(each.equivalence is None or each.equivalence.same_but_for_draws for each in (training, timing))
+
+
+def derive(trial: Trial, training: TrialRecord, timing: TrialRecord) -> TrialRecord:
     """Returns a record with the scores of `training` and the speed of `timing`."""
     if broken := next((each for each in (timing, training) if each.status not in RESULTS), None):
         reason = f"{broken.trial.name} gave no result. {broken.reason}"
@@ -78,6 +89,7 @@ def _derive(trial: Trial, training: TrialRecord, timing: TrialRecord) -> TrialRe
         evaluations=training.evaluations,
         speed=timing.speed if training.status == "finished" else None,
         wall_seconds=None,
+        chance=training.chance,
         caveats=("derived", *timing.caveats),
         sources=(training.trial.key, timing.trial.key),
     )

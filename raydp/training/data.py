@@ -8,11 +8,11 @@ from typing import Any, Protocol
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only, tree_structure
-from torch.utils.data import DataLoader, Dataset, StackDataset, Subset, TensorDataset, default_collate
+from torch.utils.data import DataLoader, StackDataset, Subset, TensorDataset, default_collate
 
 from raydp.core.errors import InputError
-from raydp.training.batches import seed_for, seed_numpy_and_random
 from raydp.training.devices import Device
+from raydp.training.loader_workers import HINT, Loaded, LoaderError, MicroBatches, WorkerWatch
 
 Batch = tuple[Any, Any]
 MIN_SHARED_MEMORY = 512 * 2**20
@@ -25,6 +25,8 @@ class BatchLoader(Protocol):
     kind: str  # resident, streamed or lazy
     fingerprint: dict[str, float]  # the same on every replica that has the same data
     note: str | None
+    workers: WorkerWatch
+    busy_seconds: float  # that the workers, side by side, took to make the micro-batches that have been yielded
 
     def batches(self, order: torch.Tensor, micro_batches: Iterable[range], draws: int) -> Iterator[Batch]:
         """Yields `(inputs, targets)` of the samples `order[positions]`, for each range in `micro_batches`.
@@ -83,6 +85,7 @@ class _TensorLoader:
     """A `BatchLoader` for tensors. They are kept on the device if they fit, and a micro-batch is one indexing."""
 
     note: str | None = None
+    busy_seconds = 0.0
 
     def __init__(self, tensors: Batch, indices: torch.Tensor | None, device: Device) -> None:
         leaves = tree_leaves(tensors)
@@ -92,7 +95,7 @@ class _TensorLoader:
         self._place = device.data_target if resident else torch.device("cpu")
         self._leaves = [leaf.detach().to(self._place) for leaf in leaves]
         self._nesting = None if all(map(torch.is_tensor, tensors)) else tree_structure(tensors)
-        self._indices, self._device = indices, device
+        self._indices, self._device, self.workers = indices, device, WorkerWatch(0)
         self.fingerprint = self._fingerprint(leaves)
 
     def _fingerprint(self, leaves: list[torch.Tensor]) -> dict[str, float]:
@@ -119,23 +122,6 @@ class _TensorLoader:
         pass
 
 
-class _MicroBatches(Dataset[Batch]):
-    """Makes one micro-batch in a worker. A sample's random draws do not depend on the worker or the replica."""
-
-    def __init__(self, dataset: Any, collate: Callable[[list[Any]], Batch]) -> None:
-        self.dataset, self.collate = dataset, collate
-
-    def __getitem__(self, request: tuple[int, list[int]]) -> Batch:
-        draws, indices = request
-        samples = []
-        for index in indices:
-            seed = seed_for(draws, index)
-            torch.default_generator.manual_seed(seed)
-            seed_numpy_and_random(seed)
-            samples.append(self.dataset[index])
-        return self.collate(samples)
-
-
 class _Requests:
     """A sampler whose content can be replaced, so that the same workers serve every epoch."""
 
@@ -149,6 +135,7 @@ class _WorkerLoader:
     """A `BatchLoader` for any map-style data set. The workers of a `DataLoader` fetch its samples ahead of time."""
 
     kind = "lazy"
+    busy_seconds = 0.0
 
     def __init__(self, dataset: Any, collate: Callable[[list[Any]], Batch], device: Device, workers: int) -> None:
         self.samples = len(dataset)
@@ -157,26 +144,38 @@ class _WorkerLoader:
         if workers and Path("/dev/shm").is_dir() and shutil.disk_usage("/dev/shm").total < MIN_SHARED_MEMORY:
             workers = 0
             self.note = "/dev/shm is too small for loader workers, so nothing is prefetched. Raise --shm-size."
-        self._micro_batches, self._device, self._workers = _MicroBatches(dataset, collate), device, workers
-        self._requests = _Requests()
+        self._dataset, self._collate, self._device, self._workers = dataset, collate, device, workers
+        self._requests, self.workers = _Requests(), WorkerWatch(0)
         self._loader: DataLoader[Any] | None = None
 
     def batches(self, order: torch.Tensor, micro_batches: Iterable[range], draws: int) -> Iterator[Batch]:
         self._requests.current = ((draws, order[each.start : each.stop].tolist()) for each in micro_batches)
+        for batch, seconds in self._loaded():
+            if isinstance(batch, str):
+                raise LoaderError(f"{batch}\n{HINT}" if self._workers else batch)
+            self.busy_seconds += seconds / self._workers if self._workers else 0
+            yield _pair(tree_map_only(torch.Tensor, self._device.upload, batch))
+
+    def _loaded(self) -> Iterator[Loaded]:
         if self._loader is None:
+            self.workers = WorkerWatch(self._workers)
             self._loader = DataLoader(
-                self._micro_batches,
+                MicroBatches(self._dataset, self._collate, self.workers),
                 batch_size=None,
                 sampler=self._requests,
-                collate_fn=lambda batch: batch,
+                collate_fn=lambda loaded: loaded,
                 num_workers=self._workers,
+                worker_init_fn=self.workers.start_worker,
                 persistent_workers=self._workers > 0,
                 multiprocessing_context="fork" if self._workers else None,  # users' data sets need not pickle
                 pin_memory=self._device.data_target.type == "cuda",
                 generator=torch.Generator(),
             )
-        for batch in self._loader:
-            yield _pair(tree_map_only(torch.Tensor, self._device.upload, batch))
+        try:
+            yield from self._loader
+        except Exception as error:  # the user's errors come as values, so a worker has died or cannot send
+            problem = f"A loader worker failed: {type(error).__name__}: {error}"
+            raise LoaderError(f"{problem}\n{self.workers.report() or HINT}") from None
 
     def close(self) -> None:
-        self._loader = None
+        self._loader, self.workers = None, WorkerWatch(0)

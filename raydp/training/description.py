@@ -4,29 +4,30 @@ import torch
 
 from raydp.core.errors import InputError
 from raydp.core.events import TrialStarted
+from raydp.core.settings import Settings
 from raydp.core.spec import timing_steps
 from raydp.training.evaluation import HELD_OUT
 from raydp.training.loaded_workload import LoadedWorkload
-from raydp.training.metrics import accuracy
+from raydp.training.modes import left_in_eval_mode
 from raydp.training.normalisation import batch_norms
+from raydp.training.optimizers import make_optimizer, optimizer_notes, own_settings
 from raydp.training.trainer import Trainer
 
 
 def describe(trainer: Trainer, timing: bool) -> TrialStarted:
     """Returns the event that starts a trial, with notes on whatever may surprise the user."""
     workload, settings, sampler = trainer.workload, trainer.settings, trainer.sampler
-    batch_norm = bool(batch_norms(trainer.model))
+    batch_norm = bool(batch_norms(trainer.modules))
     notes = [loader.note for loader in workload.loaders.values() if loader.note]
     if batch_norm and sampler.has_lone_sample:
         notes.append(
             "A replica gets a micro-batch of one sample. A BatchNorm layer that then has one value per channel "
             "normalises it with its running statistics."
         )
-    if not trainer.loss_adds_up:
-        notes.append(
-            "The loss is not a mean over samples, so training and test_loss depend on how batches are cut. "
-            "For a sum, a token mean or class weights, return (sum, weight)."
-        )
+    notes += [*workload.facts.notes, *optimizer_notes(trainer.optimizer, trainer.model, workload)]
+    if frozen := left_in_eval_mode(trainer.model):
+        names = ", ".join(frozen[:3]) + (f" and {len(frozen) - 3} more" if frozen[3:] else "")
+        notes.append(f"Submodules that model() leaves in eval mode stay so in training: {names}.")
     if settings.compile and trainer.collective.size > 1:
         notes.append("With compile, gradients are sent only after backward, so DDP would hide more of the allreduce.")
     if settings.global_batch > sampler.samples:
@@ -37,7 +38,7 @@ def describe(trainer: Trainer, timing: bool) -> TrialStarted:
         test_samples=workload.loaders["test"].samples,
         steps_per_epoch=sampler.steps_per_epoch,
         total_steps=timing_steps(total_steps) if timing else total_steps,
-        parameters=sum(parameter.numel() for parameter in trainer.model.parameters()),
+        parameters=sum(parameter.numel() for parameter in trainer.modules.parameters()),
         gradient_bytes=sum(parameter.nbytes for parameter in trainer.parameters),
         batch_norm=batch_norm,
         uneven=sampler.uneven,
@@ -47,33 +48,28 @@ def describe(trainer: Trainer, timing: bool) -> TrialStarted:
         channels_last=workload.uses_channels_last(trainer.model),
         threads=torch.get_num_threads(),
         notes=tuple(dict.fromkeys(notes)),
+        own_settings=own_settings(trainer.optimizer) if workload.definition.optimizer else {},
         validation_samples=workload.loaders["validation"].samples if "validation" in workload.loaders else None,
     )
 
 
-def dependence_on_devices(workload: LoadedWorkload) -> str | None:
-    """Returns why the device count would change this training by more than its random draws, or None.
-
-    The answer is for a trial without `micro_batch`.
-    """
-    workload.device.begin_trial(workload.settings)
-    model = workload.new_model()
-    if batch_norms(model):
-        return "this model's BatchNorm sees each replica's part of the batch"
-    return None if workload.loss_adds_up(model) else "this loss is not a mean over samples"
-
-
-def check_target(workload: LoadedWorkload) -> None:
-    """Raises `InputError` if the job has a target accuracy that this workload can never report or reach."""
-    settings = workload.settings
-    if settings.target_accuracy is None or workload.definition.score:
+def check_before_training(workload: LoadedWorkload, settings: Settings) -> None:
+    """Raises `InputError` for what would make every trial fail, such as a target that the workload cannot report."""
+    try:
+        workload = workload.examined(settings)
+        if workload.definition.optimizer:
+            make_optimizer(workload.new_model(), workload)
+    except InputError:
+        raise
+    except Exception:  # the workload's own error is a trial's failure, and is reported as one
         return
-    workload.device.begin_trial(settings)
-    model, batch = workload.new_model().eval(), workload.example(2)
-    with torch.no_grad(), workload.device.autocast(settings.precision):
-        if accuracy(workload.forward(model, batch), batch.targets) is None:
-            raise InputError(
-                "target_accuracy: this workload has no accuracy. Give it a `score`, and set a target for that."
-            )
+    finally:
+        workload.close()
+    if settings.target_accuracy is None or workload.score:
+        return
+    if not workload.facts.has_accuracy:
+        raise InputError(
+            "target_accuracy: this workload has no accuracy. Give it a `score`, and set a target for that."
+        )
     if not 0 < settings.target_accuracy <= 1:
         raise InputError(f"target_accuracy: {settings.target_accuracy:g} is not between 0 and 1. Write 80% as 0.8.")

@@ -1,36 +1,66 @@
 """Scores the model on held-out data, which is divided among the replicas so that each sample counts exactly once."""
 
 from collections.abc import Callable, Generator, Iterable, Iterator
+from dataclasses import dataclass
+from typing import cast
 
 import torch
 
-from raydp.collectives.protocol import copy_from_first
-from raydp.core.events import Event
+from raydp.collectives.protocol import gather
+from raydp.core.events import Event, TrialStarted
 from raydp.training.batches import MicroBatch, seed_for
-from raydp.training.metrics import Metric
+from raydp.training.metrics import Accuracy, Metric
 from raydp.training.trainer import Trainer
 
 HELD_OUT = ("validation", "test")  # the first that a workload has judges its trials
 
 
-@torch.no_grad()
-def evaluate(trainer: Trainer, keep_alive: Callable[[], Iterator[Event]]) -> Generator[Event, None, dict[str, float]]:
-    """Returns metrics such as `test_accuracy`. After each micro-batch it yields what `keep_alive` does."""
-    workload, scores = trainer.workload, dict[str, float]()
-    # Rank 0's running statistics are the ones that get saved, so they are the ones to score.
-    copy_from_first(trainer.collective, list(trainer.model.buffers()))
-    trainer.model.eval()
-    for split in (split for split in HELD_OUT if split in workload.loaders):
-        metrics, samples = workload.metrics(), workload.loaders[split].samples
-        wanted = ((each, seed_for(each.start)) for each in trainer.sampler.evaluation_batches(samples))
-        for batch in workload.batches(split, torch.arange(samples), wanted):
-            _update(trainer, batch, metrics.values())
-            trainer.device.launch()
-            yield from keep_alive()
-        values = {name: metric.compute(trainer.collective) for name, metric in metrics.items()}
-        scores |= {f"{split}_{name}": value for name, value in values.items() if value is not None}
-    trainer.model.train()
-    return scores
+KeepAlive = Callable[[], Iterator[Event]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scores:
+    """The result of one evaluation."""
+
+    metrics: dict[str, float]  # such as `test_accuracy`
+    majority: float | None  # if accuracy judges the trial, the share of the most common class
+
+
+def evaluate(
+    trainer: Trainer, keep_alive: KeepAlive, splits: Iterable[str] = HELD_OUT
+) -> Generator[Event, None, Scores]:
+    """Returns the scores on the workload's held-out sets. After each micro-batch it yields what `keep_alive` does."""
+    workload, scores, majorities = trainer.workload, dict[str, float](), list[float | None]()
+    with workload.evaluating(trainer.model):
+        for split in (split for split in splits if split in workload.loaders):
+            metrics, samples = workload.metrics(), workload.loaders[split].samples
+            wanted = ((each, seed_for(each.start)) for each in trainer.sampler.evaluation_batches(samples))
+            for batch in workload.batches(split, torch.arange(samples), wanted):
+                _update(trainer, batch, metrics.values())
+                trainer.device.launch()
+                yield from keep_alive()
+            values = {name: metric.compute(trainer.collective) for name, metric in metrics.items()}
+            scores |= {f"{split}_{name}": value for name, value in values.items() if value is not None}
+            majorities += [metric.chance for metric in metrics.values() if isinstance(metric, Accuracy)]
+    return Scores(metrics=scores, majority=next(iter(majorities), None))
+
+
+def untrained_score(
+    trainer: Trainer, started: TrialStarted, keep_alive: KeepAlive
+) -> Generator[Event, None, float | None]:
+    """Returns the deciding metric of a model that has yet to train, which stands for chance where there is no accuracy.
+
+    A warm replica remembers it, so a sweep pays for one evaluation for each seed and per-device batch.
+    """
+    workload, settings = trainer.workload, trainer.settings
+    key = "untrained", settings.seed, settings.precision, settings.micro_batch or settings.local_batch
+    if gather(trainer.collective, [key not in workload.remembered]).any():
+        split = next(split for split in HELD_OUT if split in workload.loaders)
+        metrics = (yield from evaluate(trainer, keep_alive, [split])).metrics
+        workload.remembered[key] = (
+            None if started.quality(metrics) is None else metrics[started.deciding_metric(metrics) or ""]
+        )
+    return cast(float | None, workload.remembered[key])
 
 
 def _update(trainer: Trainer, batch: MicroBatch, metrics: Iterable[Metric]) -> None:

@@ -1,5 +1,6 @@
 """Readies a workload on one device. This is the only module that calls the user's model."""
 
+import contextlib
 import copy
 import dataclasses
 import itertools
@@ -13,11 +14,13 @@ from torch.nn.parameter import is_lazy
 
 from raydp.core.errors import InputError
 from raydp.core.settings import Settings
-from raydp.training import model_checks
-from raydp.training.batches import BatchResult, MicroBatch, seed_numpy_and_random
+from raydp.training import channels_last, model_checks
+from raydp.training.batches import BatchResult, MicroBatch, sample_order, seed_numpy_and_random
 from raydp.training.data import open_loader
 from raydp.training.devices import Device
-from raydp.training.metrics import MeanMetric, Metric, accuracy, weighted
+from raydp.training.losses import exact, lending_tensors
+from raydp.training.metrics import Accuracy, MeanMetric, Metric, weighted
+from raydp.training.modes import in_eval_mode, start_training
 from raydp.workloads.workload import BatchFunction, Workload
 
 Model = Callable[..., Any]  # a module, or its compiled form
@@ -29,6 +32,9 @@ class LoadedWorkload:
     settings: Settings
     loss: BatchFunction
     score: BatchFunction | None
+    loss_module: nn.Module  # the trial's copy of the workload's loss, or an empty module if that is a function
+    facts = model_checks.ModelFacts()  # `examined` finds them
+    draws_are_off = False
 
     def __init__(self, workload: Workload, device: Device, workers: int | None = None) -> None:
         self.definition, self.device = workload, device
@@ -39,7 +45,7 @@ class LoadedWorkload:
             for split, dataset in datasets.items()
             if dataset is not None
         }
-        self._checked: dict[object, bool] = {}  # the results of `model_checks`, which hold for every trial
+        self.remembered: dict[object, Any] = {}  # results that hold for more than one trial
         self._handed_out = weakref.WeakValueDictionary[int, Any]()
         for function in (workload.augment, workload.transform):
             if isinstance(function, nn.Module):
@@ -47,10 +53,51 @@ class LoadedWorkload:
 
     def for_trial(self, settings: Settings) -> Self:
         """Returns a view with the same data, these settings, and its own copy of a loss or score that is a module."""
-        view, score = copy.copy(self), self.definition.score
+        view, copies = copy.copy(self), dict[int, Any]()  # one memo, so that a score can share the loss's parameters
         view.settings = settings
-        view.loss, view.score = view._own_copy(self.definition.loss), view._own_copy(score) if score else None
+
+        def own(function: BatchFunction) -> BatchFunction:
+            function = exact(copy.deepcopy(function, copies) if isinstance(function, nn.Module) else function)
+            return view.placed(function) if isinstance(function, nn.Module) else function
+
+        loss, score = self.definition.loss, self.definition.score
+        view.loss = own(loss)
+        view.score = view.loss if score is loss else own(score) if score else None
+        view.loss_module = copies.get(id(loss), nn.Module())
         return view
+
+    def examined(self, settings: Settings) -> Self:
+        """Returns a view as `for_trial` does, with its `facts`. They are found for the first trial, and then kept."""
+        if "facts" not in self.remembered:
+            self.device.begin_trial(settings)
+            with torch.compiler.set_stance("force_eager"):
+                self.remembered["facts"] = model_checks.examine(self.for_trial(settings))
+        self.device.begin_trial(settings)
+        view = self.for_trial(settings)
+        view.facts = self.remembered["facts"]
+        return view
+
+    def without_draws(self) -> Self:
+        """Returns a view for checks, in which nothing is augmented and every micro-batch gets the same seed."""
+        view = copy.copy(self)
+        view.definition, view.draws_are_off = dataclasses.replace(self.definition, augment=None), True
+        return view
+
+    def with_trained_loss(self) -> contextlib.AbstractContextManager[None]:
+        """Returns a context in which the workload's own functions see the trial's parameters in its loss module."""
+        loss = self.definition.loss
+        return lending_tensors(self.loss_module, loss) if isinstance(loss, nn.Module) else contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def evaluating(self, model: nn.Module) -> Iterator[None]:
+        """Puts the model and the loss in eval mode inside the block, with no gradients unless they take some."""
+        with (
+            in_eval_mode(model),
+            in_eval_mode(self.loss_module),
+            self.with_trained_loss(),
+            torch.set_grad_enabled(self.facts.takes_gradients),
+        ):
+            yield
 
     def forward(self, model: Model, batch: MicroBatch) -> Any:
         """Returns the model's outputs for a micro-batch."""
@@ -68,7 +115,9 @@ class LoadedWorkload:
         """Returns new metrics for one held-out set, by name. The last one that has a value judges the trial."""
         loss, score = MeanMetric(lambda _, result: (result.loss_sum, result.weight)), self.score
         if score is None:
-            return {"loss": loss, "accuracy": MeanMetric(lambda batch, result: accuracy(result.outputs, batch.targets))}
+            return {"loss": loss} | (
+                {"accuracy": Accuracy(self.facts.ignored_labels)} if self.facts.has_accuracy else {}
+            )
         scored = MeanMetric(lambda batch, result: weighted(score(result.outputs, batch.targets), batch.size, "score"))
         return {"loss": loss, "score": scored}
 
@@ -87,13 +136,14 @@ class LoadedWorkload:
         wanted, ahead = itertools.tee(wanted)  # the loader may prefetch
         pairs = self.loaders[split].batches(order, (positions for positions, _ in ahead), draws)
         for (positions, seed), (inputs, targets) in zip(wanted, pairs, strict=False):
-            self._seed(seed)
+            self._seed(0 if self.draws_are_off else seed)
             yield self._prepare(inputs, targets, len(positions), augment)
 
     def example(self, samples: int) -> MicroBatch:
-        """Returns the first few training samples, prepared as for evaluation."""
-        size = min(samples, self.loaders["train"].samples)
-        ((inputs, targets),) = self.loaders["train"].batches(torch.arange(size), [range(size)], 0)
+        """Returns a few shuffled training samples, prepared as for evaluation."""
+        loader = self.loaders["train"]
+        size = min(samples, loader.samples)
+        ((inputs, targets),) = loader.batches(sample_order(loader.samples, 0, 0)[:size], [range(size)], 0)
         return self._prepare(inputs, targets, size, augment=False)
 
     def fresh_model(self) -> nn.Module:
@@ -111,8 +161,8 @@ class LoadedWorkload:
         self._handed_out.update((id(each), each) for each in stateful)
         if any(map(is_lazy, model.parameters())):
             in_fp32 = self.for_trial(dataclasses.replace(self.settings, precision="fp32"))
-            with torch.no_grad():
-                self.forward(model.eval(), in_fp32.example(2).map(torch.Tensor.cpu))
+            with in_eval_mode(model):
+                self.forward(model, in_fp32.example(2).map(torch.Tensor.cpu))
         for parameter in model.parameters():  # nn.Parameter(tensor) would train the workload's own tensor
             parameter.data = parameter.data.clone()
         for module in model.modules():
@@ -122,31 +172,23 @@ class LoadedWorkload:
 
     def new_model(self) -> nn.Module:
         """Returns a new model on the device, in the memory format that is the fastest there."""
-        model = self._placed(self.fresh_model())
-        return (model_checks.to_channels_last(model) if self.uses_channels_last(model) else model).train()
+        model = start_training(self.placed(self.fresh_model()))
+        return channels_last.to_channels_last(model) if self.uses_channels_last(model) else model
 
     def uses_channels_last(self, model: nn.Module) -> bool:
         """Returns whether the device is faster in `channels_last`, and the model works in it."""
-        worthwhile = self.device.prefers_channels_last(self.settings.precision) and model_checks.conv_weights(model)
-        return bool(worthwhile) and self._check(model_checks.survives_channels_last, model)
-
-    def loss_adds_up(self, model: nn.Module) -> bool:
-        """Returns False if the loss depends on how a batch is cut, as a sum or a root mean square does."""
-        return self._check(model_checks.loss_adds_up, model)
-
-    def score_adds_up(self, model: nn.Module) -> bool:
-        """Returns False if the score depends on how a batch is cut."""
-        return self.score is None or self._check(model_checks.score_adds_up, model)
+        if not (self.device.prefers_channels_last(self.settings.precision) and channels_last.conv_weights(model)):
+            return False
+        if "channels_last" not in self.remembered:  # on another view, to leave no trace in this trial's loss module
+            self.remembered["channels_last"] = channels_last.survives_channels_last(
+                self.for_trial(self.settings), model
+            )
+        return bool(self.remembered["channels_last"])
 
     def close(self) -> None:
         """Ends the loader workers of the trial. The data stays."""
         for loader in self.loaders.values():
             loader.close()
-
-    def _check(self, check: Callable[[Self, nn.Module], bool], model: nn.Module) -> bool:
-        if check not in self._checked:  # on another view, so that it leaves no trace in this trial's loss module
-            self._checked[check] = check(self.for_trial(self.settings), model)
-        return self._checked[check]
 
     def _seed(self, seed: int) -> None:
         self.device.seed(seed)
@@ -163,10 +205,7 @@ class LoadedWorkload:
             batch = batch.map(lambda tensor: tensor.double() if tensor.is_floating_point() else tensor)
         return batch.map(lambda tensor: tensor.to(self.device.target)) if self.device.lazy else batch
 
-    def _own_copy(self, function: BatchFunction) -> BatchFunction:
-        return self._placed(copy.deepcopy(function)) if isinstance(function, nn.Module) else function
-
-    def _placed(self, module: nn.Module) -> nn.Module:
+    def placed(self, module: nn.Module) -> nn.Module:
         """Returns the module on the device, in the trial's precision, with its tied parameters still tied."""
         owners = [(owner, *each) for owner in module.modules() for each in owner.named_parameters(recurse=False)]
         module = (module.double() if self.settings.precision == "fp64" else module).to(self.device.target)

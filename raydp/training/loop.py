@@ -3,18 +3,20 @@
 import io
 import math
 import time
-from collections.abc import Generator, Iterator
-from typing import Any
+from collections.abc import Generator, Iterator, Mapping
+from typing import Any, Protocol
 
 import torch
-from torch.utils._pytree import tree_map_only
+from torch._dynamo.utils import counters
 
 from raydp.collectives.protocol import barrier, gather
-from raydp.core.events import Checkpointed, Evaluated, Event, Progress, TrialFinished
+from raydp.core.events import Checkpointed, Evaluated, Event, Progress, ReplicasDiffer, TrialFinished
 from raydp.core.spec import StopRule
+from raydp.training.agreement import reconcile
 from raydp.training.description import describe
 from raydp.training.devices import Device
-from raydp.training.evaluation import evaluate
+from raydp.training.evaluation import Scores, evaluate, untrained_score
+from raydp.training.results import Results, serialised
 from raydp.training.stopping import Stopping
 from raydp.training.trainer import Trainer
 
@@ -30,8 +32,11 @@ def train(trainer: Trainer, checkpoint: bytes | None = None, stop_rule: StopRule
     settings, collective, timer = trainer.settings, trainer.collective, trainer.timer
     started = describe(trainer, stop_rule.timing)
     yield started
-    losses, stopping = _Losses(trainer), Stopping(settings, started, stop_rule)
-    done = losses.restore(checkpoint) if checkpoint else 0
+    losses, stopping, results = _Losses(trainer), Stopping(settings, started, stop_rule), Results(trainer, started)
+    parts: dict[str, _Stateful] = {"first_loss": losses, "stopping": stopping, "results": results}
+    done = losses.next_step = _restore(trainer, checkpoint, parts) if checkpoint else 0
+    if not (checkpoint or stop_rule.timing or trainer.workload.facts.has_accuracy):
+        results.chance = yield from untrained_score(trainer, started, losses.report_if_due)
     steps = range(done, started.total_steps)
     warmup, peak = _Warmup(trainer, steps), _PeakMemory(trainer.device)
     barrier(collective)
@@ -60,11 +65,13 @@ def train(trainer: Trainer, checkpoint: bytes | None = None, stop_rule: StopRule
         stopping.timed(window)
         yield losses.report()
         if evaluates and not losses.diverged:
-            stopping.evaluated(done, (yield from _evaluate(trainer, done, losses)))
+            scores = yield from _evaluate(trainer, done, losses)
+            stopping.evaluated(done, scores.metrics)
+            results.evaluated(done, scores)
         if losses.diverged or stopping.stops or done == steps.stop:
             break
         if save:
-            yield Checkpointed(step=done, state=_serialised(losses.state(done)) if collective.rank == 0 else b"")
+            yield Checkpointed(step=done, state=_checkpoint(trainer, done, parts))
             saved_at = time.monotonic()
         trainer.device.synchronize()
         barrier(collective)
@@ -72,15 +79,25 @@ def train(trainer: Trainer, checkpoint: bytes | None = None, stop_rule: StopRule
         peak.after_step(steady=False)
         timer.start(done)
     keep = collective.rank == 0 and not (losses.diverged or stopping.pruned or stop_rule.timing)
-    yield TrialFinished(
+    finished = TrialFinished(
         step=done,
         diverged=losses.diverged,
         pruned=stopping.pruned,
-        weights=_weights(trainer) if keep else b"",
+        chance=results.chance,
+        notes=warmup.notes(),
         peak_memory_bytes=int(gather(collective, [peak.bytes()]).max()) or None,
         compilations=warmup.compilations,
         buckets=trainer.profile.buckets(),
     )
+    yield results.added_to(finished) if keep else finished
+
+
+class _Stateful(Protocol):
+    """A part of the loop whose state goes into a checkpoint."""
+
+    def state(self) -> Any: ...
+
+    def load_state(self, state: Any) -> None: ...
 
 
 class _Losses:
@@ -91,7 +108,7 @@ class _Losses:
         self._unread: list[torch.Tensor] = []
         self._losses: list[float | None] = []
         self._rates: list[float] = []
-        self._next_step = 0
+        self.next_step = 0
         self._first_loss: float | None = None
         self._reported_at = time.monotonic()
         self.diverged = False
@@ -119,9 +136,9 @@ class _Losses:
         """Returns the losses that have been read since the last report."""
         count = len(self._losses)
         progress = Progress(
-            first_step=self._next_step, losses=tuple(self._losses), learning_rates=tuple(self._rates[:count])
+            first_step=self.next_step, losses=tuple(self._losses), learning_rates=tuple(self._rates[:count])
         )
-        self._next_step += count
+        self.next_step += count
         self._losses, self._rates = [], self._rates[count:]
         self._reported_at = time.monotonic()
         return progress
@@ -130,16 +147,13 @@ class _Losses:
         if time.monotonic() - self._reported_at >= REPORT_EVERY_SECONDS:
             yield self.report()
 
-    def state(self, step: int) -> dict[str, Any]:
-        """Returns a checkpoint's content. The schedule, the data order and all seeds are computed from `step`."""
-        return {"step": step, "first_loss": self._first_loss, **self._trainer.state()}
+    def state(self) -> float | None:
+        """Returns the first loss, which is all that a checkpoint has to keep."""
+        return self._first_loss
 
-    def restore(self, checkpoint: bytes) -> int:
-        """Loads a checkpoint into the trainer, and returns the number of steps that it had done."""
-        state = torch.load(io.BytesIO(checkpoint), weights_only=True)
-        self._trainer.load_state(state)
-        self._next_step, self._first_loss = int(state["step"]), state["first_loss"]
-        return self._next_step
+    def load_state(self, state: float | None) -> None:
+        """Restores what `state` returned."""
+        self._first_loss = state
 
 
 class _Warmup:
@@ -150,8 +164,8 @@ class _Warmup:
         self.last_step = steps.start + min(MAX_WARMUP_STEPS, max(1, len(steps) // 4)) - 1
         self._per_shape = self._device.tunes_per_shape or trainer.settings.compile
         self._sizes_seen: set[int] = set()
-        self._count = self._device.compilations()
-        self.compilations = None if self._count is None else 0
+        self._count, self._recompiling_steps = self._compiled_so_far(), 0
+        self.compilations = None if self._device.compilations() is None else 0
 
     def is_steady(self, step: int, samples: int) -> bool:
         """Returns whether the step that has just ended was steady."""
@@ -160,12 +174,27 @@ class _Warmup:
         compiled = self.skip_compilations()
         if self.compilations is not None:
             self.compilations += compiled
-        return step > self.last_step and not new_shape and not compiled
+        expected = step <= self.last_step or new_shape
+        if compiled and not expected and not self._device.lazy:
+            self._recompiling_steps += 1
+        return not (expected or compiled)
+
+    def notes(self) -> tuple[str, ...]:
+        """Returns a note if `torch.compile` compiled again after the first steps."""
+        note = (
+            "torch.compile compiled again during training, as it does for each new input shape. That time is in "
+            "warmup_seconds, not in sec_per_epoch. To see the reasons, set env.TORCH_LOGS=recompiles."
+        )
+        return (note,) if self._recompiling_steps else ()
 
     def skip_compilations(self) -> int:
         """Returns the number of compilations since the last call, so that they count against no later step."""
-        before, self._count = self._count, self._device.compilations()
-        return (self._count or 0) - (before or 0)
+        before, self._count = self._count, self._compiled_so_far()
+        return max(0, self._count - before)
+
+    def _compiled_so_far(self) -> int:
+        """Counts the device's graphs and the frames of `torch.compile`, which the model may also call itself."""
+        return (self._device.compilations() or 0) + int(counters["frames"]["total"])
 
 
 class _PeakMemory:
@@ -185,26 +214,28 @@ class _PeakMemory:
         return self._steady_bytes if self._tunes else self._device.peak_memory() or 0
 
 
-def _evaluate(trainer: Trainer, step: int, losses: _Losses) -> Generator[Event, None, dict[str, float]]:
-    """Evaluates the model, yields the event, and returns the metrics."""
-    metrics = yield from evaluate(trainer, keep_alive=losses.report_if_due)
-    if "test_loss" in metrics:
-        losses.check(metrics["test_loss"])  # the last update has shown in no training loss yet
-    yield Evaluated(step=step, metrics=metrics)
-    return metrics
+def _evaluate(trainer: Trainer, step: int, losses: _Losses) -> Generator[Event, None, Scores]:
+    """Compares the replicas, evaluates the model, yields the events, and returns the scores."""
+    if causes := reconcile(trainer.modules, trainer.collective):
+        yield ReplicasDiffer(causes)
+    scores = yield from evaluate(trainer, keep_alive=losses.report_if_due)
+    if "test_loss" in scores.metrics:
+        losses.check(scores.metrics["test_loss"])  # the last update has shown in no training loss yet
+    yield Evaluated(step=step, metrics=scores.metrics)
+    return scores
 
 
-def _weights(trainer: Trainer) -> bytes:
-    """Returns the model's saved state dict, in the default memory format."""
-    state = trainer.model.state_dict()
-    state.update((name, value.contiguous()) for name, value in list(state.items()) if torch.is_tensor(value))
-    return _serialised(state)
+def _checkpoint(trainer: Trainer, step: int, parts: Mapping[str, _Stateful]) -> bytes:
+    """Returns the state to go on from. The schedule, the data order and all seeds are computed from `step`."""
+    if trainer.collective.rank > 0:
+        return b""
+    return serialised({"step": step, **trainer.state(), **{name: part.state() for name, part in parts.items()}})
 
 
-def _serialised(state: dict[str, Any]) -> bytes:
-    """Returns what `torch.save` writes for `state`, with every tensor moved to the host."""
-    content = io.BytesIO()
-    for name, value in state.items():  # in place, as a state dict carries its layers' versions
-        state[name] = tree_map_only(torch.Tensor, torch.Tensor.cpu, value)
-    torch.save(state, content)
-    return content.getvalue()
+def _restore(trainer: Trainer, checkpoint: bytes, parts: Mapping[str, _Stateful]) -> int:
+    """Loads a checkpoint, and returns the number of steps that it had done. One of format 1 lacks some parts."""
+    state = torch.load(io.BytesIO(checkpoint), weights_only=True)
+    trainer.load_state(state)
+    for name in parts.keys() & state.keys():
+        parts[name].load_state(state[name])
+    return int(state["step"])

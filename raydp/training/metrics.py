@@ -1,11 +1,11 @@
 """Expresses losses and scores as `(sum, weight)`, which adds up exactly over micro-batches and replicas."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, Protocol
 
 import torch
 
-from raydp.collectives.protocol import Collective
+from raydp.collectives.protocol import Collective, gather
 from raydp.core.errors import InputError
 from raydp.training.batches import BatchResult, MicroBatch
 
@@ -32,6 +32,7 @@ class MeanMetric:
     def update(self, batch: MicroBatch, result: BatchResult) -> None:
         """Adds one micro-batch, without making the host wait for a device."""
         value = self._function(batch, result)
+        value = value and (value[0].detach(), value[1])
         # On a CPU, a tensor that is kept would pin a whole batch's freed memory in the heap.
         self._values.append((float(value[0]), float(value[1])) if value and value[0].is_cpu else value)
 
@@ -42,6 +43,41 @@ class MeanMetric:
         collective.host.allreduce(sums)
         total, weight, missing = sums.tolist()
         return total / weight if weight and not missing else None
+
+
+class Accuracy(MeanMetric):
+    """The share of right answers among the samples whose label is a class, and is not one of `ignored`.
+
+    Once it has been computed, `chance` is the accuracy of always answering with the most common class.
+    """
+
+    def __init__(self, ignored: Collection[int]) -> None:
+        super().__init__(self._right_answers)
+        self._ignored = ignored
+        self._counts: torch.Tensor | None = None  # of each class among the labels
+        self.chance: float | None = None
+
+    def _right_answers(self, batch: MicroBatch, result: BatchResult) -> Weighted | None:
+        if not is_classification(outputs := result.outputs, batch.targets):
+            return None
+        labels, classes = batch.targets.long(), outputs.shape[1]
+        counted = (labels >= 0) & (labels < classes)
+        for label in self._ignored:
+            counted &= labels != label
+        known = labels.new_zeros(0) if self._counts is None else self._counts
+        counts = torch.nn.functional.pad(known, (0, max(0, classes - len(known))))
+        self._counts = counts.index_add(0, labels * counted, counted.long())
+        return ((outputs.argmax(1) == labels) & counted).sum(), counted.sum()
+
+    def compute(self, collective: Collective) -> float | None:
+        """Returns the accuracy over all ranks, and sets `chance`."""
+        own = [] if self._counts is None else self._counts.tolist()
+        counts = torch.zeros(int(gather(collective, [len(own)]).max()) + 1, dtype=torch.float64)
+        counts[: len(own)] = torch.tensor(own)
+        collective.host.allreduce(counts)
+        accuracy = super().compute(collective)
+        self.chance = None if accuracy is None else float(counts.max() / counts.sum())
+        return accuracy
 
 
 def weighted(value: Any, samples: int, name: str = "loss") -> Weighted:
@@ -58,18 +94,15 @@ def weighted(value: Any, samples: int, name: str = "loss") -> Weighted:
     )
 
 
-def accuracy(outputs: Any, targets: Any) -> Weighted | None:
-    """Returns the number of right answers and the number counted, or None if this is not plain classification.
+def is_classification(outputs: Any, targets: Any) -> bool:
+    """Returns whether there is one row of class scores and one class index per sample.
 
-    That means one row of class scores and one class index per sample. With more dimensions, only the user knows how
-    they line up. Negative targets, such as PyTorch's `ignore_index`, are not counted.
+    With more dimensions, only the user knows how they line up.
     """
     if not (torch.is_tensor(outputs) and outputs.is_floating_point() and outputs.dim() == 2 and outputs.shape[1] > 1):
-        return None
+        return False
     is_index = torch.is_tensor(targets) and targets.dtype in (torch.int64, torch.uint8)
-    if not is_index or targets.shape != outputs.shape[:1]:
-        return None
-    return (outputs.argmax(1) == targets).sum(), (targets >= 0).sum()
+    return is_index and targets.shape == outputs.shape[:1]
 
 
 def _is_number(value: Any) -> bool:

@@ -1,84 +1,140 @@
-"""Runs a model on a few samples, to find out what reading the user's code cannot."""
+"""Runs a model on a few shuffled samples, to find out what reading the user's code cannot."""
 
-import copy
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from raydp.core.errors import InputError
+from raydp.training.batches import BatchResult, sample_order
 from raydp.training.devices import HALF
-from raydp.training.metrics import weighted
-from raydp.workloads.workload import BatchFunction
+from raydp.training.experiments import BatchExperiments
+from raydp.training.losses import ClassLoss, IgnoredLabels
+from raydp.training.metrics import is_classification
+from raydp.training.modes import in_eval_mode
 
 if TYPE_CHECKING:
     from raydp.training.loaded_workload import LoadedWorkload
 
+MAX_SAMPLES = 32
+_SCORE_REMEDY = "Return a mean over samples, or (sum, weight): MSE in place of RMSE, for example."
+_SPLITTING_NOTES = {
+    "loss": "The loss is not a mean over samples, so training and test_loss depend on how batches are cut. "
+    "For a sum, a token mean or class weights, return (sum, weight).",
+    "batch_loss": "The loss looks at a batch as a whole, so training and test_loss depend on how batches are cut. "
+    "Set micro_batch to compare batch sizes or device counts by it.",
+    "mixed_samples": "The model's output for a sample depends on the rest of its batch, so the scores depend on how "
+    "batches are cut. Set micro_batch to compare batch sizes or device counts by them.",
+    "unknown": "Whether the loss depends on how batches are cut could not be checked.",
+}
 
-def conv_weights(model: nn.Module) -> list[nn.Parameter]:
-    """Returns the weights of the model's 2D convolutions."""
-    layers = (module for module in model.modules() if isinstance(module, nn.Conv2d | nn.ConvTranspose2d))
-    return [parameter for layer in layers for parameter in layer.parameters() if parameter.dim() == 4]
+
+@dataclass(frozen=True, kw_only=True)
+class ModelFacts:
+    """What holds for a workload's model and loss in every trial."""
+
+    takes_gradients: bool = False  # in its forward pass or its loss, so it cannot run under `no_grad`
+    ignored_labels: frozenset[int] = frozenset()
+    has_accuracy: bool = False
+    notes: tuple[str, ...] = ()
 
 
-def to_channels_last(model: nn.Module) -> nn.Module:
-    """Changes the memory format of those weights in place, and returns the model."""
-    for weight in conv_weights(model):
-        weight.data = weight.data.to(memory_format=torch.channels_last)
-    return model
+def examine(workload: "LoadedWorkload") -> ModelFacts:
+    """Returns the facts of a workload, and raises `InputError` if its score depends on how a batch is cut.
 
-
-def survives_channels_last(workload: "LoadedWorkload", model: nn.Module) -> bool:
-    """Returns whether the model works in `channels_last`, where `.view()` on a convolution's output fails."""
-    example = workload.example(2)
-
-    @torch.no_grad()
-    def outputs_of(candidate: nn.Module) -> torch.Tensor:
-        outputs = workload.batch_loss(candidate, batch := example.map(torch.clone)).outputs
-        if workload.score:
-            workload.score(outputs, batch.targets)
-        return torch.cat([leaf.flatten().float() for leaf in tree_leaves(outputs) if torch.is_tensor(leaf)])
-
+    It uses a model of its own, and so leaves no trace in a trial's.
+    """
+    model, batch = workload.placed(workload.fresh_model()), workload.example(2)
+    modules = nn.ModuleList([model, workload.loss_module]).eval()
+    with IgnoredLabels() as ignored:
+        result = workload.batch_loss(model, batch.map(torch.clone))
     try:
-        with workload.device.autocast(workload.settings.precision):
-            candidate = copy.deepcopy(model).eval()
-            before, after = outputs_of(candidate), outputs_of(to_channels_last(candidate))
-            workload.batch_loss(candidate.train(), example.map(torch.clone)).loss_sum.backward()
-        return bool((after - before).norm() <= 0.05 * before.norm())
-    except Exception:  # an error with another cause shows again in the first step
-        return False
+        with torch.no_grad():
+            workload.batch_loss(model, batch)
+        takes_gradients = False
+    except RuntimeError:
+        takes_gradients = True
+
+    notes, has_accuracy = [], workload.score is None and is_classification(result.outputs, batch.targets)
+    trained = [parameter for parameter in workload.loss_module.parameters() if parameter.requires_grad]
+    if trained:
+        count = sum(parameter.numel() for parameter in trained)
+        notes.append(
+            f"The loss's own parameters ({count:,}) are trained too. To stop that, call requires_grad_(False)."
+        )
+    if has_accuracy and any(each.dim() > 1 and result.outputs.shape[1] in each.shape for each in trained):
+        has_accuracy = False
+        notes.append("The loss makes the class scores from the model's outputs, so there is no accuracy. Give a score.")
+    if set(map(id, _parameters_behind(result))) - set(map(id, modules.parameters())):
+        notes.append(
+            "The loss uses parameters that are in neither the model nor a loss module, so they are not trained. "
+            "To train them, pass an nn.Module that holds them as the loss."
+        )
+    del result  # and with it the activations
+    facts = ModelFacts(takes_gradients=takes_gradients, ignored_labels=frozenset(ignored.labels))
+    workload.facts = facts  # which the experiments need
+    notes += _splitting_notes(workload, model)
+    return dataclasses.replace(facts, has_accuracy=has_accuracy, notes=tuple(notes))
 
 
-def loss_adds_up(workload: "LoadedWorkload", model: nn.Module) -> bool:
-    """Returns False if the loss of a whole batch is plainly not that of its parts combined."""
-    return _adds_up(workload, model, workload.loss)
-
-
-def score_adds_up(workload: "LoadedWorkload", model: nn.Module) -> bool:
-    """Returns False if the score of a whole batch is plainly not that of its parts combined."""
-    return workload.score is None or _adds_up(workload, model, workload.score)
-
-
-@torch.no_grad()
-def _adds_up(workload: "LoadedWorkload", model: nn.Module, function: BatchFunction) -> bool:
-    """Applies `function` to a few samples, whole and in two parts, and returns False if the results differ."""
-    settings = workload.settings
-    batch = workload.example(min(max(2, settings.micro_batch or settings.global_batch // settings.devices), 16))
-    with workload.device.autocast(settings.precision):
-        outputs = workload.forward(model.eval(), batch)
-    model.train()
-    outputs = tree_map_only(torch.Tensor, lambda each: each.float() if each.dtype in HALF.values() else each, outputs)
-    leaves = tree_leaves((outputs, batch.targets))
-    if batch.size < 2 or any(not torch.is_tensor(leaf) or leaf.shape[:1] != (batch.size,) for leaf in leaves):
-        return True
-
-    def sum_and_weight(start: int, stop: int) -> torch.Tensor:
-        part = tree_map_only(torch.Tensor, lambda tensor: tensor[start:stop].clone(), (outputs, batch.targets))
-        return torch.tensor([*map(float, weighted(function(*part), stop - start))], dtype=torch.float64)
-
-    cut = max(1, batch.size // 3)
+def trained_score_notes(workload: "LoadedWorkload", model: nn.Module) -> Iterator[str]:
+    """Checks the score again on a trained model, because an untrained one may score the same on every batch."""
     try:
-        whole, parts = sum_and_weight(0, batch.size), sum_and_weight(0, cut) + sum_and_weight(cut, batch.size)
-    except Exception:  # the error shows again in training, with its traceback
-        return True
-    return not (whole[0] / whole[1] - parts[0] / parts[1]).abs() > 1e-3 * (whole[0] / whole[1]).abs() + 1e-5
+        if not _score_adds_up(workload, model):
+            yield f"The score depends on how batches are cut, and so on the device count. {_SCORE_REMEDY}"
+    except Exception as error:  # the trial has its result, whatever becomes of this check
+        yield _not_checked("score", error)
+
+
+def _score_adds_up(workload: "LoadedWorkload", model: nn.Module) -> bool:
+    with workload.device.autocast(workload.settings.precision), torch.compiler.set_stance("force_eager"):
+        return workload.score is None or _experiments(workload, model).score_adds_up()
+
+
+def _not_checked(what: str, error: Exception) -> str:
+    reason = f"{type(error).__name__}: {error}".partition("\n")[0]
+    return f"Whether the {what} depends on how batches are cut could not be checked: {reason}"
+
+
+def _splitting_notes(workload: "LoadedWorkload", model: nn.Module) -> Iterator[str]:
+    """Yields a note if the loss depends on how a batch is cut, or if that could not be checked."""
+    if workload.settings.precision in (*HALF, "tf32"):  # whose rounding would look like such a dependence
+        workload = workload.for_trial(dataclasses.replace(workload.settings, precision="fp32"))
+    workload.device.begin_trial(workload.settings)
+    try:
+        adds_up = _score_adds_up(workload, model)
+        with in_eval_mode(workload.loss_module):
+            cause = (
+                None if isinstance(workload.loss, ClassLoss) else _experiments(workload, model).effect_of_splitting()
+            )
+    except InputError:
+        raise
+    except Exception as error:  # if training meets it too, it shows there with its traceback
+        yield _not_checked("loss or the score" if workload.score else "loss", error)
+        return
+    if not adds_up and cause not in ("mixed_samples", "unknown"):
+        problem = "score of a batch is not the mean over its parts, so it would change with the device count."
+        raise InputError(f"Workload: {problem} {_SCORE_REMEDY}")
+    if cause:
+        yield _SPLITTING_NOTES[cause]
+
+
+def _experiments(workload: "LoadedWorkload", model: nn.Module) -> BatchExperiments:
+    """Returns experiments on a batch that takes no more memory than a trial's does."""
+    settings, samples = workload.settings, workload.loaders["train"].samples
+    size = min(max(2, settings.micro_batch or settings.local_batch), MAX_SAMPLES, samples)
+    return BatchExperiments(workload, model, sample_order(samples, 0, 0), range(size))
+
+
+def _parameters_behind(result: BatchResult) -> Iterator[nn.Parameter]:
+    """Yields the parameters that backward would give a gradient."""
+    pending, seen = [result.loss_sum.grad_fn], set()
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            pending += [earlier for earlier, _ in node.next_functions]
+            if isinstance(leaf := getattr(node, "variable", None), nn.Parameter):
+                yield leaf

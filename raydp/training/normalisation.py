@@ -1,4 +1,4 @@
-"""Keeps BatchNorm's running statistics right, as the allreduce of gradients does not carry them between replicas."""
+"""Keeps the buffers of normalisation layers right, as the allreduce of gradients does not carry them."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
+from torch.nn.utils.parametrizations import _SpectralNorm
+from torch.nn.utils.spectral_norm import SpectralNorm
 
 from raydp.collectives.protocol import Collective
 
@@ -15,6 +17,20 @@ def batch_norms(model: nn.Module) -> list[_BatchNorm]:
     """Returns the layers that normalise with the statistics of whatever batch they are given."""
     layers = (module for module in model.modules() if isinstance(module, _BatchNorm))
     return [layer for layer in layers if layer.training or layer.running_mean is None]
+
+
+def running_statistics(model: nn.Module) -> list[torch.Tensor]:
+    """Returns the buffers of the model's BatchNorm and InstanceNorm layers."""
+    return [buffer for layer in model.modules() if isinstance(layer, _NormBase) for buffer in layer.buffers(False)]
+
+
+def _singular_vectors(model: nn.Module) -> list[torch.Tensor]:
+    """Returns the buffers that spectral normalisation moves on at each forward pass, in either of PyTorch's forms."""
+    vectors = [each for layer in model.modules() if isinstance(layer, _SpectralNorm) for each in layer.buffers(False)]
+    for layer in model.modules():
+        hooks = (hook for hook in layer._forward_pre_hooks.values() if isinstance(hook, SpectralNorm))
+        vectors += [layer.get_buffer(f"{hook.name}_{side}") for hook in hooks for side in "uv"]
+    return vectors
 
 
 @contextmanager
@@ -35,16 +51,15 @@ def lone_sample_rule(model: nn.Module) -> Iterator[None]:
 
 
 class PooledStatistics:
-    """Makes running statistics the same for any device count, when `micro_batch` is set.
+    """Makes running statistics and spectral norms the same for any device count, when `micro_batch` is set.
 
     Every micro-batch starts from the statistics that the step began with. At the end of the step their changes are
     averaged by sample count, so the step counts as one batch.
     """
 
     def __init__(self, model: nn.Module, collective: Collective, enabled: bool) -> None:
-        layers = [module for module in model.modules() if enabled and isinstance(module, _NormBase)]
         by_dtype: dict[torch.dtype, list[torch.Tensor]] = {}
-        for buffer in (buffer for layer in layers for buffer in layer.buffers(recurse=False)):
+        for buffer in (*running_statistics(model), *_singular_vectors(model)) if enabled else ():
             by_dtype.setdefault(buffer.dtype, []).append(buffer)
         self._groups = list(by_dtype.values())  # each is handled as one flat tensor, which takes few kernels
         self._collective = collective

@@ -1,29 +1,98 @@
 """Makes the job's optimizer, and gives its learning rate at each step."""
 
 import math
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import nn
 
 from raydp.core.errors import InputError
-from raydp.core.settings import Settings
+from raydp.core.settings import OPTIMIZER_SETTINGS, Settings
 from raydp.training.loaded_workload import LoadedWorkload
 
-_OWN_OPTIMIZER_SETTINGS = ("optimizer", "momentum", "nesterov", "weight_decay")
+_SCHEDULE_REMEDY = "For a schedule, set the job's schedule and warmup_epochs."
 
 
 def make_optimizer(model: nn.Module, workload: LoadedWorkload) -> torch.optim.Optimizer:
-    """Returns the workload's own optimizer if it has one, or else the one that the settings name."""
-    settings, lr, device = workload.settings, workload.settings.effective_lr, workload.device
+    """Returns the workload's own optimizer if it has one, or else the one that the settings name.
+
+    The parameters of the loss get a group of their own, unless the workload's optimizer has them already.
+    """
+    if not _trainable(model) + _trainable(workload.loss_module):
+        raise InputError("Workload: the model has no parameters to train.")
     if workload.definition.optimizer:
-        for name in _OWN_OPTIMIZER_SETTINGS:
-            if getattr(settings, name) != getattr(Settings, name):
-                raise InputError(f"{name}: has no effect, as the workload makes its own optimizer. Pass it in args.")
-        own = workload.definition.optimizer(model, lr)
-        if isinstance(own, torch.optim.SparseAdam | torch.optim.LBFGS):
-            raise InputError(f"Workload: {type(own).__name__} cannot be used: a step has one dense gradient. Try Adam.")
-        return own
-    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        optimizer = _own_optimizer(model, workload)
+    else:
+        optimizer = _named_optimizer(_trainable(model) or _trainable(workload.loss_module), workload)
+    held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+    if missing := [parameter for parameter in _trainable(workload.loss_module) if id(parameter) not in held]:
+        optimizer.add_param_group({"params": missing, "lr": max(_rates(optimizer))})
+    return optimizer
+
+
+def own_settings(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    """Returns the values of `OPTIMIZER_SETTINGS` that describe an optimizer. Where its groups differ, one is a list."""
+    described: dict[str, Any] = {"optimizer": type(optimizer).__name__.lower()}
+    for name in (name for name in OPTIMIZER_SETTINGS if name not in described):
+        default = getattr(Settings, name)
+        values = sorted({type(default)(group.get(name) or default) for group in optimizer.param_groups})
+        described[name] = values if len(values) > 1 else values[0]
+    return described
+
+
+def optimizer_notes(optimizer: torch.optim.Optimizer, model: nn.Module, workload: LoadedWorkload) -> Iterator[str]:
+    """Yields a note for each way in which the workload's own optimizer does not do what the job seems to say."""
+    if not (make := workload.definition.optimizer):
+        return
+    if any("initial_lr" in group for group in optimizer.param_groups):
+        yield f"The scheduler that the workload's optimizer function makes is never stepped. {_SCHEDULE_REMEDY}"
+    if (lr := workload.settings.effective_lr) not in _rates(optimizer):
+        with workload.with_trained_loss():
+            if set(_rates(make(model, 2 * lr))) == set(_rates(optimizer)):
+                yield f"The workload's optimizer ignores the lr that it is given, and uses {max(_rates(optimizer)):g}."
+
+
+def with_fresh_groups(state: dict[str, Any], optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    """Returns an optimizer's saved `state`, with any groups of `optimizer` that it lacks added as they are now."""
+    saved = state["param_groups"]
+    return state | {"param_groups": [*saved, *optimizer.state_dict()["param_groups"][len(saved) :]]}
+
+
+def _own_optimizer(model: nn.Module, workload: LoadedWorkload) -> torch.optim.Optimizer:
+    settings = workload.settings
+    for name in OPTIMIZER_SETTINGS:
+        if getattr(settings, name) != getattr(Settings, name):
+            raise InputError(f"{name}: has no effect, as the workload makes its own optimizer. Pass it in args.")
+    assert workload.definition.optimizer
+    with workload.with_trained_loss():
+        optimizer = workload.definition.optimizer(model, settings.effective_lr)
+    if not hasattr(optimizer, "param_groups"):
+        found = type(optimizer).__name__
+        raise InputError(f"Workload: optimizer() returned {found}, not an optimizer alone. {_SCHEDULE_REMEDY}")
+    if isinstance(optimizer, torch.optim.SparseAdam | torch.optim.LBFGS):
+        name = type(optimizer).__name__
+        raise InputError(f"Workload: {name} cannot be used: a step has one dense gradient. Try Adam.")
+    known = set(map(id, (*model.parameters(), *workload.loss_module.parameters())))
+    for group in optimizer.param_groups:
+        if any(id(parameter) not in known for parameter in group["params"]):
+            raise InputError(
+                "Workload: optimizer() holds parameters that are neither those of the model that it was given nor "
+                "the loss's, so the replicas could not share them. Put them in the model, or in a loss module."
+            )
+        rate, peak = float(group["lr"]), float(group.get("max_lr", group.get("initial_lr", group["lr"])))
+        if not math.isclose(rate, peak):
+            raise InputError(
+                f"Workload: optimizer() makes a scheduler, which raydp never steps, so the learning rate would stay "
+                f"at {rate:g} and not {peak:g}. {_SCHEDULE_REMEDY}"
+            )
+    if not any(_rates(optimizer)):
+        raise InputError("Workload: optimizer() sets every learning rate to 0, so nothing would be learnt.")
+    return optimizer
+
+
+def _named_optimizer(parameters: list[nn.Parameter], workload: LoadedWorkload) -> torch.optim.Optimizer:
+    settings, lr, device = workload.settings, workload.settings.effective_lr, workload.device
     fused = device.fused_optimizers and all(parameter.is_floating_point() for parameter in parameters)
     if settings.optimizer == "sgd":
         # Fused SGD makes all momentum buffers at once, and so fails when a parameter first gets a gradient
@@ -39,6 +108,14 @@ def make_optimizer(model: nn.Module, workload: LoadedWorkload) -> torch.optim.Op
     kind = torch.optim.Adam if settings.optimizer == "adam" else torch.optim.AdamW
     # Without `capturable`, Adam bakes its step count into XLA's graph.
     return kind(parameters, lr, weight_decay=settings.weight_decay, fused=fused or None, capturable=device.lazy)
+
+
+def _trainable(module: nn.Module) -> list[nn.Parameter]:
+    return [parameter for parameter in module.parameters() if parameter.requires_grad]
+
+
+def _rates(optimizer: torch.optim.Optimizer) -> list[float]:
+    return [float(group["lr"]) for group in optimizer.param_groups]
 
 
 def rate_factor(settings: Settings, step: int, steps_per_epoch: int) -> float:

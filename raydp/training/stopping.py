@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 from raydp.core.events import StepTimings, TrialStarted
 from raydp.core.settings import Settings
@@ -22,6 +23,14 @@ class Stopping:
     def stops(self) -> bool:
         """Returns whether the trial has been pruned, or has reached a target at which it should stop."""
         return self.pruned or (self._reached and self._settings.stop_at_target)
+
+    def state(self) -> list[Any]:
+        """Returns what a checkpoint has to keep, so that a restart prunes as the first attempt would have."""
+        return [self._best, self._seconds, self._reached]
+
+    def load_state(self, state: list[Any]) -> None:
+        """Restores what `state` returned."""
+        self._best, self._seconds, self._reached = state
 
     def evaluates_at(self, step: int) -> bool:
         """Returns whether the model is evaluated after `step` updates."""

@@ -9,16 +9,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from raydp.collectives.protocol import Collective, copy_from_first, gather
+from raydp.collectives.protocol import Collective, copy_from_first
 from raydp.core.errors import InputError
 from raydp.core.settings import Settings
+from raydp.training.agreement import check_same_workload
 from raydp.training.backward_profile import BackwardProfile
 from raydp.training.batches import BatchSampler, LocalBatch, MicroBatch, sample_order, seed_for
 from raydp.training.devices import Device
 from raydp.training.gradient_sync import BucketedSync, GradientSync, accumulation_dtype
 from raydp.training.loaded_workload import LoadedWorkload
 from raydp.training.normalisation import PooledStatistics, batch_norms, lone_sample_rule
-from raydp.training.optimizers import make_optimizer, rate_factor
+from raydp.training.optimizers import make_optimizer, rate_factor, with_fresh_groups
 from raydp.training.timer import StepTimer
 
 
@@ -33,8 +34,7 @@ class Trainer:
         sync: Callable[[list[nn.Parameter], Collective, Device], GradientSync] = BucketedSync,
     ) -> None:
         self.settings, self.collective, self.device = settings, collective, workload.device
-        self.device.begin_trial(settings)
-        self.workload = workload.for_trial(settings)
+        self.workload = workload.examined(settings)
         self.sampler = BatchSampler(
             samples=workload.loaders["train"].samples,
             batch_size=settings.global_batch,
@@ -43,25 +43,25 @@ class Trainer:
             size=collective.size,
         )
         self.model = self.workload.new_model()
-        self.parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
-        self._check_ranks_agree()
+        self.modules = nn.ModuleList([self.model, self.workload.loss_module])  # all that training may change
+        self.parameters = [parameter for parameter in self.modules.parameters() if parameter.requires_grad]
+        check_same_workload(self.workload, self.modules, collective)
         self._check_lone_samples()
-        self._check_workload()
-        self.loss_adds_up = self.workload.loss_adds_up(self.model)
         self.device.reset_peak_memory()
-        copy_from_first(collective, [*self.model.parameters(), *self.model.buffers()])
+        copy_from_first(collective, [*self.modules.parameters(), *self.modules.buffers()])
 
         self.forward = _compiled(self.model) if settings.compile else self.model
-        self.sync = sync(self.parameters, collective, self.device)
-        self.statistics = PooledStatistics(self.model, collective, enabled=settings.micro_batch is not None)
         self.optimizer = make_optimizer(self.model, self.workload)
+        self.sync = sync(self.parameters, collective, self.device)
+        self.statistics = PooledStatistics(self.modules, collective, enabled=settings.micro_batch is not None)
         self._peak_rates = [group["lr"] for group in self.optimizer.param_groups]
         self._totals_dtype = accumulation_dtype(self.parameters)
         self.scaler = torch.amp.GradScaler(self.device.data_target.type, enabled=settings.precision == "fp16")
         # The scaler makes its tensors on first use, which a replica with no samples would never reach.
         self.scaler.scale(torch.zeros((), device=self.device.data_target))
         self._stateful: dict[str, Any] = {"model": self.model, "optimizer": self.optimizer, "scaler": self.scaler}
-        self.timer, self.profile = StepTimer(self.device), BackwardProfile(self.parameters, self.device)
+        self.timer = StepTimer(self.device, self.workload.loaders["train"])
+        self.profile = BackwardProfile(self.parameters, self.device)
 
     def step(self, local: LocalBatch, data: Iterator[MicroBatch], flag: bool = False) -> tuple[torch.Tensor, bool]:
         """Makes one update. Returns the global batch's loss sum and weight, and whether any rank set `flag`."""
@@ -70,7 +70,7 @@ class Trainer:
         for positions in local.micro_batches:
             batch = next(data)
             lap("data")
-            with lone_sample_rule(self.model) if batch.size == 1 else contextlib.nullcontext():
+            with lone_sample_rule(self.modules) if batch.size == 1 else contextlib.nullcontext():
                 result = self.workload.batch_loss(self.forward, batch, lap)
                 totals[0] += result.loss_sum.detach()
                 totals[1] += result.weight
@@ -126,9 +126,9 @@ class Trainer:
         per_epoch, seed = self.sampler.steps_per_epoch, self.settings.seed
         for epoch in range(steps.start // per_epoch, math.ceil(steps.stop / per_epoch)):
             within = range(max(steps.start, epoch * per_epoch), min(steps.stop, (epoch + 1) * per_epoch))
-            wanted = (
+            wanted = (  # to the epoch's end, or the last steps of a short timing would have no loading beside them
                 (positions, seed_for(seed, step, positions.start))
-                for step in within
+                for step in range(within.start, (epoch + 1) * per_epoch)
                 for positions in self.sampler.local_batch(step).micro_batches
             )
             order = sample_order(self.sampler.samples, seed, epoch)
@@ -137,48 +137,31 @@ class Trainer:
                 yield self.sampler.local_batch(step), data
 
     def state(self) -> dict[str, Any]:
-        """Returns the state dicts of the model, the optimizer and the loss scaler."""
-        return {name: part.state_dict() for name, part in self._stateful.items()}
+        """Returns the state dicts of the model, the loss, the optimizer and the loss scaler."""
+        parts = self._stateful | {"loss": self.workload.loss_module}
+        return {name: part.state_dict() for name, part in parts.items()}
 
     def load_state(self, state: dict[str, Any]) -> None:
-        """Restores what `state` returned."""
+        """Restores what `state` returned. In a checkpoint of format 1, the loss is as the workload made it."""
+        if "loss" in state:
+            self.workload.loss_module.load_state_dict(state["loss"])
+        else:
+            state = state | {"optimizer": with_fresh_groups(state["optimizer"], self.optimizer)}
         for name, part in self._stateful.items():
             part.load_state_dict(state[name])
-
-    def _check_ranks_agree(self) -> None:
-        """Raises `InputError` if the ranks have loaded different data or models."""
-        loaders = self.workload.loaders.items()
-        own = {f"{name} {kind}": value for name, loader in loaders for kind, value in loader.fingerprint.items()}
-        own["model"] = sum(parameter.numel() for parameter in self.model.parameters())
-        for name, column in zip(own, gather(self.collective, list(own.values())).T, strict=True):
-            rounding = 1e-4 if name.endswith("values") else 0  # two kinds of node may compute them differently
-            if (different := (~column.isclose(column[0], rounding, 0)).nonzero()).numel():
-                raise InputError(
-                    f"Workload: rank {int(different[0])} has other {name} than rank 0. "
-                    "Give every node the same files, and seed any generator that the workload makes."
-                )
 
     def _check_lone_samples(self) -> None:
         """Raises `InputError` where `lone_sample_rule` cannot work: without running statistics, or on XLA."""
         layers = batch_norms(self.model) if self.sampler.has_lone_sample else []
         if any(layer.running_mean is None or self.device.lazy for layer in layers):
             try:
-                with torch.no_grad():
+                with torch.set_grad_enabled(self.workload.facts.takes_gradients):
                     self.workload.forward(copy.deepcopy(self.model).train(self.device.lazy), self.workload.example(1))
             except ValueError:
                 raise InputError(
                     "batch_size: a replica would get a micro-batch of one sample, which this BatchNorm cannot "
                     "normalise. Change batch_size, micro_batch or train_samples."
                 ) from None
-
-    def _check_workload(self) -> None:
-        if not self.parameters:
-            raise InputError("Workload: the model has no parameters to train.")
-        if not self.workload.score_adds_up(self.model):
-            raise InputError(
-                "Workload: score of a batch is not the mean over its parts, so it would change with the device "
-                "count. Return a mean over samples, or (sum, weight): MSE in place of RMSE, for example."
-            )
 
     def close(self) -> None:
         """Removes the gradient hooks, and ends the loader workers."""

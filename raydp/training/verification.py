@@ -4,66 +4,101 @@ Rank 0 also keeps a replica that trains alone. Before each step that one is give
 errors cannot build up, and any difference above rounding is a real mismatch.
 """
 
+import contextlib
 import copy
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from raydp.collectives.protocol import Collective, SingleProcess, gather
-from raydp.core.equivalence import Cause, Difference, Equivalence
+from raydp.core.equivalence import DRAWS, TOLERANCES, Cause, Comparison, Difference, Equivalence, Verdict
 from raydp.core.events import Progress
 from raydp.core.settings import Settings
-from raydp.training.batches import even_part, sample_order
+from raydp.training.agreement import reconcile
+from raydp.training.batches import sample_order
+from raydp.training.draws import WithoutDraws
+from raydp.training.experiments import BatchExperiments
 from raydp.training.loaded_workload import LoadedWorkload
-from raydp.training.normalisation import batch_norms
+from raydp.training.modes import in_eval_mode
+from raydp.training.normalisation import batch_norms, running_statistics
+from raydp.training.tensors import distance, norm
 from raydp.training.trainer import Trainer
 
-# Relative to a tensor's norm. In fp32, a ReLU input that rounds across zero changes a gradient by far more than an ulp.
-TOLERANCES = {"fp64": 1e-9, "fp32": 2e-3}
 # From equal gradients the update is the same code, but Adam blows up a gradient that is all rounding.
 PARAMETER_TOLERANCES = {"fp64": 1e-6, "fp32": math.inf}
 _TensorsByKind = dict[str, dict[str, torch.Tensor | None]]
 
 
 def verify(
-    workload: LoadedWorkload, settings: Settings, collective: Collective, steps: int
+    workload: LoadedWorkload, settings: Settings, collective: Collective, wanted: Comparison
 ) -> Iterator[Progress | Equivalence]:
-    """Compares the first `steps` steps and the epoch's last, whose batch may be short. Yields the result last."""
-    precision = _exact_precision(workload, settings, collective)
-    settings = dataclasses.replace(settings, precision=precision, compile=False)
-    group = Trainer(workload, settings, collective)
-    alone = None
+    """Compares the steps that are `wanted`, and yields the result last.
+
+    Random draws would hide any other cause, so where they are the only one found, it compares again without them.
+    """
+    with torch.compiler.set_stance("force_eager"), contextlib.closing(workload):
+        exact = wanted.fp64 and not gather(collective, [not _runs_in_fp64(workload, settings)]).any()
+        settings = dataclasses.replace(settings, precision="fp64" if exact else "fp32", compile=False)
+        result = yield from _compare(workload, settings, collective, wanted)
+        causes = result.verdict.causes
+        if gather(collective, [bool(causes) and DRAWS.issuperset(causes)]).any():
+            beyond = (yield from _compare(workload.without_draws(), settings, collective, wanted)).verdict
+            unchecked = beyond.unchecked and f"with its random draws turned off, {beyond.unchecked}"
+            if DRAWS.intersection(beyond.causes):
+                unchecked = "its random draws could not be turned off, and they may hide another difference"
+            causes = tuple(dict.fromkeys((*causes, *beyond.causes)))
+            result = dataclasses.replace(result, verdict=Verdict(causes=causes, unchecked=unchecked))
+    yield result
+
+
+def _compare(
+    workload: LoadedWorkload, settings: Settings, collective: Collective, wanted: Comparison
+) -> Generator[Progress, None, Equivalence]:
+    """Compares steps until one differs. Only on rank 0 does the result mean anything."""
+    group, alone = Trainer(workload, settings, collective), None
     if collective.rank == 0:
         single = dataclasses.replace(settings, devices=1, batch_size=settings.global_batch, batch_per_device=None)
         alone = Trainer(workload, single, SingleProcess())
-    per_epoch = group.sampler.steps_per_epoch
-    tolerance = TOLERANCES[precision]
-    differences: list[Difference] = []
-    mismatch = None
-    for step in sorted({*range(min(steps, settings.epochs * per_epoch)), per_epoch - 1}):
-        found = _compare_step(group, alone, step)
-        differences += found
-        limits = {"parameter": PARAMETER_TOLERANCES[precision]}
-        mismatch = next((each for each in found if each.size > limits.get(each.kind, tolerance)), None)
-        if gather(collective, [alone is not None and (mismatch is not None or not found)]).any():
-            break
-        yield Progress(first_step=step)
+    tolerance = TOLERANCES[settings.precision]
+    limits = {"parameter": PARAMETER_TOLERANCES[settings.precision]}
+    differences, mismatches = list[Difference](), list[Difference]()
+    with contextlib.closing(group):
+        for step in _steps(group, wanted):
+            found = _compare_step(group, alone, step)
+            differences += found
+            mismatches = [each for each in found if each.size > limits.get(each.kind, tolerance)]
+            between_replicas = reconcile(group.modules, collective)
+            if gather(collective, [bool(between_replicas or mismatches or (alone and not found))]).any():
+                break
+            yield Progress(first_step=step)
+        causes = list(between_replicas)
+        if alone and mismatches:
+            causes = [*_causes(alone, mismatches), *causes] or ["unknown"]
     kinds = dict.fromkeys(each.kind for each in differences)
     largest = (max((each for each in differences if each.kind == kind), key=lambda each: each.size) for kind in kinds)
-    causes = tuple(_causes(alone, collective.size, mismatch, tolerance)) if alone and mismatch else ()
-    group.close()
-    yield Equivalence(
-        precision=precision,
+    return Equivalence(
+        precision=settings.precision,
         tolerance=tolerance,
         steps=len({each.step for each in differences}),
         largest=tuple(largest),
-        mismatch=mismatch,
-        causes=causes,
+        mismatch=next(iter(mismatches), None),
+        verdict=Verdict(
+            causes=tuple(dict.fromkeys(causes)),
+            unchecked=None if differences else "the first step is not finite even on one replica",
+        ),
     )
+
+
+def _steps(group: Trainer, wanted: Comparison) -> list[int]:
+    """Returns the steps to compare. If no batch is full, it takes the one that there is."""
+    per_epoch, full = group.sampler.steps_per_epoch, max(1, group.sampler.samples // group.sampler.batch_size)
+    steps = {
+        number // full * per_epoch + number % full for number in range(min(wanted.steps, group.settings.epochs * full))
+    }
+    return sorted(steps | {per_epoch - 1} if wanted.short_batch else steps)
 
 
 def _compare_step(group: Trainer, alone: Trainer | None, step: int) -> list[Difference]:
@@ -71,30 +106,36 @@ def _compare_step(group: Trainer, alone: Trainer | None, step: int) -> list[Diff
 
     The list is empty on every rank but 0, and also there if the lone replica's step is not finite.
     """
+
+    def take_step(trainer: Trainer) -> torch.Tensor:
+        local, data = next(trainer.local_batches(range(step, step + 1)))
+        with WithoutDraws() if trainer.workload.draws_are_off else contextlib.nullcontext():
+            return trainer.step(local, data)[0]
+
     if alone:
-        alone.load_state(copy.deepcopy(group.state()))
-    totals, _ = group.step(*next(group.local_batches(range(step, step + 1))))
+        state = group.state()
+        alone.load_state(state | {"optimizer": copy.deepcopy(state["optimizer"])})  # which it would share otherwise
+    totals = take_step(group)
     if alone is None:
         return []
-    expected, _ = alone.step(*next(alone.local_batches(range(step, step + 1))))
-    if not all(value.isfinite().all() for value in (expected, *alone.model.parameters())):
+    expected = take_step(alone)
+    if not all(value.isfinite().all() for value in (expected, *alone.modules.parameters())):
         return []
     return list(_differences(step, _tensors(alone, expected), _tensors(group, totals)))
 
 
-def _exact_precision(workload: LoadedWorkload, settings: Settings, collective: Collective) -> Any:
-    """Returns fp64, or fp32 if the device or the workload cannot run in fp64."""
-    failed = workload.device.lazy
-    if not failed:
-        try:
-            in_fp64 = workload.for_trial(dataclasses.replace(settings, precision="fp64"))
-            model, batch = in_fp64.new_model().eval(), in_fp64.example(2)
-            with _NarrowFloats() as watcher:
-                in_fp64.batch_loss(model, batch)
-            failed = watcher.seen
-        except Exception:  # an error with another cause will show again in fp32
-            failed = True
-    return "fp32" if gather(collective, [failed]).any() else "fp64"
+def _runs_in_fp64(workload: LoadedWorkload, settings: Settings) -> bool:
+    """Returns whether the device and the workload can compute the loss in fp64 throughout."""
+    if workload.device.lazy:
+        return False
+    try:
+        in_fp64 = workload.examined(settings).for_trial(dataclasses.replace(settings, precision="fp64"))
+        model, batch = in_fp64.new_model().eval(), in_fp64.example(2)
+        with _NarrowFloats() as watcher:
+            in_fp64.batch_loss(model, batch)
+        return not watcher.seen
+    except Exception:  # an error with another cause will show again in fp32
+        return False
 
 
 class _NarrowFloats(torch.overrides.TorchFunctionMode):
@@ -110,75 +151,50 @@ class _NarrowFloats(torch.overrides.TorchFunctionMode):
 
 
 def _tensors(trainer: Trainer, totals: torch.Tensor) -> _TensorsByKind:
-    """Returns the tensors to compare, by kind and name."""
-    parameters = dict(reversed(list(trainer.model.named_parameters())))  # nearest the loss first
+    """Returns the tensors to compare, by kind and name. Parameters come in order of their nearness to the loss."""
+    model, loss = trainer.modules
+    parameters = dict(reversed([*model.named_parameters(), *loss.named_parameters("loss")]))
     return {
         "loss": {"loss": totals[0] / totals[1] if totals[1] else totals[0]},
         "gradient": {name: parameter.grad for name, parameter in parameters.items()},
         "parameter": dict(parameters),
-        "buffer": dict(trainer.model.named_buffers()),
+        "buffer": _buffers(trainer),
     }
+
+
+def _buffers(trainer: Trainer) -> dict[str, torch.Tensor | None]:
+    model, loss = trainer.modules
+    return dict([*model.named_buffers(), *loss.named_buffers("loss")])
 
 
 @torch.no_grad()
 def _differences(step: int, expected: _TensorsByKind, found: _TensorsByKind) -> Iterator[Difference]:
     for kind, tensors in expected.items():
         # A gradient that should be zero, such as that of a bias before a normalisation, is all rounding.
-        floor = 1e-3 * max((_norm(tensor) for tensor in tensors.values() if tensor is not None), default=0.0)
+        floor = 1e-3 * max((norm(tensor) for tensor in tensors.values() if tensor is not None), default=0.0)
         for name, tensor in tensors.items():
-            other = found[kind][name]
-            size = float(tensor is not other) if tensor is None or other is None else _distance(tensor, other, floor)
-            yield Difference(step=step, kind=kind, tensor=name, size=size)
+            if tensor is None or (other := found[kind].get(name)) is None:
+                yield Difference(step=step, kind=kind, tensor=name, size=float(tensor is not found[kind].get(name)))
+            elif tensor.shape == other.shape:  # or else it is a cache for the inputs that each side has seen
+                yield Difference(step=step, kind=kind, tensor=name, size=distance(tensor, other, floor))
 
 
-def _norm(tensor: torch.Tensor) -> float:
-    return float(torch.linalg.vector_norm(_numbers(tensor).nan_to_num(0.0, 0.0, 0.0)))
-
-
-def _numbers(tensor: torch.Tensor) -> torch.Tensor:
-    tensor = tensor.detach().cpu()
-    return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).double()
-
-
-def _distance(expected: torch.Tensor, found: torch.Tensor, floor: float = 0.0) -> float:
-    """Returns the norm of the difference, relative to that of `expected` or to `floor` if that is larger."""
-    first, second = _numbers(expected), _numbers(found)
-    gap = float(torch.linalg.vector_norm(torch.where(first == second, 0.0, first - second)))
-    return math.inf if math.isnan(gap) else gap / max(_norm(expected), floor, 1e-30)
-
-
-@torch.no_grad()
-def _causes(alone: Trainer, devices: int, mismatch: Difference, tolerance: float) -> Iterator[Cause]:
-    """Yields the causes of a mismatch, which it finds by small experiments on the batch where it appeared."""
-    order = sample_order(alone.sampler.samples, alone.settings.seed, mismatch.step // alone.sampler.steps_per_epoch)
-    whole = alone.sampler.local_batch(mismatch.step).micro_batches[0]
-
-    def run(positions: range, seed: int, training: bool) -> tuple[torch.Tensor, torch.Tensor]:
-        """Returns the loss sum with its weight, and the outputs for the first sample."""
-        (batch,) = alone.workload.batches("train", order, [(positions, seed)], augment=training)
-        result = alone.workload.batch_loss(copy.deepcopy(alone.model).train(training), batch)
-        leaves = [leaf for leaf in tree_leaves(result.outputs) if torch.is_tensor(leaf) and leaf.dim() and leaf.numel()]
-        totals = torch.stack([_numbers(result.loss_sum), _numbers(torch.as_tensor(result.weight))])
-        return totals, torch.cat([leaf[0].flatten() for leaf in leaves] or [result.loss_sum[None]])
-
-    def differ(first: torch.Tensor, second: torch.Tensor) -> bool:
-        return first.shape != second.shape or _distance(first, second) > tolerance / 10
-
-    fixed_micro_batches = alone.settings.micro_batch is not None
-    if batch_norms(alone.model) and not fixed_micro_batches:
+def _causes(alone: Trainer, mismatches: list[Difference]) -> Iterator[Cause]:
+    """Yields the causes of a step's mismatches, which it finds by small experiments on that step's batch."""
+    step, sampler = mismatches[0].step, alone.sampler
+    order = sample_order(sampler.samples, alone.settings.seed, step // sampler.steps_per_epoch)
+    experiments = BatchExperiments(alone.workload, alone.model, order, sampler.local_batch(step).micro_batches[0])
+    splits_differently, layers = alone.settings.micro_batch is None, batch_norms(alone.modules)
+    if layers and splits_differently:
         yield "batch_norm"
-    if differ(run(whole, 0, True)[0][0], run(whole, 0, True)[0][0]):
-        yield "unseeded"
-        return
-    if not fixed_micro_batches and differ(run(whole, 0, True)[0][0], run(whole, 1, True)[0][0]):
-        yield "randomness"
-    if not fixed_micro_batches and len(whole) > 1 and not differ(run(whole, 0, False)[1], run(whole, 1, False)[1]):
-        parts = [run(part, 0, False) for rank in range(devices) if (part := even_part(whole, rank, devices))]
-        totals, first_output = run(whole, 0, False)
-        pooled = torch.stack([part for part, _ in parts]).sum(0)
-        if differ(first_output, parts[0][1]):
-            yield "mixed_samples"
-        elif differ(totals[0] / totals[1], pooled[0] / pooled[1]):
-            yield "loss"
-    if mismatch.kind == "buffer" and (fixed_micro_batches or not batch_norms(alone.model)):
+    with in_eval_mode(torch.nn.ModuleList(layers)):  # or BatchNorm would pass for one of the other causes
+        randomness = experiments.randomness(alone.workload.draws_are_off)
+        if randomness == "unseeded" or (randomness and splits_differently):
+            yield randomness
+        if splits_differently and all(layer.running_mean is not None for layer in layers):
+            effect = experiments.effect_of_splitting()
+            if effect and effect != "unknown":
+                yield effect
+    statistics, buffers = set(map(id, running_statistics(alone.modules))), _buffers(alone)
+    if any(each.kind == "buffer" and id(buffers[each.tensor]) not in statistics for each in mismatches):
         yield "state"

@@ -13,7 +13,7 @@ class WarmPool(ReplicaPool):
     def keep_only(self, requests):
         pass
 
-    def keep_warm(self, pending, slots, busy):
+    def keep_warm(self, pending, slots, running):
         pass
 
 

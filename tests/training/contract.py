@@ -3,6 +3,7 @@
 Each `check_*` runs on all ranks of a group. It needs torch alone, so it also runs on a bare GPU machine.
 """
 
+import copy
 import dataclasses
 import io
 import random
@@ -162,6 +163,33 @@ def class_weights():
     return workload(loss=loss)
 
 
+def pytorchs_own(loss):
+    """Sequences of classes, of which some are 255."""
+    targets = torch.randint(11, (47, 7))
+    targets[torch.rand(47, 7) < 0.8 * torch.rand(47, 1)] = 255
+    targets[::5] = 255
+    return workload(Tied, TensorDataset(torch.randint(11, (47, 7)), targets), loss(torch.rand(11)))
+
+
+class Proxies(nn.Module):
+    """A loss with a vector to learn for each class."""
+
+    def __init__(self):
+        super().__init__()
+        self.proxies = nn.Parameter(torch.randn(3, 3))
+
+    def logits(self, outputs):
+        return outputs @ self.proxies.T
+
+    def forward(self, outputs, labels):
+        return F.cross_entropy(self.logits(outputs), labels)
+
+
+def spectral():
+    first, last = nn.Linear(6, 8), nn.Linear(8, 3)
+    return nn.Sequential(nn.utils.spectral_norm(first), nn.Tanh(), nn.utils.parametrizations.spectral_norm(last))
+
+
 def own_optimizer():
     def optimizer(model, lr):
         return torch.optim.SGD(
@@ -192,6 +220,12 @@ CASES = {
     "sparse embeddings": Case(lambda: tokens(sparse=True)),
     "token mean in micro-batches": Case(tokens, lambda devices: 15, {"micro_batch": 2}),
     "class weights": Case(class_weights),
+    "CrossEntropyLoss with weight and ignore_index": Case(
+        lambda: pytorchs_own(lambda weight: nn.CrossEntropyLoss(weight, ignore_index=255, label_smoothing=0.1)),
+        lambda devices: 12,
+    ),
+    "a loss with parameters": Case(lambda: workload(loss=Proxies()), settings={"grad_clip": 0.5}),
+    "spectral norm in micro-batches": Case(lambda: workload(spectral), settings={"micro_batch": 2}),
     "mixed dtypes": Case(lambda: workload(Mixed), precisions=("fp32",)),
     "clipping": Case(settings={"grad_clip": 0.05}),
     "accumulation": Case(batch=lambda devices: 15, settings={"micro_batch": 2}),
@@ -205,22 +239,7 @@ CASES = {
 }
 
 
-def plain_steps(work, settings):
-    """The reference: one process, whole batches, nothing of raydp's. Yields the loss and the model after each step."""
-    torch.manual_seed(settings.seed)
-    model = work.model().double() if settings.precision == "fp64" else work.model()
-    if work.optimizer:
-        optimizer = work.optimizer(model, settings.lr)
-    elif settings.optimizer == "adamw":
-        optimizer = torch.optim.AdamW(model.parameters(), settings.lr, weight_decay=settings.weight_decay)
-    else:
-        optimizer = torch.optim.SGD(
-            model.parameters(),
-            settings.lr,
-            settings.momentum,
-            nesterov=settings.nesterov,
-            weight_decay=settings.weight_decay,
-        )
+def plain_batches(work, settings):
     for epoch in range(settings.epochs):
         order = np.random.RandomState([settings.seed, epoch]).permutation(len(work.train)).tolist()
         for start in range(0, len(order), settings.batch_size):
@@ -229,17 +248,39 @@ def plain_steps(work, settings):
             )
             if settings.precision == "fp64":
                 batch = tree_map(lambda tensor: tensor.double() if tensor.is_floating_point() else tensor, batch)
-            inputs, targets = batch
-            model.zero_grad()
-            loss = work.loss(model(work.transform(inputs) if work.transform else inputs), targets)
-            loss = loss[0] / (loss[1] or 1) if isinstance(loss, tuple) else loss.mean()
-            loss.backward()
-            for parameter in model.parameters():
-                parameter.grad = None if parameter.grad is None else parameter.grad.to_dense()
-            if settings.grad_clip:
-                nn.utils.clip_grad_norm_(model.parameters(), settings.grad_clip)
-            optimizer.step()
-            yield loss.detach(), model
+            yield batch
+
+
+def plain_steps(work, settings):
+    """The reference: one process, whole batches, nothing of raydp's. Yields the loss and the model after each step."""
+    torch.manual_seed(settings.seed)
+    model, criterion = work.model(), copy.deepcopy(work.loss)
+    both = nn.ModuleList([model, criterion] if isinstance(criterion, nn.Module) else [model])
+    if settings.precision == "fp64":
+        both.double()
+    if work.optimizer:
+        optimizer = work.optimizer(model, settings.lr)
+    elif settings.optimizer == "adamw":
+        optimizer = torch.optim.AdamW(both.parameters(), settings.lr, weight_decay=settings.weight_decay)
+    else:
+        optimizer = torch.optim.SGD(
+            both.parameters(),
+            settings.lr,
+            settings.momentum,
+            nesterov=settings.nesterov,
+            weight_decay=settings.weight_decay,
+        )
+    for inputs, targets in plain_batches(work, settings):
+        both.zero_grad()
+        loss = criterion(model(work.transform(inputs) if work.transform else inputs), targets)
+        loss = loss[0] / (loss[1] or 1) if isinstance(loss, tuple) else loss.mean()
+        loss.backward()
+        for parameter in both.parameters():
+            parameter.grad = None if parameter.grad is None else parameter.grad.to_dense()
+        if settings.grad_clip:
+            nn.utils.clip_grad_norm_(both.parameters(), settings.grad_clip)
+        optimizer.step()
+        yield loss.detach(), model
 
 
 def assert_close(found, expected, tolerance, what):
@@ -273,7 +314,7 @@ def follow_plain(collective, device, work, settings, tolerance, **options):
         total, weight = trainer.step(local, data)[0].cpu()
         found.append(snapshot(total / (weight or 1), trainer.model))
     trainer.close()
-    assert_identical_on_ranks(collective, trainer.model)
+    assert_identical_on_ranks(collective, trainer.modules)
     for step, (ours, plain) in enumerate(zip(found, plain_steps(work, settings), strict=False)):
         for name, expected in snapshot(*plain).items():
             assert_close(ours[name], expected, tolerance, f"step {step}, {name}")

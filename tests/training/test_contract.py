@@ -45,7 +45,7 @@ def without_allreduce(collective, device):
 
 def without_weighting(collective, device):
     """Averages the replicas' means, as DDP does."""
-    with mock.patch.object(loaded_workload, "weighted", lambda loss, samples: (loss, 1)):
+    with mock.patch.object(loaded_workload, "weighted", lambda pair, samples: (pair[0] / samples, 1)):
         contract.check_case(collective, device, "batch of 9")
 
 
@@ -59,7 +59,7 @@ def test_the_contract_fails(pool, broken):
 def _unchecked(broken, collective, device):
     """Leaves the comparison with plain PyTorch as the only thing that can notice."""
     with (
-        mock.patch.object(trainer.Trainer, "_check_ranks_agree"),
+        mock.patch.object(trainer, "check_same_workload"),
         mock.patch.object(contract, "assert_identical_on_ranks"),
     ):
         broken(collective, device)

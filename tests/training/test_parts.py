@@ -16,7 +16,7 @@ from raydp.core.settings import Settings
 from raydp.training.data import open_loader
 from raydp.training.devices import Device
 from raydp.training.export import export_model
-from raydp.training.metrics import accuracy, weighted
+from raydp.training.metrics import is_classification, weighted
 from raydp.training.optimizers import rate_factor
 from tests.training import contract
 
@@ -90,9 +90,9 @@ def test_regression_has_no_accuracy_and_a_score_replaces_it():
 
 
 def test_accuracy_is_given_only_where_it_is_unambiguous():
-    assert accuracy(torch.eye(3), torch.tensor([0, 2, -100])) == (1, 2)
-    assert accuracy(torch.zeros(2, 5, 3), torch.zeros(2, 5, dtype=torch.int64)) is None
-    assert accuracy(torch.zeros(2, 1), torch.zeros(2, dtype=torch.int64)) is None
+    assert is_classification(torch.eye(3), torch.tensor([0, 2, -100]))
+    assert not is_classification(torch.zeros(2, 5, 3), torch.zeros(2, 5, dtype=torch.int64))
+    assert not is_classification(torch.zeros(2, 1), torch.zeros(2, dtype=torch.int64))
 
 
 def test_measures_that_do_not_add_up():

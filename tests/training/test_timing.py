@@ -1,18 +1,26 @@
 """What is timed, and where it is counted. The clock moves only when a test moves it, so every figure is exact."""
 
+import os
+import subprocess
+import sys
+import time
+import types
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from raydp.analysis.speed import measure_speed
+from raydp.analysis.speed import lost_its_cores, measure_speed
 from raydp.collectives.protocol import SingleProcess, gather
 from raydp.core.events import STEP_PARTS, StepTimings
 from raydp.core.settings import Settings
+from raydp.training.contention import core_usage, lost_seconds
 from raydp.training.devices import Device
 from raydp.training.gradient_sync import BucketedSync
 from raydp.training.loaded_workload import LoadedWorkload
 from raydp.training.loop import train
+from raydp.training.timer import StepTimer
 from raydp.training.trainer import Trainer
 from tests.training import contract
 from tests.training.groups import on_replicas
@@ -87,3 +95,74 @@ def with_a_slow_rank(collective, _):
 
 def test_the_slowest_rank_counts_and_the_others_wait_in_the_allreduce(pool):
     assert not (failures := on_replicas(pool, 2, "gloo", with_a_slow_rank)), failures[0]
+
+
+def test_a_recompile_is_warm_up():
+    """The backend is where compiling takes its time. The sequences get longer from the twelfth step on."""
+    clock, steps = ManualClock(1), []
+
+    def backend(graph, _):
+        clock.now += 100
+        return graph
+
+    class Growing(nn.Linear):
+        def __init__(self):
+            super().__init__(6, 3)
+            self.compiled = torch.compile(lambda inputs: inputs.mean(1), backend=backend, dynamic=False)
+
+        def forward(self, inputs):
+            steps.extend([0] if self.training else [])
+            clock.now += 0.25
+            return super().forward(self.compiled(inputs[:, None].repeat(1, 2 if len(steps) < 12 else 3, 1)))
+
+    trainer = Trainer(
+        LoadedWorkload(contract.workload(Growing, contract.classes(80)), clock),
+        Settings(batch_size=8, epochs=2),
+        SingleProcess(),
+    )
+    started, *events = train(trainer)
+    speed = measure_speed([event for event in events if isinstance(event, StepTimings)], started)
+    assert (speed.sec_per_epoch, speed.warmup_seconds) == (2.5, 201.5) and "compiled again" in events[-1].notes[0]
+
+
+@pytest.mark.parametrize(("loading", "expected"), [(1.0, 1.0), (0.125, 0.25)])
+def test_batches_that_were_prefetched_do_not_hide_a_slow_loader(loading, expected):
+    clock, loader = ManualClock(1), types.SimpleNamespace(busy_seconds=0.0, workers=types.SimpleNamespace(pids=[]))
+    timer = StepTimer(clock, loader)
+    for step in range(8):
+        loader.busy_seconds += loading
+        clock.now += 0 if step < 6 else max(0, loading - 0.25)  # six batches were waiting
+        timer.lap("data")
+        clock.now += 0.25
+        timer.lap("forward")
+        timer.end_step(8, steady=step >= 4)
+    window = timer.stop(SingleProcess())
+    assert sum(window.seconds[4:]) == 4 * expected and window.parts[0][:2] == (4 * expected - 1, 1)
+
+
+def test_waiting_for_a_replicas_own_workers_is_no_contention():
+    before = {"thread-self": (5.0, 1.0)}
+    assert lost_seconds(before, {"thread-self": (10.0, 5.0), "7": (4.0, 4.0)}) == 0
+    assert lost_seconds(before, {"thread-self": (6.0, 1.5), "7": (2.0, 7.0)}) == 6
+    window = {"first_step": 0, "seconds": (4.0,), "samples": (8,), "steady": (True,)}
+    assert [lost_its_cores([StepTimings(**window, lost_seconds=lost)]) for lost in (0.5, 2)] == [False, True]
+
+
+@pytest.mark.skipif(not core_usage([]), reason="only Linux tells how long a process has waited for a core")
+def test_a_process_on_the_same_core_is_noticed():
+    def spinning(outputs, targets):
+        end = time.thread_time() + 0.05
+        while time.thread_time() < end:
+            pass
+        return F.cross_entropy(outputs, targets)
+
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(cores)})
+    others = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(2)]
+    try:
+        _, events = contract.run(SingleProcess(), Device(1), contract.workload(loss=spinning), Settings(batch_size=6))
+    finally:
+        os.sched_setaffinity(0, cores)
+        for other in others:
+            other.kill(), other.wait()
+    assert lost_its_cores([event for event in events if isinstance(event, StepTimings)])

@@ -1,0 +1,79 @@
+"""Handles a loss that is one of PyTorch's own class losses, or a module with parameters."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from raydp.workloads.workload import BatchFunction
+
+_CLASS_LOSSES: dict[Any, type[nn.CrossEntropyLoss | nn.NLLLoss]] = {
+    F.cross_entropy: nn.CrossEntropyLoss,
+    F.nll_loss: nn.NLLLoss,
+}
+
+
+class ClassLoss(nn.Module):
+    """PyTorch's mean cross-entropy or NLL as `(sum, weight)`, with the denominator that PyTorch would use.
+
+    With `weight` or `ignore_index`, that is not the number of samples, so the replicas' means cannot be averaged.
+    """
+
+    def __init__(self, loss: nn.CrossEntropyLoss | nn.NLLLoss) -> None:
+        super().__init__()
+        self.loss, loss.reduction = loss, "sum"
+
+    def forward(self, outputs: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | float]:
+        """Returns the summed loss, and the total weight of the targets that count."""
+        total = self.loss(outputs, targets)
+        if targets.is_floating_point():  # class probabilities, for which PyTorch divides by the number of rows
+            return total, targets.numel() // targets.shape[1]
+        counted = (labels := targets.long()) != self.loss.ignore_index
+        return total, (counted if self.loss.weight is None else self.loss.weight[labels * counted] * counted).sum()
+
+
+def exact(function: BatchFunction) -> BatchFunction:
+    """Returns a `ClassLoss` in place of PyTorch's own mean class loss, and any other function as it is.
+
+    It changes a module that it is given, so pass a copy.
+    """
+    plain = function if isinstance(function, functools.partial) else functools.partial(function)
+    module = next((kind(**plain.keywords) for own, kind in _CLASS_LOSSES.items() if plain.func is own), function)
+    is_pytorchs = any(type(module) is kind for kind in _CLASS_LOSSES.values())  # a subclass may compute anything
+    if is_pytorchs and isinstance(module, nn.CrossEntropyLoss | nn.NLLLoss) and module.reduction == "mean":
+        return ClassLoss(module)
+    return function
+
+
+class IgnoredLabels(torch.overrides.TorchFunctionMode):
+    """Notes each `ignore_index` that is passed to one of PyTorch's functions inside the block."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.labels: set[int] = set()
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if kwargs and isinstance(kwargs.get("ignore_index"), int):
+            self.labels.add(kwargs["ignore_index"])
+        return function(*args, **kwargs or {})
+
+
+@contextmanager
+def lending_tensors(copy: nn.Module, original: nn.Module) -> Iterator[None]:
+    """Gives `original` the parameters and buffers of its `copy`, inside the block.
+
+    A trial trains a copy of the loss, but the workload's `score` and `optimizer` functions refer to the original.
+    """
+    pairs = list(zip(copy.modules(), original.modules(), strict=True))
+    own = [(module._parameters, module._buffers) for _, module in pairs]
+    for lender, module in pairs:
+        module._parameters, module._buffers = lender._parameters, lender._buffers
+    try:
+        yield
+    finally:
+        for (_, module), (parameters, buffers) in zip(pairs, own, strict=True):
+            module._parameters, module._buffers = parameters, buffers
