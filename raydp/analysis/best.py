@@ -1,6 +1,6 @@
 """Finds the trial that trained the best model."""
 
-import statistics
+from collections import Counter
 from collections.abc import Sequence
 
 from raydp.core.records import TrialRecord
@@ -14,11 +14,18 @@ def scored(records: Sequence[TrialRecord]) -> list[TrialRecord]:
     """
     finished = [record for record in records if record.status == "finished" and record.quality is not None]
     candidates = [record for record in finished if record.trial.settings.data != "synthetic"]
-    usual = statistics.mode([record.deciding_metric for record in candidates] or [None])
+    counts = Counter(str(record.deciding_metric) for record in candidates)
+    usual = max(sorted(counts), key=counts.__getitem__, default=None)
     return [record for record in candidates if record.deciding_metric == usual]
 
 
 def best_trial(records: Sequence[TrialRecord]) -> TrialRecord | None:
     """Returns the trial with the best score, and then the fewest devices. Derived trials have no model to offer."""
-    trained = [record for record in scored(records) if not record.sources]
-    return max(trained, key=lambda record: (record.quality, -record.trial.settings.devices), default=None)
+    trained = comparable([record for record in scored(records) if not record.sources])
+    return max(trained, key=lambda each: (each.quality, -each.trial.settings.devices, each.trial.key), default=None)
+
+
+def comparable(records: Sequence[TrialRecord]) -> list[TrialRecord]:
+    """Returns the scored `records` without those whose loss is on another scale because they had more devices."""
+    fewest = min((record.trial.settings.devices for record in records), default=1)
+    return [each for each in records if each.trial.settings.devices == fewest or not each.score_depends_on_devices]

@@ -3,203 +3,179 @@
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from raydp.analysis.best import scored
-from raydp.analysis.limits import MIN_EFFICIENCY
-from raydp.analysis.scaling import ScalingPoint, margin
+from raydp.analysis.configurations import Configuration, Training, same_but_for_layout
+from raydp.analysis.limits import is_efficient
+from raydp.analysis.scaling import margin
 from raydp.analysis.target import samples_to_target
-from raydp.core.identity import CANNOT_AFFECT_RESULT, LAYOUT, configuration_key, training_key
-from raydp.core.records import SweepInfo, TrialRecord
-from raydp.core.settings import Settings
+from raydp.core.records import TrialRecord
 
-EDGE = 0.1  # the fraction of a search's range, at either end, that counts as its edge
-
-PointsByKey = Mapping[str, ScalingPoint]  # by the key of each trial that has a timing
-
-
-class Configuration:
-    """Sums up the trials that differ in their seed alone.
-
-    The median seed stands for them all, as the best one would flatter. The times to the target come from the pooled
-    timing, so that no trial wins because it happened to run fast.
-    """
-
-    def __init__(
-        self, finished: list[TrialRecord], statuses: list[str], *, target: float | None, points: PointsByKey
-    ) -> None:
-        self.records = sorted(finished, key=lambda record: record.quality or 0)  # from the worst to the best
-        self.typical = self.records[(len(finished) - 1) // 2]
-        self.settings, self.metric = self.typical.trial.settings, str(self.typical.deciding_metric)
-        self.scores = [record.scores[self.metric] for record in self.records]
-        self.qualities = [record.quality or 0 for record in self.records]  # the scores, negated if lower is better
-        self.quality = statistics.fmean(self.qualities)
-        self.diverged = statuses.count("diverged")
-        self.seeds = len(finished) + self.diverged + statuses.count("failed")
-
-        timed = [points[record.trial.key] for record in self.records if record.trial.key in points]
-        self.point = min(timed, key=lambda point: point.contended, default=None)
-        reached = [(samples, record) for record in self.records if (samples := samples_to_target(record, target))]
-        self.reached = sorted(reached, key=lambda pair: pair[0])  # the seeds that reached the target, soonest first
-        self.samples = [samples for samples, _ in self.reached]
-        self.seconds = [each * self.point.timing.seconds_per_sample for each in self.samples] if self.point else []
-        self.success_rate = len(reached) / self.seeds
+MAX_TIE = 1.25  # a rival that takes longer than this many times the winner's time is no tie, however noisy the times
+MIN_NOISE = 0.005  # the fraction of a score that is taken to be noise where no seeds and no sampling error show it
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Winner:
-    """Holds the configuration that is best by some measure, and those that tie with it."""
+    """Holds the configuration that is best by some measure, and its close rivals."""
 
     configuration: Configuration
     record: TrialRecord  # of the seed that stands for it
     ties: Sequence[Configuration]
+    unsettled: Sequence[Configuration] = ()  # slower by too much for a tie, though noise could explain the gap
+    outscored_by: Configuration | None = None  # on another device count, by no more than the noise
 
 
 class Choice:
-    """Picks the winners among a sweep's configurations, and recommends the one that the objective asks for.
+    """Picks the winners among the ranked configurations, and recommends the one that the objective asks for.
 
-    There is no cheapest where the devices differ, as one price cannot fit them all.
+    Of configurations that are equal in every respect, the first wins. There is no cheapest where the devices differ,
+    as one price cannot fit them all.
     """
 
-    def __init__(self, configurations: Sequence[Configuration], objective: str | None) -> None:
+    def __init__(self, configurations: Sequence[Configuration], objective: str | None, target: float | None) -> None:
         reached = [each for each in configurations if each.seconds]
         device_kinds = {(each.typical.hardware, each.settings.cpus_per_device) for each in reached}
         self.most_accurate = _most_accurate(configurations)
-        self.fastest = _soonest(reached, weight=lambda each: 1) if reached else None
-        self.cheapest = _soonest(reached, weight=lambda each: each.settings.devices) if len(device_kinds) == 1 else None
+        self.fastest = _soonest(reached, target, weight=lambda each: 1) if reached else None
+        self.cheapest = (
+            _soonest(reached, target, lambda each: each.settings.devices) if len(device_kinds) == 1 else None
+        )
         wanted = {"accuracy": self.most_accurate, "cost_to_target": self.cheapest}.get(objective or "")
         self.recommended = wanted or self.fastest or self.most_accurate
-
-
-def group_seeds(info: SweepInfo, trials: Sequence[TrialRecord], points: PointsByKey) -> list[Configuration]:
-    """Returns the configurations of which at least one seed finished with a score, in the order of `trials`."""
-    statuses: dict[str, list[str]] = defaultdict(list)
-    finished: dict[str, list[TrialRecord]] = defaultdict(list)
-    for record in trials:
-        statuses[configuration_key(record.trial.settings, info.axes)].append(record.status)
-    for record in scored(trials):
-        finished[configuration_key(record.trial.settings, info.axes)].append(record)
-    keys = [key for key in statuses if key in finished]
-    return [Configuration(finished[key], statuses[key], target=info.target, points=points) for key in keys]
-
-
-def same_training(configuration: Configuration, candidates: Sequence[Configuration]) -> list[Configuration]:
-    """Returns the candidates that take the same steps as `configuration` on any layout, including itself."""
-    keys = set(map(_training_key, configuration.records))
-    return [other for other in candidates if _training_key(other.typical) in keys]
-
-
-def _training_key(record: TrialRecord) -> str:
-    """Returns a key that is equal for trials that take the same steps, up to rounding and random draws.
-
-    BatchNorm makes the steps depend on the layout, unless `micro_batch` is set.
-    """
-    settings = record.trial.settings
-    exact = settings.micro_batch or not (record.started and record.started.batch_norm)
-    return training_key(settings, also=() if exact else LAYOUT)
+        self.for_target = self.recommended is not self.most_accurate
 
 
 def _most_accurate(configurations: Sequence[Configuration]) -> Winner:
-    """Returns the configuration with the fewest diverged seeds, and then the best mean score.
+    """Returns the configuration whose training diverged the least often, and then has the best pooled score.
 
-    Rounding must not pick the device count. So among the layouts of that training which score the same, the winner
-    is the fastest one that scales efficiently, or else the one with the fewest devices.
+    Noise must not pick the device count. So the timings decide among the layouts of that training, and among the
+    different trainings that its settings give on other device counts, if those score the same.
     """
-
-    def seconds(each: Configuration) -> float:
-        return each.point.timing.seconds_per_sample if each.point else math.inf
-
-    def layout_order(each: Configuration) -> tuple[float, ...]:
-        scaling = each.point.scaling if each.point else None
-        return (0, seconds(each)) if scaling and scaling.efficiency >= MIN_EFFICIENCY else (1, each.settings.devices)
-
-    fewest = min(each.diverged for each in configurations)
-    stable = [each for each in configurations if each.diverged == fewest]
-    ranked = sorted(stable, key=lambda each: (-each.quality, seconds(each)))
-    layouts = [each for each in same_training(ranked[0], ranked) if _scores_tie(ranked[0], each, rounding=1e-6)]
-    best = min(layouts, key=layout_order)
-    seen, ties, rounding = set(map(_training_key, best.records)), [], _rounding_noise(configurations)
-    for other in ranked:
-        if _training_key(other.typical) not in seen:
-            seen.update(map(_training_key, other.records))
-            if _scores_tie(best, other, rounding):
-                ties.append(other)
-    return Winner(configuration=best, record=best.typical, ties=ties)
+    least, noise = min(each.training.diverging for each in configurations), _layout_noise(configurations)
+    stable = [each for each in configurations if each.training.diverging == least]
+    ranked = sorted(stable, key=lambda each: (-_rounded(each.training.quality), each.seconds_per_sample))
+    top = ranked[0].training
+    equal = [each for each in ranked if _rounded(each.training.quality) == _rounded(top.quality)]
+    settings = {same_but_for_layout(each.settings) for each in equal}
+    close = [each for each in ranked if _scores_tie(top, each.training, noise)]
+    best = _best_layout([each for each in close if same_but_for_layout(each.settings) in settings])
+    while better := [each for each in ranked if _beats(each, best)]:
+        best = _best_layout(better)
+    outscored_by = None if best in equal else ranked[0]
+    rivals = _by_training(each for each in close if each.training is not best.training)
+    ties = [_best_layout(layouts) for layouts in rivals.values() if outscored_by not in layouts]
+    return Winner(configuration=best, record=best.typical, ties=ties, outscored_by=outscored_by)
 
 
-def _scores_tie(best: Configuration, other: Configuration, rounding: float) -> bool:
+def _beats(one: Configuration, other: Configuration) -> bool:
+    """Returns whether `one` scores at least as well as `other`, in less time and less device time."""
+    seconds, others = one.seconds_per_sample, other.seconds_per_sample
+    cheaper = seconds < others and seconds * one.settings.devices < others * other.settings.devices
+    return cheaper and _rounded(one.training.quality) >= _rounded(other.training.quality)
+
+
+def _best_layout(layouts: Sequence[Configuration]) -> Configuration:
+    """Returns the fastest layout that scales efficiently, or else the one with the fewest devices.
+
+    It passes over any layout that another beats in both time and device time.
+    """
+    unbeaten, cheapest = list[Configuration](), math.inf
+    for each in sorted(layouts, key=lambda each: (each.seconds_per_sample, each.settings.devices)):
+        if (cost := each.seconds_per_sample * each.settings.devices) < cheapest or not unbeaten:
+            unbeaten.append(each)
+            cheapest = cost
+    return next((each for each in unbeaten if is_efficient(each.point)), unbeaten[-1])
+
+
+def _by_training(configurations: Iterable[Configuration]) -> dict[Training, list[Configuration]]:
+    groups = defaultdict(list)
+    for each in configurations:
+        groups[each.training].append(each)
+    return groups
+
+
+def _scores_tie(best: Training, other: Training, layout_noise: float) -> bool:
     """Returns whether chance explains the lead of `best` over `other`.
 
-    Seeds show all of the noise. Without them, only rounding and the sampling error of an accuracy are known.
+    Seeds show all of the noise. Without them, only the gaps between layouts and an accuracy's sampling error are known.
     """
-    started, noise = best.typical.started, rounding
-    samples = started and (started.validation_samples or started.test_samples)
-    if len(best.records) > 1 and len(other.records) > 1:
-        noise = _seed_noise(best.qualities, other.qualities)
-    elif samples and best.metric.endswith("_accuracy"):
-        variance = sum(each.quality * (1 - each.quality) for each in (best, other)) / samples
-        noise = max(rounding, 1.96 * math.sqrt(variance))
-    return best.quality - other.quality <= noise
+    variances = [each.sampling_variance(each.quality) for each in (best, other)]
+    if len(best.by_seed) > 1 and len(other.by_seed) > 1:
+        noise = _seed_noise(best, other, lambda record: record.quality)
+    elif None in variances:
+        noise = max(layout_noise, MIN_NOISE * abs(best.quality))
+    else:
+        noise = max(layout_noise, 1.96 * math.sqrt(sum(filter(None, variances))))
+    return _rounded(best.quality) - _rounded(other.quality) <= noise
 
 
-def _seed_noise(ones: Sequence[float], others: Sequence[float]) -> float:
-    """Returns the 95% margin of the difference between two means, as in a t-test with a pooled variance."""
+def _seed_noise(one: Training, other: Training, value: Callable[[TrialRecord], float | None]) -> float:
+    """Returns the 95% margin of the difference between two means over seeds, as in a t-test with a pooled variance.
+
+    The layouts of one seed are not independent, so they count as one sample.
+    """
+
+    def means(training: Training) -> list[float]:
+        seeds = ([each for each in map(value, records) if each is not None] for records in training.by_seed.values())
+        return [statistics.fmean(values) for values in seeds if values]
+
+    ones, others = means(one), means(other)
     degrees = len(ones) + len(others) - 2
     squares = sum(statistics.pvariance(values) * len(values) for values in (ones, others))
     return margin(squares / degrees * (1 / len(ones) + 1 / len(others)), degrees) if degrees else 0.0
 
 
-def _rounding_noise(configurations: Sequence[Configuration]) -> float:
-    """Returns the median gap in score between trials that differ in their layout alone."""
-    qualities: dict[str, list[float]] = defaultdict(list)
-    for record in (record for each in configurations for record in each.records if not record.sources):
-        qualities[_training_key(record)].append(record.quality or 0)
-    return statistics.median([max(each) - min(each) for each in qualities.values() if len(each) > 1] or [0.0])
+def _layout_noise(configurations: Sequence[Configuration]) -> float:
+    """Returns the median gap in score between the layouts of one training and one seed."""
+    seeds = (records for training in _by_training(configurations) for records in training.by_seed.values())
+    qualities = ([record.quality or 0 for record in records] for records in seeds if len(records) > 1)
+    return statistics.median([max(each) - min(each) for each in qualities] or [0.0])
 
 
-def _soonest(reached: Sequence[Configuration], weight: Callable[[Configuration], int]) -> Winner:
+def _soonest(reached: Sequence[Configuration], target: float | None, weight: Callable[[Configuration], int]) -> Winner:
     """Returns the configuration whose time to the target, multiplied by `weight`, is least.
 
-    One that reaches the target with more of its seeds comes first, however slow it is.
+    One that reaches the target in more of its trials comes first, however slow it is. Another training is a rival
+    only on its own best layout.
     """
-    log_time = {each: round(math.log(statistics.fmean(each.seconds) * weight(each)), 9) for each in reached}
-    best, *others = sorted(reached, key=lambda each: (-each.success_rate, log_time[each], -max(each.qualities)))
-    rivals = [other for other in others if other.success_rate == best.success_rate]
-    ties = [other for other in rivals if log_time[other] - log_time[best] <= _time_noise(best, other)]
-    return Winner(configuration=best, record=best.reached[len(best.reached) // 2][1], ties=ties)
+    times = {each: _rounded((each.seconds or 0) * weight(each)) for each in reached}
+
+    def order(each: Configuration) -> tuple[float, ...]:
+        seconds = _rounded(each.seconds or 0)
+        return -each.success_rate, times[each], seconds, each.settings.devices, -each.training.quality
+
+    best, *others = sorted(reached, key=order)
+    by_training = _by_training(other for other in others if other.success_rate == best.success_rate)
+    rivals = [*by_training.pop(best.training, []), *(layouts[0] for layouts in by_training.values())]
+    close = [each for each in rivals if math.log(times[each] / times[best]) <= _time_noise(best, each, target)]
+    close.sort(key=order)
+    return Winner(
+        configuration=best,
+        record=best.reached[len(best.reached) // 2],
+        ties=[each for each in close if times[each] <= MAX_TIE * times[best]],
+        unsettled=[each for each in close if times[each] > MAX_TIE * times[best]],
+    )
 
 
-def _time_noise(one: Configuration, other: Configuration) -> float:
+def _time_noise(one: Configuration, other: Configuration, target: float | None) -> float:
     """Returns the 95% margin of the logarithm of the ratio between two times to the target.
 
-    It comes from the samples that the seeds needed, and from the timings unless both use the same one.
+    It comes from the samples that the seeds needed, unless both are one training, and from the timings, unless both
+    use the same one.
     """
-    noise = _seed_noise(list(map(math.log, one.samples)), list(map(math.log, other.samples)))
+
+    def log_samples(record: TrialRecord) -> float | None:
+        return math.log(samples) if (samples := samples_to_target(record, target)) else None
+
+    noise = 0.0 if one.training is other.training else _seed_noise(one.training, other.training, log_samples)
     timings = [point.timing for point in {one.point, other.point} if point]
     if len(timings) == 2 and (degrees := sum(timing.degrees for timing in timings)):
         return math.hypot(noise, margin(sum(timing.variance or 0 for timing in timings), degrees))
     return noise
 
 
-def edges(info: SweepInfo, settings: Settings, tried: Sequence[Settings]) -> dict[str, str]:
-    """Returns `lower` or `higher` for each numeric axis on which `settings` lies at that end of what was tried.
-
-    An axis that starts at zero, or a count that starts at one, has nothing lower to try.
-    """
-    found = {}
-    values: list[Any] = [vars(each) | each.params() for each in (settings, *tried)]
-    for axis in info.axes.keys() - {"seed", "evals_per_epoch", *LAYOUT, *CANNOT_AFFECT_RESULT}:
-        own, *others = (each.get(axis) for each in values)
-        numbers: list[Any] = info.axes[axis] if axis in info.ranges else others
-        if not all(type(number) in (int, float) for number in (own, *numbers)) or len(set(numbers)) < 2:
-            continue
-        scale = math.log if info.ranges.get(axis) else float
-        value, low, high = (scale(number) for number in (own, min(numbers), max(numbers)))
-        near = EDGE * (high - low) if axis in info.ranges else 0
-        if value >= high - near:
-            found[axis] = "higher"
-        elif value <= low + near and min(numbers) != 0 and (min(numbers), type(own)) != (1, int):
-            found[axis] = "lower"
-    return found
+def _rounded(value: float) -> float:
+    """Returns `value` without its last bits, in which the means of equal numbers may differ."""
+    return float(f"{value:.10g}")

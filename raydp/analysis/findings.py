@@ -1,17 +1,29 @@
 """Gathers all that follows from a sweep's records. The table, the JSON, MLflow and the report each show this."""
 
+import math
 from collections.abc import Sequence
+from typing import Any
 
-from raydp.analysis.choice import Choice, group_seeds
-from raydp.analysis.scaling import Curve, Scaling, scaling_curves
-from raydp.analysis.target import dollars, target_metrics
-from raydp.core.records import SweepInfo, TrialRecord
+from raydp.analysis.choice import Choice
+from raydp.analysis.configurations import Configuration, group_trials
+from raydp.analysis.rows import Row, make_rows
+from raydp.analysis.scaling import Curve, Scaling, ScalingPoint, scaling_curves
+from raydp.analysis.target import dollars, lost_target, steps_at_target, target_metrics
+from raydp.core.events import TARGET_WEIGHTS_FILE
+from raydp.core.records import WEIGHTS_FILE, SweepInfo, TrialRecord
+
+# The figures of a configuration's row that each of its trials has as metrics too.
+POOLED_METRICS = tuple(
+    f"pooled_{name}"
+    for name in ("sec_per_epoch", "samples_per_sec", "time_to_target", "device_seconds_to_target", "cost_to_target")
+)
 
 
 class Findings:
-    """Computes a sweep's scaling curves, its recommendation and its cost.
+    """Computes a sweep's scaling curves, its rows of figures, its recommendation and its cost.
 
-    The device time is what the trials held. It leaves out idle devices, and the time to start the cluster.
+    Only `records`, `trials` and `timings` keep the order in which the records were given. The device time is what the
+    trials held. It leaves out idle devices, and the time to start the cluster.
     """
 
     def __init__(self, info: SweepInfo, records: Sequence[TrialRecord]) -> None:
@@ -20,11 +32,34 @@ class Findings:
         self.timings = [record for record in records if record.trial.timing]
         self.curves = scaling_curves(records)
         self.points = {key: point for curve in self.curves for point in curve for key in point.keys}
-        self.configurations = group_seeds(info, self.trials, self.points)
-        self.choice = Choice(self.configurations, info.objective) if self.configurations else None
+        self.configurations = group_trials(info, self.in_reading_order(self.trials), self.points)
+        self.ranked = [each for each in self.configurations if each.ranked]
+        self.rows = make_rows(info, self.configurations, self.curves)
+        self._rows = {subject: row for row in reversed(self.rows) for subject in (row.configuration, row.point)}
+        self._by_trial = {each.trial.key: row for row in self.rows if row.configuration for each in row.records}
+        self.choice = Choice(self.ranked, info.objective, info.target) if self.ranked else None
         self.recommended = self.choice.recommended.record if self.choice else None
-        self.device_seconds = sum((each.wall_seconds or 0) * len(each.ranks) for each in records)
+        self.device_seconds = math.fsum(each.device_seconds for each in records)
         self.cost = dollars(self.device_seconds, info.price) if info.price else None
+
+    def in_reading_order(self, records: Sequence[TrialRecord]) -> list[TrialRecord]:
+        """Returns `records` sorted by their settings, with the device count and then the seed varying the fastest."""
+
+        def order(record: TrialRecord) -> list[Any]:
+            settings = record.trial.settings
+            labels = settings.labels(self.info.axes) | {"devices": "", "seed": ""}
+            labels["batch"] = str(settings.batch_per_device or settings.global_batch)
+            return [*map(_numbers_first, labels.values()), settings.devices, settings.seed, record.trial.key]
+
+        return sorted(records, key=order)
+
+    def row(self, subject: Configuration | ScalingPoint) -> Row:
+        """Returns the row of a configuration, or the first row that has the figures of a point."""
+        return self._rows[subject]
+
+    def row_of(self, record: TrialRecord) -> Row | None:
+        """Returns the row of the trial's configuration. A timing run has none."""
+        return self._by_trial.get(record.trial.key)
 
     def scaling(self, record: TrialRecord) -> Scaling | None:
         """Returns the trial's speedup and efficiency, or None if it has no timing or no baseline."""
@@ -33,8 +68,12 @@ class Findings:
 
     def joint_metrics(self, record: TrialRecord) -> dict[str, float]:
         """Returns the trial's metrics that depend on the other trials, or on the sweep's target and price."""
-        scaling = self.scaling(record)
-        return (scaling.metrics() if scaling else {}) | target_metrics(record, self.info.target, self.info.price)
+        scaling, row, target = self.scaling(record), self.row_of(record), self.info.target
+        metrics = (scaling.metrics() if scaling else {}) | target_metrics(record, target, self.info.price)
+        if steps := steps_at_target(record, target):
+            metrics["steps_to_target"] = steps[0]
+        figures = row.figures if row and record.speed and record.status in ("finished", "pruned") else {}
+        return metrics | {name: figures[name] for name in POOLED_METRICS if name in figures}
 
     def metrics(self, record: TrialRecord) -> dict[str, float]:
         """Returns all of the trial's metrics, under their names in MLflow."""
@@ -45,3 +84,31 @@ class Findings:
         point = self.points.get(record.trial.key) if record else None
         holding = [curve for curve in self.curves if point in curve] or self.curves
         return max(holding, key=lambda curve: max(point.samples_per_sec for point in curve), default=())
+
+    def trained(self, record: TrialRecord) -> TrialRecord:
+        """Returns the trial that gave a derived trial its scores. Any other trial is returned as it is."""
+        return next((each for each in self.trials if each.trial.key in record.sources[:1]), record)
+
+    @property
+    def must_stop_at_target(self) -> bool:
+        """Whether the recommended trial was chosen for reaching the target, but ended short of it."""
+        choice = self.choice
+        return bool(choice and choice.for_target and lost_target(choice.recommended.record, self.info.target))
+
+    def recommended_weights(self) -> tuple[TrialRecord, str] | None:
+        """Returns the trial and the name of its file whose weights deliver what the answer promises, if any do."""
+        if not self.recommended:
+            return None
+        trained = self.trained(self.recommended)
+        if not self.must_stop_at_target:
+            return trained, WEIGHTS_FILE
+        delivers = trained.target_weights_step in steps_at_target(trained, self.info.target)
+        return (trained, TARGET_WEIGHTS_FILE) if delivers else None
+
+
+def _numbers_first(text: str) -> tuple[float, str]:
+    """Returns a key that sorts numbers by their value, and before any other text."""
+    try:
+        return (number if math.isfinite(number := float(text)) else math.inf), text
+    except ValueError:
+        return math.inf, text

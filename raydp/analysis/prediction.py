@@ -84,7 +84,7 @@ def from_sweep(findings: Findings, record: TrialRecord | None, scenario: Scenari
     if not model.batches:
         raise InputError("A step on XLA has no parts, so its compute time is known only from a trial on one device.")
 
-    needed = next((each.samples for each in findings.configurations if record in each.records), [])
+    needed = next((each.training.samples for each in findings.configurations if record in each.records), [])
     # Under weak scaling the batch grows, and so do the samples that the target takes.
     target = statistics.fmean(needed) if needed and not settings.batch_per_device else None
     baseline, epoch = base.samples_per_sec / base.devices, base.measured[0].epoch_samples

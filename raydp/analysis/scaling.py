@@ -22,6 +22,7 @@ class PooledTiming:
     seconds_per_sample: float
     variance: float | None  # of that mean, divided by its square; None with a single measurement
     degrees: int  # of freedom
+    spread: float | None  # the standard deviation between trials, or within the only one, divided by the mean
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,15 +43,18 @@ class Scaling:
 class ScalingPoint:
     """Pools the trials that should all have the same speed into one point of a scaling curve.
 
-    A derived trial belongs to the point, but its speed is a copy and so is not pooled. `caveats` has those that bear
-    on the pooled timing. `step_ms` has the parts of a mean step on the busiest rank, and is empty on XLA.
+    A derived trial belongs to the point, but its speed is a copy and so is not pooled. If any trial timed whole epochs,
+    `pooled` has only those. `caveats` has the ones that bear on the pooled timing.
+
+    `step_ms` has the parts of a mean step on the busiest rank, and is empty on XLA.
     """
 
     def __init__(self, records: Sequence[TrialRecord]) -> None:
         self.keys = {record.trial.key for record in records}
         self.measured = [record for record in records if not record.sources]
-        first = self.measured[0]
+        first = min(self.measured, key=lambda record: record.trial.key)
         self.settings, self.devices = first.trial.settings, first.trial.settings.devices
+        self.epoch_samples = first.epoch_samples
         self.nodes = len({rank.node_id for rank in first.ranks})
         self.gradient_bytes = (first.started and first.started.gradient_bytes) or 0
         self.contended = "contended" in first.caveats
@@ -58,7 +62,8 @@ class ScalingPoint:
         if all("extrapolated" in each.caveats for each in self.measured):
             self.caveats.add("extrapolated")
 
-        speeds = [each.speed for each in self.measured if each.speed]
+        self.pooled = [each for each in self.measured if each.speed and each.speed.epoch_seconds] or self.measured
+        speeds = [each.speed for each in self.pooled if each.speed]
         self.timing = _pool(speeds)
         self.samples_per_sec = 1 / self.timing.seconds_per_sample
         steps = [speed.step_ms[speed.busiest_rank] for speed in speeds if speed.step_ms]
@@ -83,7 +88,10 @@ def scaling_curves(records: Sequence[TrialRecord]) -> list[Curve]:
             mixed = record.ranks if len(record.hardware) > 1 else None
             conditions = speed_key(settings), record.hardware, mixed, threads, record.versions.get("torch")
             curves[conditions][settings.devices, "contended" in record.caveats].append(record)
-    return [curve for groups in curves.values() if (curve := _curve([groups[key] for key in sorted(groups)]))]
+    by_count = (
+        [groups[key] for key in sorted(groups)] for _, groups in sorted(curves.items(), key=lambda c: repr(c[0]))
+    )
+    return [curve for groups in by_count if (curve := _curve(groups))]
 
 
 def distinct_counts(curve: Curve) -> list[ScalingPoint]:
@@ -125,18 +133,18 @@ def margin(variance: float, degrees: float) -> float:
 
 
 def _pool(speeds: list[Speed]) -> PooledTiming:
-    """Averages the seconds per sample over repeated trials. If any of them timed whole epochs, only those count.
+    """Averages the seconds per sample over repeated trials.
 
     Timings within one trial are correlated, so each trial counts as one sample. A single trial has only the variance
     of its own timings to go by.
     """
-    speeds = [speed for speed in speeds if speed.epoch_seconds] or speeds
     means = [1 / speed.samples_per_sec for speed in speeds]
     mean = statistics.fmean(means)
     repeats = [repeat for speed in speeds for repeat in speed.seconds_per_sample]
     if len(repeats) < 2:
-        return PooledTiming(seconds_per_sample=mean, variance=None, degrees=0)
+        return PooledTiming(seconds_per_sample=mean, variance=None, degrees=0, spread=None)
     variance, degrees = statistics.variance(repeats), len(repeats) - 1
     if len(means) > 1:
         variance, degrees = max(statistics.variance(means) / len(means), variance / len(repeats)), len(means) - 1
-    return PooledTiming(seconds_per_sample=mean, variance=variance / mean**2, degrees=degrees)
+    spread = statistics.stdev(means if len(means) > 1 else repeats) / mean
+    return PooledTiming(seconds_per_sample=mean, variance=variance / mean**2, degrees=degrees, spread=spread)

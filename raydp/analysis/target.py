@@ -3,13 +3,24 @@
 from raydp.core.records import TrialRecord
 
 
-def samples_to_target(record: TrialRecord, target: float | None) -> int | None:
-    """Returns the samples trained on by the first evaluation that reaches the target. A diverged trial has none."""
+def steps_at_target(record: TrialRecord, target: float | None) -> list[int]:
+    """Returns the step of each evaluation that reaches the target. A diverged trial has none."""
     started = record.started
     if started is None or record.status not in ("finished", "pruned"):
-        return None
-    step = next((each.step for each in record.evaluations if started.reaches(each.metrics, target)), None)
-    return None if step is None else record.samples_by(step)
+        return []
+    return [each.step for each in record.evaluations if started.reaches(each.metrics, target)]
+
+
+def samples_to_target(record: TrialRecord, target: float | None) -> int | None:
+    """Returns the samples trained on by the first evaluation that reaches the target."""
+    steps = steps_at_target(record, target)
+    return record.samples_by(steps[0]) if steps else None
+
+
+def lost_target(record: TrialRecord, target: float | None) -> bool:
+    """Returns whether the trial reached the target, but ended short of it."""
+    steps = steps_at_target(record, target)
+    return bool(steps) and steps[-1] != record.evaluations[-1].step
 
 
 def dollars(device_seconds: float, price: float) -> float:
@@ -22,7 +33,11 @@ def target_metrics(record: TrialRecord, target: float | None, price: float | Non
     samples = samples_to_target(record, target)
     if samples is None or record.speed is None:
         return {}
-    seconds = samples / record.speed.samples_per_sec
-    device_seconds = seconds * record.trial.settings.devices
+    return time_and_cost(samples / record.speed.samples_per_sec, record.trial.settings.devices, price)
+
+
+def time_and_cost(seconds: float, devices: int, price: float | None) -> dict[str, float]:
+    """Returns a time to the target with its device time and its cost, under their names in MLflow."""
+    device_seconds = seconds * devices
     cost = {"cost_to_target": dollars(device_seconds, price)} if price else {}
     return {"time_to_target": seconds, "device_seconds_to_target": device_seconds, **cost}

@@ -18,8 +18,9 @@ def import_logs(
     """Read other tools' logs into MLflow. Exits 1 if one shows a failed validation."""
     with working():
         from raydp.commands.import_logs import run_as_json, run_import, run_in_words
+        from raydp.tracking.links import how_to_open
 
-        uri, saved = run_import(files, pattern, ranks, name)
-    lines = [*(line for each in saved for line in run_in_words(*each)), f"Results are in {uri}"]
+        uri, link, saved = run_import(files, pattern, ranks, name)
+    lines = [*(line for each in saved for line in run_in_words(*each)), *how_to_open(uri, link)]
     show(as_json, {"tracking_uri": uri, "runs": [run_as_json(*each) for each in saved]}, lines)
     raise typer.Exit(int(any(run.failure for _, run in saved)))

@@ -16,14 +16,17 @@ from raydp.report.plots import curve_files
 StoredRun = tuple[str, ComparableRun]  # with its id in MLflow
 
 
-def run_import(files: Sequence[Path], pattern: str | None, ranks: int | None, name: str) -> tuple[str, list[StoredRun]]:
-    """Stores the runs in `files` in the experiment `name`, and returns the store's URI and those runs."""
+def run_import(
+    files: Sequence[Path], pattern: str | None, ranks: int | None, name: str
+) -> tuple[str, str, list[StoredRun]]:
+    """Stores the runs in `files` in the experiment `name`, and returns the store's URI, a link and the runs."""
     runs = [run for file in files for run in read_runs(file, pattern, ranks)]  # first, so a bad file stores nothing
-    from raydp.tracking.comparable_runs import save_run
+    from raydp.tracking.comparable_runs import link_to_runs, save_run
     from raydp.tracking.store import Store
 
     store = Store()
-    return store.uri, [(save_run(store, name, run, curve_files(run)), run) for run in runs]
+    saved = [(save_run(store, name, run, curve_files(run)), run) for run in runs]
+    return store.uri, link_to_runs(store, name, saved), saved
 
 
 def read_runs(file: Path, pattern: str | None, ranks: int | None = None) -> list[ComparableRun]:

@@ -8,8 +8,8 @@ from raydp.analysis.findings import Findings
 from raydp.core.errors import InputError, StorageError
 from raydp.core.home import home
 from raydp.core.messages import logger
-from raydp.driver.result import Outcome, sweep_outcome
-from raydp.report.files import report_files, write_report
+from raydp.driver.result import Outcome, sweep_outcome, sweep_report
+from raydp.report.files import write_report
 from raydp.tracking.store import Run, Store
 
 
@@ -20,7 +20,7 @@ def run_report(reference: str | None, folder: Path | None) -> Outcome:
     findings, run_ids = stored_findings(store, sweep)
     chosen, folder = folder, folder or _folder_outside_home()
     try:
-        page = write_report(sweep.info.run_id, report_files(findings, sweep.info.run_id, run_ids.get), folder)
+        page = write_report(sweep.info.run_id, sweep_report(findings, sweep, store.uri, run_ids.get), folder)
     except StorageError as error:
         raise (InputError(f"--output: {error}") if chosen else error) from None
     return sweep_outcome(findings, sweep, store.uri, page, run_ids.get)

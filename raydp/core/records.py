@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from raydp.core.equivalence import Verdict
+from raydp.core.equivalence import Cause, Verdict
 from raydp.core.events import Bucket, RankInfo, TrialStarted
 from raydp.core.settings import Settings
 
@@ -11,7 +11,9 @@ Status = Literal["finished", "diverged", "pruned", "failed", "skipped", "interru
 Caveat = Literal["extrapolated", "derived", "simulated", "contended", "uneven", "restarted", "not_equivalent"]
 Objective = Literal["accuracy", "time_to_target", "cost_to_target"]
 
+WEIGHTS_FILE = "weights.pt"  # on the run of each trial that trained to its end
 RESULTS: tuple[Status, ...] = ("finished", "diverged", "pruned")  # a resumed sweep does not run these again
+_CHANGE_THE_LOSS: set[Cause] = {"loss", "batch_loss", "mixed_samples", "unknown"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,9 +96,33 @@ class TrialRecord:
         return self.started.quality(self.scores) if self.started else None
 
     @property
+    def causes(self) -> tuple[Cause, ...]:
+        """Why the trial's steps are not those of one device. A record with no check knows only of BatchNorm."""
+        if self.equivalence and not self.equivalence.unchecked:
+            return self.equivalence.causes
+        settings = self.trial.settings
+        split = settings.devices > 1 and not settings.micro_batch and self.started and self.started.batch_norm
+        return (self.equivalence and self.equivalence.causes) or (("batch_norm",) if split else ())
+
+    @property
+    def trains_as_one_device(self) -> bool:
+        """Whether the trial is taken to be the training of one device, up to rounding and random draws."""
+        return self.equivalence.same_but_for_draws if self.equivalence else not self.causes
+
+    @property
+    def score_depends_on_devices(self) -> bool:
+        """Whether the trial is judged by a loss whose value changes with the device count, even for the same model."""
+        return str(self.deciding_metric).endswith("_loss") and not _CHANGE_THE_LOSS.isdisjoint(self.causes)
+
+    @property
     def hardware(self) -> tuple[str, ...]:
         """The device models that the trial ran on."""
         return tuple(sorted({rank.device for rank in self.ranks}))
+
+    @property
+    def device_seconds(self) -> float:
+        """The device time that the trial held."""
+        return (self.wall_seconds or 0) * len(self.ranks)
 
     @property
     def epoch_samples(self) -> int | None:

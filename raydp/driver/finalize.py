@@ -13,8 +13,8 @@ from raydp.driver.conclusions import conclusions
 from raydp.driver.interruption import Interrupted
 from raydp.driver.loop import SweepLoop
 from raydp.driver.resolved_job import ResolvedJob
-from raydp.driver.result import Outcome, sweep_outcome
-from raydp.report.files import report_files, write_report
+from raydp.driver.result import Outcome, sweep_outcome, sweep_report
+from raydp.report.files import write_report
 from raydp.tracking.store import INFO_FILE
 from raydp.tracking.sweep_log import SweepLog
 
@@ -24,11 +24,11 @@ CLOSING_SECONDS = 2.0  # `ray job stop` allows three
 def finish(job: ResolvedJob, loop: SweepLoop, log: SweepLog) -> Outcome:
     """Stores the answer and the report of a sweep whose trials have all ended, and closes its run."""
     findings = _findings(job, loop, ended=True)
-    log.put(conclusions(findings, log.as_opened))
-    delivered = log.deliver()  # the report needs the runs' ids
+    delivered = log.deliver()  # the description and the report need the runs' ids
+    log.put(conclusions(findings, log.as_opened, log.run_id))
     files: dict[str, bytes] = {}
     try:
-        files = report_files(findings, log.sweep_id, log.run_id)
+        files = sweep_report(findings, log.as_opened, log.store.uri, log.run_id, just_ended=True)
     except Exception as error:  # the results do not depend on it
         logger.warning(f"The report could not be made: {error!r}")
     page = write_report(log.sweep_id, files) if files else None

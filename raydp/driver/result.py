@@ -1,19 +1,22 @@
 """What `raydp.sweep` returns and `--json` prints. Users' programs rely on these fields, so none is ever renamed."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from raydp.analysis.findings import Findings
+from raydp.analysis.rows import Row
 from raydp.core.records import Caveat, Status, TrialRecord
 from raydp.report.answer import answer, command
+from raydp.report.files import Origin, report_files
+from raydp.report.spreadsheets import RunIds
 from raydp.report.summary import summary
-from raydp.tracking.links import where_to_look
+from raydp.report.sweep_tables import row_notes
+from raydp.tracking.links import has_own_ui, run_page, ui_address, where_to_look
 from raydp.tracking.store import Run
-
-RunIds = Callable[[str], str | None]  # returns the id of the MLflow run that has a trial's key
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,20 @@ class TrialResult:
 
 
 @dataclass(frozen=True)
+class ConfigurationResult:
+    """One row of the table of configurations. The answer takes its figures from these."""
+
+    name: str
+    params: dict[str, Any]
+    recommended: bool
+    metrics: dict[str, float]
+    main_limit: str | None
+    notes: list[str]
+    run_ids: list[str]
+    timing_run_ids: list[str]  # of the runs that its timing is pooled over
+
+
+@dataclass(frozen=True)
 class Recommendation:
     """The trial to take, the command that runs it again, and its closest rivals."""
 
@@ -39,6 +56,7 @@ class Recommendation:
     tied_run_ids: list[str]
     fastest_run_id: str | None
     cheapest_run_id: str | None
+    weights: str | None = None  # the URI of the stored weights that deliver the result
 
 
 @dataclass(frozen=True)
@@ -54,6 +72,7 @@ class SweepResult:
     cost: float | None
     trials: list[TrialResult]
     timings: list[TrialResult]
+    configurations: list[ConfigurationResult] = field(default_factory=list)
 
 
 Outcome = tuple[SweepResult, list[str]]  # the result, and the lines that sum it up for people
@@ -71,8 +90,42 @@ def sweep_outcome(findings: Findings, sweep: Run, uri: str, page: Path | None, r
         cost=findings.cost,
         trials=[_trial(record, findings, run_id) for record in findings.trials],
         timings=[_trial(record, findings, run_id) for record in findings.timings],
+        configurations=[_configuration(row, findings, run_id) for row in findings.rows],
     )
     return result, [*summary(findings), "", *where_to_look(uri, sweep.info.experiment_id, result.sweep_id, page)]
+
+
+def sweep_report(
+    findings: Findings, sweep: Run, uri: str, run_id: RunIds, just_ended: bool = False
+) -> dict[str, bytes]:
+    """Returns the files of the report on a sweep that is stored at `uri`, by their names."""
+    info = sweep.info
+    stored_end = info.end_time / 1000 if info.end_time and findings.info.ended else None
+    origin = Origin(
+        sweep_id=info.run_id,
+        started=info.start_time / 1000,
+        ended=time.time() if just_ended else stored_end,
+        link=ui_address(uri) + run_page(info.experiment_id, info.run_id),
+        needs_ui=not has_own_ui(uri),
+    )
+    return report_files(findings, origin, run_id)
+
+
+def _run_ids(records: Iterable[TrialRecord], run_id: RunIds) -> list[str]:
+    return list(filter(None, (run_id(record.trial.key) for record in records)))
+
+
+def _configuration(row: Row, findings: Findings, run_id: RunIds) -> ConfigurationResult:
+    return ConfigurationResult(
+        name=row.name,
+        params=row.params(),
+        recommended=bool(findings.recommended and row is findings.row_of(findings.recommended)),
+        metrics=row.figures,
+        main_limit=row.limit,
+        notes=row_notes(findings, row),
+        run_ids=_run_ids(row.records, run_id),
+        timing_run_ids=_run_ids(findings.in_reading_order(row.point.pooled), run_id) if row.point else [],
+    )
 
 
 def _trial(record: TrialRecord, findings: Findings, run_id: RunIds) -> TrialResult:
@@ -92,10 +145,13 @@ def _trial(record: TrialRecord, findings: Findings, run_id: RunIds) -> TrialResu
 def _recommendation(findings: Findings, run_id: RunIds) -> Recommendation | None:
     if not ((choice := findings.choice) and findings.info.ended):  # the trials that are missing may be the best
         return None
+    weights = findings.recommended_weights()
+    holder = weights and run_id(weights[0].trial.key)
     return Recommendation(
         run_id=run_id(choice.recommended.record.trial.key),
         command=command(findings),
-        tied_run_ids=list(filter(None, (run_id(group.typical.trial.key) for group in choice.recommended.ties))),
+        tied_run_ids=_run_ids((each.typical for each in choice.recommended.ties), run_id),
         fastest_run_id=run_id(choice.fastest.record.trial.key) if choice.fastest else None,
         cheapest_run_id=run_id(choice.cheapest.record.trial.key) if choice.cheapest else None,
+        weights=f"runs:/{holder}/{weights[1]}" if weights and holder else None,
     )

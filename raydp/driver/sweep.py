@@ -61,7 +61,7 @@ def run_sweep(
         try:
             if resume:  # it is claimed first, so that what it has done cannot change after it is read
                 sweep_id = sweep_to_resume(store, job, resume if isinstance(resume, str) else None)
-                log = SweepLog.reopen(store, job.spec.name, sweep_id)
+                log = SweepLog.reopen(store, sweep_id)
                 job, state = take_over(job, log)
             pool = stack.enter_context(open_pool(address))
             planner, checks = _planner(job, pool), EquivalenceChecks(job, pool)

@@ -1,5 +1,6 @@
 """`search:`, which runs trials at the points that Optuna proposes."""
 
+import contextlib
 import dataclasses
 import functools
 import json
@@ -8,11 +9,15 @@ import statistics
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
+from raydp.analysis.findings import Findings
 from raydp.analysis.pruning import pruning_rule
 from raydp.core.errors import InputError
+from raydp.core.identity import derived, speed_key, training_key
 from raydp.core.plan import Plan, SweepState
+from raydp.core.records import SweepInfo, TrialRecord
 from raydp.core.spec import TrialSpec
 from raydp.job.schema import MAX_TRIALS
+from raydp.planners.factored import _derive as derive
 from raydp.planners.planner import Planner
 
 if TYPE_CHECKING:
@@ -25,30 +30,41 @@ Params = dict[str, Any]  # a point, as Optuna and MLflow store it: plain, short 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Point:
-    """A point of the search, with its trial and the timing run that could be that trial's baseline."""
+    """A point of the search, with its trial and the timing runs that could complete that trial's scaling curve."""
 
     number: int
     params: Params
     spec: TrialSpec
-    baseline: TrialSpec
+    baseline: TrialSpec  # at the fewest devices
+    layouts: dict[int, tuple[TrialSpec, TrialSpec]]  # by device count: the same training there, and its timing run
 
 
 Points = dict[str, _Point]  # by the trial's key, in the order that they were drawn
 
 
 class SearchPlanner(Planner):
-    """Draws one point at a time, and adds the timing runs that give each trial a scaling efficiency."""
+    """Draws one point at a time, and adds the timing runs that give each trial a scaling efficiency.
+
+    The sampler picks a point's device count as it picks any other value, so the best point may have a poor one. In the
+    end, the best point is therefore timed on the job's other device counts, and derived on the one that suits it.
+    """
 
     def ask(self, state: SweepState) -> Plan:
         """Returns the trials at the points so far, and a new one if none of those is waiting."""
         total, points, refusals = self._space.search.trials, self._earlier_points(state), list[str]()
-        trials = list(self._trials(points, state))
-        while all(state.has_begun(spec.key) for spec in trials) and self._points_left(points, state):
-            if not (point := self._draw(points, state, refusals)):
-                note = "The search has tried every point that can run here."
-                return Plan(trials=trials, total=total, notes=[note], refusals=refusals)
-            points[point.spec.key] = point
-            trials = list(self._trials(points, state))
+        trials, notes = list(self._trials(points, state)), list[str]()
+        while not notes and all(state.has_begun(spec.key) for spec in trials) and self._points_left(points, state):
+            if point := self._draw(points, state, refusals):
+                points[point.spec.key] = point
+                trials = list(self._trials(points, state))
+            else:
+                notes.append("The search has tried every point that can run here.")
+        if notes or not self._points_left(points, state):
+            runs = self._with_timing_runs(trials, points, state)
+            ended = all(run.key in state.records for run in runs)
+            last = self._best_layout([state.records[run.key] for run in runs], points, state) if ended else []
+            total = total and total + sum(isinstance(each, TrialRecord) for each in last)
+            return Plan(trials=[*runs, *last], total=total, notes=notes, refusals=refusals)
         corners = {spec.resources for spec in self.grid if not spec.skip_reason}
         largest_first = sorted(corners, key=lambda resources: -resources.devices)  # so that the largest stays warm
         expected = [largest_first[turn % len(corners)] for turn in range(self._points_left(points, state))]
@@ -75,7 +91,13 @@ class SearchPlanner(Planner):
         except InputError as error:
             return str(error)
         baseline = self.resolve_timing(dataclasses.replace(spec.settings, devices=min(counts) if counts[1:] else 1))
-        return spec.skip_reason or _Point(**stored, spec=spec, baseline=baseline)
+        layouts = {}
+        for count in counts:
+            with contextlib.suppress(InputError):
+                other = self.resolve(self.job.settings(values | {"devices": count}))
+                if not other.skip_reason and training_key(other.settings) == training_key(spec.settings):
+                    layouts[count] = other, self.resolve_timing(other.settings)
+        return spec.skip_reason or _Point(**stored, spec=spec, baseline=baseline, layouts=layouts)
 
     def _earlier_points(self, state: SweepState) -> Points:
         """Returns the points in the runs' tags, numbered anew without those that an edit of the job has left behind."""
@@ -102,6 +124,39 @@ class SearchPlanner(Planner):
                 if state.has_begun(run.key) or not (run.key in needless or run.skip_reason):
                     yield run
 
+    def _with_timing_runs(self, trials: list[TrialSpec], points: Points, state: SweepState) -> list[TrialSpec]:
+        """Returns `trials` with the timing runs that have begun for whichever point was the best."""
+        timings = (timing for point in points.values() for _, timing in point.layouts.values())
+        runs = {spec.key: spec for spec in trials}
+        return [
+            *trials,
+            *{run.key: run for run in timings if state.has_begun(run.key) and run.key not in runs}.values(),
+        ]
+
+    def _best_layout(
+        self, records: list[TrialRecord], points: Points, state: SweepState
+    ) -> list[TrialSpec | TrialRecord]:
+        """Returns the next timing run that the best point needs, or else its record on a better device count."""
+        if not ((best := self._recommended(records)) and best.trains_as_one_device):
+            return []
+        timed = sorted((each for each in records if each.speed), key=lambda each: -len(each.caveats))
+        sources = {(speed_key(each.trial.settings), each.trial.settings.devices): each for each in timed}
+        keys, candidates = {each.trial.key for each in records}, []
+        for count, (spec, timing) in points[best.trial.key].layouts.items():
+            source = sources.get((speed_key(spec.trial.settings), count))
+            if not source and not keys & {spec.key, timing.key}:
+                return [timing]
+            if source and spec.key not in keys and _checked_as_same(best) and _checked_as_same(source):
+                trial = derived(spec.trial)
+                candidates.append(state.records.get(trial.key) or derive(trial, best, source))
+        chosen = self._recommended([*records, *candidates])
+        return [each for each in candidates if each is chosen]
+
+    def _recommended(self, records: list[TrialRecord]) -> TrialRecord | None:
+        job = self.job
+        info = SweepInfo(name=job.name, axes=dict(job.axes), target=job.target, objective=self._space.search.objective)
+        return Findings(info, records).recommended
+
     def _points_left(self, points: Points, state: SweepState) -> int:
         """Returns how many more points to draw. Under a budget of time it is an estimate, and the first always runs."""
         search = self._space.search
@@ -125,6 +180,11 @@ class SearchPlanner(Planner):
                     return point
                 tried.append(params)
         return None
+
+
+def _checked_as_same(record: TrialRecord) -> bool:
+    """Returns whether the record is of one device, or a check has shown that its training is that of one device."""
+    return record.trial.settings.devices == 1 or bool(record.equivalence and record.equivalence.same_but_for_draws)
 
 
 def _tag(number: int, params: Params) -> str:

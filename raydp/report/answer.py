@@ -1,132 +1,169 @@
-"""Writes the answer, which is the few sentences at the end of a sweep that say what to use and how well it scales."""
+"""Writes the answer, which is the few sentences at the end of a sweep that say what to use and how well it scales.
 
-import math
-import statistics
-from collections.abc import Iterator, Sequence
+It computes no figure. Each one is taken from a row of the findings, and written as the tables write it.
+"""
 
-from raydp.analysis.choice import Choice, Configuration, Winner, edges, same_training
+import dataclasses
+from collections.abc import Callable, Iterator
+
+from raydp.analysis.choice import Choice, Winner
+from raydp.analysis.configurations import Configuration
+from raydp.analysis.edges import edges
 from raydp.analysis.findings import Findings
-from raydp.analysis.limits import MIN_EFFICIENCY, Cause, find_limit
-from raydp.analysis.scaling import ScalingPoint
-from raydp.core.identity import CANNOT_AFFECT_SPEED, trial_name
+from raydp.analysis.target import steps_at_target
 from raydp.core.messages import counted
-from raydp.core.records import SweepInfo
 from raydp.job.rerun import rerun_command
-from raydp.report.table import device_time, duration, significant
+from raydp.report.doubts import doubts
+from raydp.report.figures import figure, score_text, share, time_text, with_spread
+from raydp.report.on_devices import curve_name, equivalence_paragraphs, scaling_paragraph
+from raydp.report.table import money
 
-_CAUSES: dict[Cause, str] = {
-    "data": "loading data",
-    "compute": "compute that does not shrink with the per-device batch",
-    "allreduce": "the allreduce",
-    "straggler": "waiting for a straggler",
-}
-MIN_SEARCH_TRIALS = 10  # a search with fewer is thin evidence
 MAX_TIES = 20  # that are checked for lying at the same edge
-COARSE = 0.4  # evaluations are too far apart if more than this fraction of the time to the target lies between them
 
 
 def answer(findings: Findings) -> list[str]:
-    """Returns the answer's paragraphs: the winners, the scaling, what to try next, the doubts and the cost."""
+    """Returns the answer's paragraphs: the winners, the warnings, the scaling, what to try, the doubts and the cost."""
     choice, info = findings.choice, findings.info
     paragraphs = [] if info.ended else ["This sweep has not ended, so this answer covers only its trials so far."]
     paragraphs += _winners(findings, choice) if choice else [_no_winner(findings)]
+    paragraphs += equivalence_paragraphs(findings)
     if findings.curves:
-        paragraphs.append(_scaling(findings))
+        paragraphs.append(scaling_paragraph(findings))
     if choice and (advice := _beyond_the_edges(findings, choice.recommended)):
         space = "search space" if info.objective else "grid"
         paragraphs.append(f"The choice lies at the edge of the {space}, so try {advice}.")
-    if choice and (doubts := list(_doubts(findings, choice))):
-        paragraphs.append(f"The evidence is thin: {'; '.join(doubts)}.")
+    if choice and (clauses := list(doubts(findings, choice))):
+        paragraphs.append(f"The evidence is thin: {'; '.join(clauses)}.")
     if findings.device_seconds:
-        paragraphs.append(f"The sweep's trials took {device_time(findings.device_seconds, info.price)}.")
+        cost = f" ({money(findings.cost)})" if findings.cost else ""
+        paragraphs.append(f"The sweep's trials took {time_text(findings.device_seconds)} of device time{cost}.")
     return paragraphs
 
 
 def command(findings: Findings) -> str | None:
-    """Returns the command line that runs the recommended trial again, if there is one."""
-    info, record = findings.info, findings.recommended
-    return rerun_command(info.command, info.job_keys, info.axes, record.trial.settings) if record else None
-
-
-def configuration_name(configuration: Configuration, info: SweepInfo) -> str:
-    """Returns the name of the configuration's trials, without the seed."""
-    return trial_name(configuration.settings.labels(axis for axis in info.axes if axis != "seed"))
-
-
-def curve_name(point: ScalingPoint, info: SweepInfo) -> str:
-    """Returns the settings that distinguish the point's scaling curve from the sweep's other curves."""
-    labels = point.settings.labels(axis for axis in info.axes if axis not in CANNOT_AFFECT_SPEED)
-    del labels["devices"], labels["lr"]
-    if point.settings.batch_per_device:  # the global batch changes along the curve
-        del labels["batch"]
-        labels["batch_per_device"] = str(point.settings.batch_per_device)
-    return trial_name(labels)
-
-
-def with_spread(values: Sequence[float]) -> str:
-    """Returns the mean of some scores, with their standard deviation if there are several."""
-    return f"{statistics.fmean(values):.4f}" + (f" ± {statistics.stdev(values):.4f}" if len(values) > 1 else "")
+    """Returns the command line that runs the recommended trial again, up to the result that the answer promises."""
+    if not (record := findings.recommended):
+        return None
+    words, axes, settings = findings.info.command, list(findings.info.axes), record.trial.settings
+    if findings.must_stop_at_target:
+        words = tuple(word for word in words if not word.startswith("stop_at_target="))
+        axes, settings = [*axes, "stop_at_target"], dataclasses.replace(settings, stop_at_target=True)
+    return rerun_command(words, findings.info.job_keys, axes, settings)
 
 
 def _winners(findings: Findings, choice: Choice) -> Iterator[str]:
-    """Yields a paragraph for each winner, beginning with the recommended one. No list of ties is given twice."""
-    info, seen_ties = findings.info, {""}
+    """Yields a paragraph for each winner, with the recommended one and its warnings first. Ties are listed once."""
+    info, seen = findings.info, {""}
     if info.target is not None and not choice.fastest:
-        kind = "timed" if any(each.reached for each in findings.configurations) else "finished"
-        yield f"No {kind} trial reached the target, {choice.recommended.configuration.metric} {info.target:g}."
+        kind = "timed" if any(each.reached for each in findings.ranked) else "finished"
+        yield f"No {kind} trial reached the target, {choice.recommended.configuration.training.metric} {info.target:g}."
     for winner in dict.fromkeys(filter(None, (choice.recommended, choice.fastest, choice.cheapest))):
-        names = [configuration_name(each, info) for each in winner.ties[:2]]
-        ties = " and with ".join(names) + (f", and {len(winner.ties) - 2} more" if len(winner.ties) > 2 else "")
-        sentence = _winner(winner, choice, info)
-        yield sentence if ties in seen_ties else f"{sentence} It is a tie with {ties}: the gap is within the noise."
-        seen_ties.add(ties)
+        names = [findings.row(each).name for each in winner.ties[:2]]
+        ties = " and with ".join(names) + (", among others" if len(winner.ties) > 2 else "")
+        sentence = _by_score(findings, winner) if winner is choice.most_accurate else _by_time(findings, winner, choice)
+        yield sentence if ties in seen else f"{sentence} It is a tie with {ties}: the gap is within the noise."
+        seen.add(ties)
+        if winner is choice.recommended:
+            yield from _warnings(findings, choice)
     if choice.fastest and not choice.cheapest:
         yield "The devices differ, so one price cannot tell which is the cheapest."
 
 
-def _winner(winner: Winner, choice: Choice, info: SweepInfo) -> str:
-    """Returns the sentence that says what a winner is best at, and with which result."""
-    best = winner.configuration
-    name = configuration_name(best, info) + (" (derived)" if "derived" in best.typical.caveats else "")
-    if winner is choice.most_accurate:
-        title = "Most accurate" if best.metric.endswith("_accuracy") else "Best"
-        seeds = f" over {len(best.records)} seeds" if len(best.records) > 1 else ""
-        return f"{title}: {name}, with {best.metric} {with_spread(best.scores)}{seeds}."
-    seconds = statistics.fmean(best.seconds)
-    seeds = f", with {len(best.reached)} of its {best.seeds} seeds" if best.seeds > 1 else ""
-    result = f"{name}, in {duration(seconds)}, using {device_time(seconds * best.settings.devices, info.price)}{seeds}"
-    if winner is choice.fastest or winner is choice.recommended:
-        return f"{'Fastest' if winner is choice.fastest else 'Cheapest'} to {best.metric} {info.target:g}: {result}."
-    return f"Cheapest: {'the same' if choice.fastest and best is choice.fastest.configuration else result}."
+def _name(findings: Findings, winner: Winner) -> str:
+    return findings.row(winner.configuration).name + (" (derived)" if winner.record.sources else "")
+
+
+def _by_score(findings: Findings, winner: Winner) -> str:
+    """Returns the sentences that name the configuration with the best score."""
+    best, row = winner.configuration, findings.row(winner.configuration)
+    metric = best.training.metric
+    title = "Recommended" if winner.outscored_by else "Most accurate" if metric.endswith("_accuracy") else "Best"
+    passed_over = any(each.records and not each.ranked for each in findings.configurations)
+    if passed_over and len({each.settings.devices for each in findings.ranked}) == 1:
+        title += f" on {counted(best.settings.devices, 'device')}"
+    text = f"{title}: {_name(findings, winner)}, with {metric} {with_spread(row, metric)}"
+    if len(best.training.records) == 1:
+        text += " in one trial."
+    else:
+        text += f", pooled over {figure(row, 'pooled_trials')} trials."
+        if (own := score_text(winner.record.scores[metric])) != figure(row, metric):
+            text += f" The recommended one scored {own}."
+    if winner.outscored_by:
+        rival = findings.row(winner.outscored_by)
+        text += (
+            f" {rival.name} scored {figure(rival, metric)}, but that gap is within the noise, so the timings decide."
+        )
+    return text
+
+
+def _by_time(findings: Findings, winner: Winner, choice: Choice) -> str:
+    """Returns the sentences that name the fastest or the cheapest way to the target."""
+    best, row, info = winner.configuration, findings.row(winner.configuration), findings.info
+    cost = figure(row, "pooled_cost_to_target") or f"{figure(row, 'pooled_device_seconds_to_target')} of device time"
+    pooled = [counted(int(row.figures["pooled_timings"]), "timing")] if row.figures["pooled_timings"] > 1 else []
+    pooled += [counted(len(best.training.records), "trial")] if len(best.training.records) > 1 else []
+    result = f"{_name(findings, winner)}, in {figure(row, 'pooled_time_to_target')}, for {cost}"
+    result += f" (pooled over {' and '.join(pooled)})." if pooled else " (one trial, timed once)."
+    if best.success_rate < 1:
+        result += f" It got there in {share(row, 'reached_trials')} trials."
+
+    by_time = winner is choice.fastest
+    title, goal = "Fastest" if by_time else "Cheapest", f"{best.training.metric} {info.target:g}"
+    if unlucky := _better_layout(findings, best, lambda each: 1 if by_time else each.settings.devices):
+        return (
+            f"{title} of those that reached {goal}: {result} That is luck, and no reason to choose its layout: "
+            f"{findings.row(unlucky).name} is the same training and is {'faster' if by_time else 'cheaper'}, but "
+            "happened to end short of the target. Train that one for longer."
+        )
+    if by_time or winner is choice.recommended:
+        return f"{title} to {goal}: {result}"
+    return f"Cheapest: {'the same.' if choice.fastest and best is choice.fastest.configuration else result}"
+
+
+def _better_layout(
+    findings: Findings, best: Configuration, weight: Callable[[Configuration], int]
+) -> Configuration | None:
+    """Returns the layout of the same training that would have beaten `best`, had its own trials reached the target."""
+
+    def cost(each: Configuration) -> float:
+        return each.seconds_per_sample * weight(each)
+
+    missed = (each for each in findings.ranked if each.training is best.training and not each.reached)
+    return min((each for each in missed if cost(each) < cost(best)), key=cost, default=None)
+
+
+def _warnings(findings: Findings, choice: Choice) -> Iterator[str]:
+    """Yields a paragraph if the result is no better than chance, and one if the score did not stay at the target."""
+    record, target = choice.recommended.record, findings.info.target
+    best = choice.recommended.configuration if choice.for_target else choice.most_accurate.configuration
+    row, training = findings.row(best), best.training
+    chance = f"A model that has learnt nothing scores {figure(row, 'chance')}"
+    if choice.for_target and target is not None and training.is_chance(target):
+        yield f"{chance}, so the target is no better than chance. Set a harder one."
+    elif not choice.for_target and training.is_chance(training.score):
+        yield f"{chance}, so this is no better than chance. Check the learning rate, the labels and the loss."
+    if findings.must_stop_at_target:
+        weights = findings.recommended_weights()
+        stored = f"The logged model and {weights[1]} have weights that reach it" if weights else None
+        yield (
+            f"The score did not hold: the recommended trial reached the target after "
+            f"{counted(steps_at_target(record, target)[0], 'step')}, but ended at "
+            f"{score_text(record.scores[training.metric])}. The command therefore stops at the target. "
+            f"{stored or 'No stored weights deliver the target, so run the command to get them'}."
+        )
 
 
 def _no_winner(findings: Findings) -> str:
-    synthetic = [point for point in findings.points.values() if point.settings.data == "synthetic"]
-    if not synthetic:
+    synthetic = [point for curve in findings.curves for point in curve if point.settings.data == "synthetic"]
+    shown = [row for row in findings.rows if row.point in synthetic]
+    if not (top := max(shown, key=lambda row: row.figures["pooled_samples_per_sec"], default=None)) or not top.point:
         return "No trial finished with a score, so there is nothing to recommend."
-    top = max(synthetic, key=lambda point: point.samples_per_sec)
+    pooled = f"pooled over {figure(top, 'pooled_timings')} timings" if len(top.point.pooled) > 1 else "timed once"
     return (
         "The data is synthetic, so there is no accuracy to recommend on. The highest throughput is "
-        f"{significant(top.samples_per_sec)} samples/s, at devices={top.devices} {curve_name(top, findings.info)}."
+        f"{figure(top, 'pooled_samples_per_sec')} samples/s ({pooled}), at devices={top.point.devices} "
+        f"{curve_name(top.point, findings.info)}."
     )
-
-
-def _scaling(findings: Findings) -> str:
-    """Returns the paragraph on how far the recommended trial scales, and on what limits it."""
-    curve = findings.curve_of(findings.recommended)
-    if not ((limit := find_limit(curve)) and (scaling := limit.point.scaling)):
-        return "Nothing is known of its scaling, which needs undisturbed timings at two device counts."
-    text = f"At {curve_name(limit.point, findings.info)}, scaling" if len(findings.curves) > 1 else "Scaling"
-    if scaling.efficiency < MIN_EFFICIENCY:
-        text += f" is inefficient beyond {counted(limit.efficient_devices, 'device')}: {limit.point.devices} are"
-    else:
-        text += f" is still efficient at {limit.point.devices} devices, the most that ran: they are"
-    text += f" {scaling.speedup:.2f}× as fast as {scaling.baseline_devices}, an efficiency of {scaling.efficiency:.2f}."
-    if limit.cause and scaling.efficiency < 0.98:
-        text += f" The main limit is {_CAUSES[limit.cause]}, which causes {limit.fraction:.0%} of the lost time."
-    if any("extrapolated" in point.caveats for point in curve):
-        text += " That rests on timings of less than an epoch."
-    return text
 
 
 def _beyond_the_edges(findings: Findings, winner: Winner) -> str:
@@ -135,47 +172,3 @@ def _beyond_the_edges(findings: Findings, winner: Winner) -> str:
     leaders = [winner.configuration, *winner.ties[:MAX_TIES]]
     common = set.intersection(*(set(edges(findings.info, each.settings, tried).items()) for each in leaders))
     return ", and ".join(f"a {direction} {axis}" for axis, direction in sorted(common))
-
-
-def _doubts(findings: Findings, choice: Choice) -> Iterator[str]:
-    """Yields each reason to distrust the recommendation, as a clause."""
-    chosen, info = choice.recommended.configuration, findings.info
-    if len(findings.configurations) == 1:
-        yield "no other configuration finished"
-    elif chosen.seeds == 1:
-        yield f"one seed cannot show how runs vary ({'rerun it with' if info.objective else 'add'} seed=0,1,2)"
-    if info.objective and len(findings.trials) < MIN_SEARCH_TRIALS:
-        yield f"the search ran only {counted(len(findings.trials), 'trial')}"
-    if chosen.diverged:
-        yield f"it diverged with {chosen.diverged} of its {chosen.seeds} seeds"
-    if missing := sum(each.status in ("failed", "skipped", "interrupted") for each in findings.trials):
-        yield f"{counted(missing, 'trial')} gave no result"
-    yield from _target_doubts(findings, choice.fastest) if choice.fastest else _score_doubts(findings, chosen)
-    curve = findings.curve_of(findings.recommended)
-    points = [*curve, *(winner.configuration.point for winner in (choice.fastest, choice.cheapest) if winner)]
-    if caveats := {caveat for point in points if point for caveat in point.caveats} - {"extrapolated"}:
-        yield f"some of its timings are {' or '.join(sorted(caveats))}"
-    scaling = limit.point.scaling if (limit := find_limit(curve)) else None
-    if scaling and scaling.interval and scaling.interval[0] < MIN_EFFICIENCY < scaling.interval[1]:
-        yield "the efficiency may lie anywhere from {:.2f} to {:.2f}".format(*scaling.interval)
-
-
-def _score_doubts(findings: Findings, best: Configuration) -> Iterator[str]:
-    worst = min(same_training(best, findings.configurations), key=lambda each: each.quality)
-    if abs(best.quality - worst.quality) > 0.02 * abs(best.quality):
-        score, devices = statistics.fmean(worst.scores), counted(worst.settings.devices, "device")
-        yield f"rounding alone takes the same training to {score:.4f} on {devices}"
-
-
-def _target_doubts(findings: Findings, winner: Winner) -> Iterator[str]:
-    fastest, record = winner.configuration, winner.record
-    if missed := fastest.seeds - len(fastest.reached):
-        yield f"the fastest missed the target with {missed} of its {fastest.seeds} seeds"
-    timed = [each for each in findings.configurations if each.seconds]
-    rival = min(timed, key=lambda each: (round(math.log(statistics.fmean(each.seconds)), 9), -each.success_rate))
-    if rival.success_rate < fastest.success_rate:
-        name = configuration_name(rival, findings.info)
-        yield f"{name} is faster, but with only {len(rival.reached)} of its {rival.seeds} seeds"
-    if record.samples_by(record.evaluations[0].step) > COARSE * statistics.fmean(fastest.samples):
-        remedy = " (raise evals_per_epoch)" if record.epoch_samples else ""
-        yield f"evaluations are far apart, so the time to the target is a coarse upper bound{remedy}"

@@ -6,7 +6,7 @@ Each `_draw` function draws one plot and returns its caption, or returns None if
 import functools
 import io
 import itertools
-import statistics
+import textwrap
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -16,18 +16,22 @@ import matplotlib.style
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
+from matplotlib.transforms import ScaledTranslation
 
-from raydp.analysis.choice import same_training
 from raydp.analysis.findings import Findings
-from raydp.analysis.scaling import Curve, distinct_counts
+from raydp.analysis.scaling import Curve, ScalingPoint, distinct_counts
 from raydp.analysis.target import dollars
 from raydp.core.events import STEP_PARTS
-from raydp.report.answer import configuration_name, curve_name
+from raydp.core.settings import number_text
+from raydp.report.figures import figure
+from raydp.report.on_devices import curve_name
 
 MAX_SERIES = 8
+BAR_SPACING = 0.07  # in inches, between the curves at one device count
 MAX_HEATMAP_SIDE = 8  # with more batch sizes or learning rates, the scores are drawn as a scatter plot
-_COLOURS = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#8c6d31", "#6a51a3"]
-_PART_COLOURS = ["#e69f00", "#56b4e9", "#cc79a7", "#0072b2", "#d55e00", "#009e73"]
+_COLOURS = ["#1f83c4", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#a6803a", "#8f7bd0"]
+_PART_COLOURS = ["#e69f00", "#56b4e9", "#cc79a7", "#1f83c4", "#d55e00", "#009e73"]
+_INK, _PAPER = "#010203", "#fffffe"  # as in charts.mplstyle; the page replaces them with the colours of its theme
 
 _BatchAndRate = tuple[int, float]
 
@@ -41,14 +45,19 @@ class Chart:
     caption: str
     svg: str
 
+    def inline_svg(self) -> str:
+        """Returns the plot as an element of a page, in the page's own colours."""
+        svg = self.svg[self.svg.index("<svg") :]
+        return svg.replace(f": {_INK}", ": var(--ink)").replace(f": {_PAPER}", ": var(--paper)")
+
 
 def charts(findings: Findings) -> Iterator[Chart]:
     """Yields the plots that the records have something for. Each has its own salt, so its ids are unique in a page."""
     for name, (title, draw) in _CHARTS.items():
         with matplotlib.style.context(["raydp.report.charts", {"svg.hashsalt": name}]):  # reads charts.mplstyle
-            figure, svg = Figure(), io.StringIO()
-            if caption := draw(findings, figure.add_subplot()):
-                figure.savefig(svg, format="svg", bbox_inches="tight", metadata=dict.fromkeys(("Date", "Creator")))
+            canvas, svg = Figure(), io.StringIO()
+            if caption := draw(findings, canvas.add_subplot()):
+                canvas.savefig(svg, format="svg", bbox_inches="tight", metadata=dict.fromkeys(("Date", "Creator")))
         if caption:
             yield Chart(name=name, title=title, caption=caption, svg=svg.getvalue())
 
@@ -56,9 +65,15 @@ def charts(findings: Findings) -> Iterator[Chart]:
 def _legend(axes: Any, columns: int = 2) -> None:
     """Puts the legend below the plot, in a single column if its labels are long."""
     handles, labels = axes.get_legend_handles_labels()
-    labels = [label if len(label) <= 70 else f"{label[:69]}…" for label in labels]
-    columns = columns if max(map(len, labels)) <= 36 else 1
-    axes.legend(handles, labels, loc="upper center", bbox_to_anchor=(0.5, -0.18), ncols=columns)
+    columns = columns if max(map(len, labels)) <= 30 else 1
+    below = -0.45 / (axes.figure.get_figheight() * axes.get_position().height)  # in inches, whatever the plot's height
+    wrapped = [_wrapped(label, 74) for label in labels]
+    axes.legend(handles, wrapped, loc="upper center", bbox_to_anchor=(0.5, below), ncols=columns)
+
+
+def _wrapped(label: str, width: int) -> str:
+    """Returns a label on as many lines as it needs. Cutting it short could make two labels the same."""
+    return textwrap.fill(label, width, break_long_words=False, break_on_hyphens=False)
 
 
 def _named_curves(findings: Findings, compared: bool) -> list[tuple[str, Curve]]:
@@ -67,7 +82,8 @@ def _named_curves(findings: Findings, compared: bool) -> list[tuple[str, Curve]]
     With `compared`, only points that have a baseline count, and a curve needs two of them.
     """
     first, named = findings.curve_of(findings.recommended), list[tuple[str, Curve]]()
-    for curve in sorted(findings.curves, key=lambda curve: curve is not first):
+    places = {row.point: index for index, row in enumerate(findings.rows)}
+    for curve in sorted(findings.curves, key=lambda curve: (curve is not first, places.get(curve[0], len(places)))):
         points = distinct_counts([point for point in curve if point.scaling or not compared])
         if len(points) > 1 or not compared:
             caveats = ", ".join(sorted({caveat for point in points for caveat in point.caveats}))
@@ -80,55 +96,68 @@ def _draw_scaling(findings: Findings, axes: Any, efficiency: bool) -> str | None
     if not (curves := _named_curves(findings, compared=True)):
         return None
     counts, highest = sorted({point.devices for _, points in curves for point in points}), 0.0
+    what = "efficiency" if efficiency else "speedup"
     ideal = {count: 1 if efficiency else count / counts[0] for count in counts}
-    for (name, points), colour in zip(curves, _COLOURS, strict=False):
+    if counts[-1] > 8 * counts[0]:
+        axes.set_xscale("log", base=2)
+    for index, ((name, points), colour) in enumerate(zip(curves, _COLOURS, strict=False)):
         if points[0].devices > counts[0]:
             if not efficiency:
                 continue
             name += f", against {points[0].devices} devices"
         scalings = {point.devices: point.scaling for point in points if point.scaling}
         values = [scaling.efficiency * ideal[count] for count, scaling in scalings.items()]
-        axes.plot(list(scalings), values, "o-", color=colour, label=name)
+        shift = ScaledTranslation((index - (len(curves) - 1) / 2) * BAR_SPACING, 0, axes.figure.dpi_scale_trans)
+        style = {"color": colour, "transform": axes.transData + shift}  # so that no bar covers another
+        axes.plot(list(scalings), values, "o-", label=name, ms=4, **style)
+        axes.update_datalim(list(zip(scalings, values, strict=True)))
         highest = max(highest, *values)
         for count, scaling in scalings.items():
             if scaling.interval:
-                axes.plot([count] * 2, np.multiply(scaling.interval, ideal[count]), "_-", color=colour, alpha=0.5, ms=9)
+                ends = np.multiply(scaling.interval, ideal[count])
+                axes.plot([count] * 2, ends, "_-", alpha=0.6, ms=4, gid=f"{what}-bar-{index}-{count}", **style)
+                axes.update_datalim([(count, end) for end in ends])
     axes.plot(counts, list(ideal.values()), "--", color="grey", label="ideal", zorder=1)
-    axes.set(xlabel="devices", ylabel="efficiency" if efficiency else "speedup", xticks=counts)
+    axes.margins(x=0.1)
+    axes.set(xlabel="devices", ylabel=what)
+    axes.set_xticks(counts, map(str, counts))
     axes.set_ylim(0, min(axes.get_ylim()[1], max(1.5 * ideal[counts[-1]], 1.1 * highest)))
-    if counts[-1] > 8 * counts[0]:
-        axes.set_xscale("log", base=2)
-        axes.set_xticks(counts, map(str, counts))
     _legend(axes)
-    what = "Speedup divided by the ideal speedup" if efficiency else "Throughput divided by that at the fewest devices"
-    return f"{what}. Bars are 95% intervals."
+    ratio = "Speedup divided by the ideal speedup" if efficiency else "Throughput divided by that at the fewest devices"
+    more = " The table has the curves that are left out." if MAX_SERIES == len(curves) < len(findings.curves) else ""
+    return f"{ratio}, from pooled timings. Bars are 95% intervals.{more}"
 
 
 def _draw_scores(findings: Findings, axes: Any) -> str | None:
     """Draws the best score at each batch size and learning rate, or the status where no trial has a score."""
-    ranked = sorted(findings.configurations, key=lambda each: each.quality)
-    scores = {(each.settings.global_batch, each.settings.lr): statistics.fmean(each.scores) for each in ranked}
-    tried = {(each.trial.settings.global_batch, each.trial.settings.lr): str(each.status) for each in findings.trials}
+    ranked = sorted(findings.ranked, key=lambda each: each.training.quality)
+    best = {(each.settings.global_batch, each.settings.lr): each for each in ranked}
+    scores = {place: each.training.score for place, each in best.items()}
+    trials = findings.in_reading_order(findings.trials)
+    tried = {(each.trial.settings.global_batch, each.trial.settings.lr): str(each.status) for each in trials}
     if not scores or len(tried) < 2:
         return None
-    statuses = {place: status for place, status in tried.items() if place not in scores}
+    statuses = {place: tried[place].replace("finished", "not ranked") for place in tried if place not in scores}
     batches, rates = (sorted(set(values)) for values in zip(*tried, strict=True))
-    metric, colours = ranked[-1].metric, "viridis" if ranked[-1].qualities == ranked[-1].scores else "viridis_r"
+    top = ranked[-1].training
+    metric, colours = top.metric, "viridis" if top.quality == top.score else "viridis_r"
     if findings.info.objective or max(len(batches), len(rates)) > MAX_HEATMAP_SIDE:
         _scatter(axes, scores, statuses, metric, colours)
     else:
         grid = [[scores.get((batch, rate), np.nan) for rate in rates] for batch in batches]
-        mesh = axes.pcolormesh(grid, cmap=colours, edgecolors="white")
+        mesh = axes.pcolormesh(grid, cmap=colours, edgecolors=_PAPER)
         for (row, batch), (column, rate) in itertools.product(enumerate(batches), enumerate(rates)):
-            value = scores.get((batch, rate))
-            light = value is None or mesh.to_rgba(value)[1] > 0.6
-            text = statuses.get((batch, rate), "") if value is None else f"{value:.4g}"
-            axes.text(column + 0.5, row + 0.5, text, ha="center", va="center", color="black" if light else "white")
-        axes.set_xticks(np.arange(len(rates)) + 0.5, [f"{rate:g}" for rate in rates])
+            text, colour = statuses.get((batch, rate), ""), _INK
+            if chosen := best.get((batch, rate)):
+                text = figure(findings.row(chosen), metric)
+                colour = "black" if mesh.to_rgba(chosen.training.score)[1] > 0.6 else "white"
+            size = min(9.5, 56 / len(rates))
+            axes.text(column + 0.5, row + 0.5, text, ha="center", va="center", color=colour, size=size)
+        axes.set_xticks(np.arange(len(rates)) + 0.5, map(number_text, rates))
         axes.set_yticks(np.arange(len(batches)) + 0.5, map(str, batches))
         axes.set(xlabel="lr", ylabel="batch")
         axes.grid(False)
-    return f"The final {metric}: the mean over seeds, at the best of the other settings."
+    return f"The final {metric}, pooled as in the table, at the best of the other settings."
 
 
 def _scatter(
@@ -158,7 +187,7 @@ def _plain_log_ticks(axis: Any) -> None:
     """Labels a logarithmic axis with plain numbers. Matplotlib's own labels are formulas, which are turned off here."""
     low, high = axis.get_view_interval()
     axis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 300 * low else (1,)))
-    axis.set_major_formatter("{x:g}")
+    axis.set_major_formatter(lambda value, _: number_text(float(f"{value:g}")).removesuffix(".0"))
     axis.set_minor_formatter(NullFormatter())
 
 
@@ -166,19 +195,20 @@ def _draw_learning_curves(findings: Findings, axes: Any) -> str | None:
     """Draws the score over time. The thick line is the recommendation, or the training that it is derived from."""
     if not findings.choice:
         return None
-    recommended = findings.choice.recommended.configuration
-    trained = [each for each in findings.configurations if not each.typical.sources]
-    chosen = recommended if recommended in trained else next(iter(same_training(recommended, trained)), recommended)
-    trained.sort(key=lambda each: (each is not chosen, -each.quality))
+    recommended = findings.trained(findings.choice.recommended.record)
+    trained = [each for each in findings.configurations if each.records and not each.typical.sources]
+    chosen = next((each for each in trained if recommended in each.records), findings.choice.recommended.configuration)
+    trained.sort(key=lambda each: (each is not chosen, -each.training.quality))
     for configuration, colour in zip(trained, _COLOURS, strict=False):
         for index, record in enumerate(configuration.records[:MAX_SERIES]):
             progress = [record.samples_by(each.step) / (record.epoch_samples or 1) for each in record.evaluations]
-            scores = [each.metrics.get(chosen.metric) for each in record.evaluations]
-            label = None if index else configuration_name(configuration, findings.info)
+            scores = [each.metrics.get(chosen.training.metric) for each in record.evaluations]
+            label = None if index else findings.row(configuration).name
             axes.plot(progress, scores, ".-", color=colour, label=label, lw=2.2 if configuration is chosen else 1.1)
     if findings.info.target is not None:
         axes.axhline(findings.info.target, color="grey", linestyle="--", label="target")
-    axes.set(xlabel="epochs" if chosen.typical.epoch_samples else "samples", ylabel=chosen.metric, xlim=(0, None))
+    unit = "epochs" if chosen.typical.epoch_samples else "samples"
+    axes.set(xlabel=unit, ylabel=chosen.training.metric, xlim=(0, None))
     _legend(axes)
     best = f"The best {MAX_SERIES} of {len(trained)} configurations" if len(trained) > MAX_SERIES else None
     return f"{best or 'Each configuration'} that trained to the end, with a line for each seed."
@@ -186,31 +216,40 @@ def _draw_learning_curves(findings: Findings, axes: Any) -> str | None:
 
 def _draw_step_parts(findings: Findings, axes: Any) -> str | None:
     """Draws a bar for each timing, stacked from the parts of its step."""
-    points = [point for _, curve in _named_curves(findings, compared=False) for point in curve if point.step_ms]
-    if not (points := points[: 2 * MAX_SERIES]):
+    points: list[ScalingPoint] = []
+    for _, curve in _named_curves(findings, compared=False):
+        if not points or len(points) + len(curve) <= 2 * MAX_SERIES:
+            points += [point for point in curve if point.step_ms]
+    if not points:
         return None
     rows, left = range(len(points)), np.zeros(len(points))
     for part, colour in zip(STEP_PARTS, _PART_COLOURS, strict=True):
         widths = [point.step_ms[part] for point in points]
         axes.barh(rows, widths, 0.6, left, color=colour, label=part)
         left = left + widths
-    axes.set_yticks(rows, [f"devices={point.devices} {curve_name(point, findings.info)}"[:40] for point in points])
+    names = [f"devices={point.devices} {curve_name(point, findings.info)}" for point in points]
+    labels = [_wrapped(name, 44) for name in names]
+    lines = max(label.count("\n") + 1 for label in labels)
+    axes.figure.set_figheight(max(3.2, len(points) * (0.08 + 0.15 * lines) / 0.77))
+    axes.set_yticks(rows, labels, size=8)
     axes.set(xlabel="ms a step", ylim=(len(points) - 0.3, -0.7), position=(0.35, 0.11, 0.55, 0.77))
     axes.grid(False, axis="y")
     _legend(axes, 3)
-    return "Times are of the busiest rank. Allreduce time that overlaps with the backward pass is not shown."
+    timed = sum(bool(point.step_ms) for curve in findings.curves for point in distinct_counts(curve))
+    some = f" These are {len(points)} of the {timed} pooled timings." if len(points) < timed else ""
+    return f"Times are of the busiest rank. Allreduce time that overlaps with the backward pass is not shown.{some}"
 
 
 def _draw_time_against_cost(findings: Findings, axes: Any) -> str | None:
     """Draws the time and the cost to the target, or of a fixed amount of data if no trial reached a target."""
     series: dict[str, list[tuple[int, float, str]]] = defaultdict(list)  # the devices, the seconds and a remark
-    reached, price = [each for each in findings.configurations if each.seconds], findings.info.price
-    for each in sorted(reached, key=lambda each: min(each.seconds)):
-        point = each.settings.devices, statistics.fmean(each.seconds), " derived" if each.typical.sources else ""
-        series[configuration_name(each, findings.info).partition(" ")[2]].append(point)  # the name without the devices
+    reached, price = [each for each in findings.ranked if each.seconds], findings.info.price
+    for each in sorted(reached, key=lambda each: (-each.success_rate, each.seconds)):
+        point = each.settings.devices, each.seconds or 0, " derived" if each.typical.sources else ""
+        series[findings.row(each).name.partition(" ")[2]].append(point)  # the name without the devices
     until = "to the target" if reached else "an epoch"
     for name, curve in () if reached else _named_curves(findings, compared=False):
-        samples = curve[0].measured[0].epoch_samples
+        samples = curve[0].epoch_samples
         until = until if samples else "a million samples"
         series[name] += [(point.devices, (samples or 1e6) / point.samples_per_sec, "") for point in curve]
     if sum(map(len, series.values())) < 2:
@@ -224,7 +263,7 @@ def _draw_time_against_cost(findings: Findings, axes: Any) -> str | None:
     axes.margins(0.12)
     axes.set(xlabel=f"seconds {until}", ylabel=f"{'dollars' if price else 'device-seconds'} {until}")
     _legend(axes)
-    return "Lower and further left is better. The numbers are device counts."
+    return "From pooled timings. Lower and further left is better. The numbers are device counts."
 
 
 _CHARTS: dict[str, tuple[str, Callable[[Findings, Any], str | None]]] = {

@@ -68,7 +68,7 @@ def money(amount: float) -> str:
 
 def significant(value: float, digits: int = 3) -> str:
     """Returns a number with that many significant digits. A large one is written in full, with no exponent."""
-    return f"{value:,.0f}" if abs(value) >= 10 ** (digits - 1) else f"{value:#.{digits}g}"
+    return f"{value:,.0f}" if abs(value) >= 10 ** (digits - 1) else f"{value:#.{digits}g}".rstrip(".")
 
 
 def in_bytes(size: float) -> str:

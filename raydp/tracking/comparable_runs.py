@@ -2,7 +2,7 @@
 
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from mlflow.entities import Metric, Param, Run
@@ -11,6 +11,8 @@ from raydp.core.comparable import ComparableRun
 from raydp.core.errors import InputError
 from raydp.core.formats import VERSIONS, decode, encode
 from raydp.core.records import TrialRecord
+from raydp.tracking.blow_up import DIVERGED_SUFFIX
+from raydp.tracking.links import listed_runs_view, run_page, runs_page, ui_address
 from raydp.tracking.names import safe_name, texts
 from raydp.tracking.store import FORMAT_TAG, KIND_TAG, RECORD_FILE, Store
 from raydp.tracking.writer import metric
@@ -42,6 +44,21 @@ def save_run(store: Store, experiment: str, run: ComparableRun, files: Mapping[s
     return run_id
 
 
+def link_to_runs(store: Store, experiment: str, runs: Sequence[tuple[str, ComparableRun]]) -> str:
+    """Returns the link that opens MLflow's UI on stored runs, which come with their ids. Several get a table."""
+    experiment_id, first = store.experiment(experiment), runs[0][0]
+    if len(runs) == 1:
+        return ui_address(store.uri) + run_page(experiment_id, first)
+    metrics = dict.fromkeys(_metric_name(name) for _, run in runs for name in run.metrics)
+    view = listed_runs_view([run_id for run_id, _ in runs], list(metrics))
+    store.with_retry(lambda: store.client.set_experiment_tag(experiment_id, *view))
+    return ui_address(store.uri) + runs_page(experiment_id, first)
+
+
+def _metric_name(name: str) -> str:
+    return safe_name(name, keep="/" if name.startswith(("step_ms/", "samples_per_sec/")) else "")
+
+
 def _metrics(run: ComparableRun, time_ms: int) -> Iterator[Metric]:
     """Yields the run's curves and single values as MLflow metrics. In an allreduce curve, the step is the size."""
     curves = {"train_loss": run.losses, **run.curves}
@@ -52,8 +69,7 @@ def _metrics(run: ComparableRun, time_ms: int) -> Iterator[Metric]:
             curves[name] = {row.bytes: getattr(row.out_of_place, name) for row in run.rows}
     curves |= {name: {0: value} for name, value in run.metrics.items()}
     for name, points in curves.items():
-        key = safe_name(name, keep="/" if name.startswith(("step_ms/", "samples_per_sec/")) else "")
-        yield from (metric(key, value, step, time_ms) for step, value in points.items())
+        yield from (metric(_metric_name(name), value, step, time_ms) for step, value in points.items())
 
 
 def load_runs_by_id(store: Store, run_id: str) -> list[ComparableRun]:
@@ -76,7 +92,11 @@ def load_runs_by_id(store: Store, run_id: str) -> list[ComparableRun]:
 
 
 def _from_trial(store: Store, run: Run, record: TrialRecord) -> ComparableRun:
-    losses = store.with_retry(lambda: store.client.get_metric_history(run.info.run_id, "train_loss"))
+    def history(name: str) -> dict[int, float]:
+        points = store.with_retry(lambda: store.client.get_metric_history(run.info.run_id, name))
+        return {point.step: point.value for point in points}
+
+    losses = history("train_loss") | (history(f"train_loss{DIVERGED_SUFFIX}") if record.status == "diverged" else {})
     facts = texts(record.params()) | {"hardware": ", ".join(record.hardware)}
     facts |= {f"version.{name}": version for name, version in record.versions.items()}
     tags = run.data.tags
@@ -85,7 +105,7 @@ def _from_trial(store: Store, run: Run, record: TrialRecord) -> ComparableRun:
         name=record.trial.name,
         kind="raydp",
         ranks=record.trial.settings.devices,
-        losses=dict(sorted((point.step, point.value) for point in losses)),
+        losses=dict(sorted(losses.items())),
         rates=dict(enumerate(record.speed.block_rates)) if record.speed else {},
         warm=True,
         metrics=record.metrics(),

@@ -1,16 +1,24 @@
 """Makes the links to pages of MLflow's UI. This module does not import MLflow."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from urllib.parse import urlsplit
 
 UI_PORT = 5000
+RECOMMENDED_TAG = "recommended"
+MAX_LISTED_RUNS = 80  # with more ids, a view would not fit in its tag
+MAX_LISTED_METRICS = 8
+
+
+def has_own_ui(uri: str) -> bool:
+    """Returns whether the store is a server, which needs no `raydp ui`."""
+    return uri.startswith("http")
 
 
 def ui_address(uri: str, port: int = UI_PORT) -> str:
     """Returns the address of the store's UI: the server's own without credentials, or else that of `raydp ui`."""
-    if not uri.startswith("http"):
+    if not has_own_ui(uri):
         return f"http://127.0.0.1:{port}/"
     parts = urlsplit(uri)
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}/"
@@ -21,34 +29,49 @@ def run_page(experiment_id: str, run_id: str, below: str = "") -> str:
     return f"#/experiments/{experiment_id}/runs/{run_id}{below}?workflowType=machine_learning"
 
 
-def runs_page(experiment_id: str, sweep_id: str) -> str:
-    """Returns the path of the UI's table of a sweep's trials."""
-    return f"#/experiments/{experiment_id}/runs?workflowType=machine_learning&viewStateShareKey={sweep_id}"
+def runs_page(experiment_id: str, view_id: str) -> str:
+    """Returns the path of a table of runs in the UI. The view of a sweep's trials has the sweep's id."""
+    return f"#/experiments/{experiment_id}/runs?workflowType=machine_learning&viewStateShareKey={view_id}"
 
 
 def runs_view(sweep_id: str, params: Iterable[str], metrics: Iterable[str]) -> tuple[str, str]:
     """Returns the name and the value of the experiment tag that defines the table at `runs_page`.
 
-    MLflow's default view hides a sweep's trials and their metrics.
+    MLflow's default view hides a sweep's trials and their metrics. This one has the recommended trial first.
     """
-    metrics = (*metrics, "scaling_efficiency", "time_to_target", "cost_to_target")
+    metrics = (*metrics, "scaling_efficiency", "pooled_time_to_target", "pooled_cost_to_target")
     columns = [f"params.`{name}`" for name in dict.fromkeys(("devices", "batch_size", "lr", *params))]
     columns += [f"metrics.`{name}`" for name in metrics]
+    columns += [f"tags.`{name}`" for name in (RECOMMENDED_TAG, "status", "caveats")]
+    return _view(sweep_id, f"tags.`mlflow.parentRunId` = '{sweep_id}'", columns, order_by=RECOMMENDED_TAG)
+
+
+def listed_runs_view(run_ids: Sequence[str], metrics: Sequence[str]) -> tuple[str, str]:
+    """Returns the experiment tag for a table of these runs, or of all if they are many. Its id is the first run's."""
+    listed = ", ".join(f"'{run_id}'" for run_id in run_ids)
+    columns = [*(f"metrics.`{name}`" for name in metrics[:MAX_LISTED_METRICS]), "tags.`source`"]
+    return _view(run_ids[0], f"attributes.run_id IN ({listed})" if len(run_ids) <= MAX_LISTED_RUNS else "", columns)
+
+
+def _view(view_id: str, search_filter: str, columns: list[str], order_by: str = "mlflow.runName") -> tuple[str, str]:
     view = {
-        "searchFilter": f"tags.`mlflow.parentRunId` = '{sweep_id}'",
-        "orderByKey": "tags.`mlflow.runName`",  # in order of time, they would be folded into their parent
+        "searchFilter": search_filter,
+        "orderByKey": f"tags.`{order_by}`",  # in order of time, trials would be folded into their parent
         "orderByAsc": True,
-        "selectedColumns": [*columns, "tags.`status`", "tags.`caveats`"],
+        "selectedColumns": columns,
     }
-    return f"mlflow.sharedViewState.{sweep_id}", json.dumps(view)
+    return f"mlflow.sharedViewState.{view_id}", json.dumps(view)
+
+
+def how_to_open(uri: str, link: str) -> list[str]:
+    """Returns the lines that say where results are stored, and how to see them at `link`."""
+    return [f"Results are in {uri}", f"{'Open' if has_own_ui(uri) else 'Run `raydp ui`, and open'} {link}"]
 
 
 def where_to_look(uri: str, experiment_id: str, sweep_id: str, report: Path | None) -> list[str]:
     """Returns the lines that say where a sweep's report and runs can be seen."""
-    address, verb = ui_address(uri), "Open" if uri.startswith("http") else "Run `raydp ui`, and open"
     return [
         *([f"Report: {report}"] if report else []),
-        f"Results are in {uri}",
-        f"{verb} {address}{run_page(experiment_id, sweep_id)}",
-        f"The trials side by side: {address}{runs_page(experiment_id, sweep_id)}",
+        *how_to_open(uri, ui_address(uri) + run_page(experiment_id, sweep_id)),
+        f"The trials side by side: {ui_address(uri)}{runs_page(experiment_id, sweep_id)}",
     ]

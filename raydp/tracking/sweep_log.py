@@ -15,17 +15,19 @@ from raydp.core.events import Evaluated, Event, Progress, TrialFinished, TrialSt
 from raydp.core.formats import VERSIONS, encode
 from raydp.core.messages import logger
 from raydp.core.plan import Listener
-from raydp.core.records import RESULTS, Caveat, Status, Trial, TrialRecord
+from raydp.core.records import RESULTS, WEIGHTS_FILE, Caveat, Status, Trial, TrialRecord
 from raydp.core.run_update import SWEEP, MetricPoint, Update
 from raydp.core.settings import OPTIMIZER_SETTINGS
+from raydp.tracking.blow_up import BlowUpFilter
 from raydp.tracking.links import runs_view
 from raydp.tracking.names import safe_name, texts
 from raydp.tracking.outbox import Outbox, OutboxLocked
 from raydp.tracking.recovery import SILENT_SECONDS, driven_elsewhere
-from raydp.tracking.store import FORMAT_TAG, HEARTBEAT_TAG, HOME_TAG, KIND_TAG, RECORD_FILE, WEIGHTS_FILE, Store
+from raydp.tracking.store import FORMAT_TAG, HEARTBEAT_TAG, HOME_TAG, KIND_TAG, RECORD_FILE, Store
 from raydp.tracking.uploader import Uploader
 from raydp.tracking.writer import MODEL_FOLDER
 
+MODEL_TAG = "model_weights"  # names the file whose weights the run's logged model has
 _RUN_STATUS: dict[Status, str] = {"failed": "FAILED", "interrupted": "KILLED", "skipped": "KILLED"}
 
 
@@ -38,6 +40,7 @@ class SweepLog(Listener):
         self.store, self._outbox = store, outbox
         self._status_before: str | None = sweep.info.status if sweep.info.status != "RUNNING" else None
         self._uploader = Uploader(store, outbox, heartbeat=True)
+        self._filters: dict[str, BlowUpFilter] = {}  # by the key of each running trial
 
     @classmethod
     def begin(cls, store: Store, job_name: str) -> "SweepLog":
@@ -50,9 +53,8 @@ class SweepLog(Listener):
             return cls(store, sweep, Outbox(sweep.info.run_id))
 
     @classmethod
-    def reopen(cls, store: Store, job_name: str, sweep_id: str | None) -> "SweepLog":
-        """Claims the sweep with that id, or else the job's latest, unless another driver is running it."""
-        sweep_id = str(store.find_sweep(job_name, sweep_id).info.run_id)
+    def reopen(cls, store: Store, sweep_id: str) -> "SweepLog":
+        """Claims the sweep with that id, unless another driver is running it."""
         try:
             outbox = Outbox(sweep_id)
         except OutboxLocked:
@@ -134,7 +136,7 @@ class SweepLog(Listener):
                 self._outbox.put(Update(run=trial.key, name=trial.name, params=params))
             elif isinstance(event, TrialFinished) and event.weights:
                 self._outbox.put_files(trial.key, {WEIGHTS_FILE: event.weights, **event.files})
-        if points:
+        if points := self._filters.setdefault(trial.key, BlowUpFilter()).passed(points):
             self._outbox.put(Update(run=trial.key, name=trial.name, points=points))
 
     def on_end(self, record: TrialRecord) -> None:
@@ -149,12 +151,13 @@ class SweepLog(Listener):
             tags |= {"channels_last": started.channels_last, "parameters": started.parameters}
         # The runs table shows a metric's last value, which must not be the score from before a trial diverged.
         stale = record.evaluations[-1].metrics if record.evaluations and record.status == "diverged" else {}
+        held = self._filters.pop(record.trial.key, BlowUpFilter()).rest(diverged=record.status == "diverged")
         update = Update(
             run=record.trial.key,
             name=record.trial.name,
             params=_params(record.params()) if record.started else {},
             tags=texts({name: value for name, value in tags.items() if value is not None}),
-            points=[(name, math.nan, record.steps + 1) for name in stale],
+            points=[*held, *((name, math.nan, record.steps + 1) for name in stale)],
             metrics=record.metrics() if record.status in RESULTS else {},  # a resume could not delete them
             status=_RUN_STATUS.get(record.status, "FINISHED"),
         )
@@ -170,8 +173,25 @@ class SweepLog(Listener):
         """Queues `files` as artifacts of the sweep's run."""
         self._outbox.put_files(SWEEP, files)
 
-    def add_model(self, key: str, pickled: bytes, torch_version: str) -> None:
-        """Queues a trial's model as an MLflow model.
+    def stored_file(self, key: str, name: str) -> bytes | None:
+        """Returns a file of a trial whose updates have been delivered, or None if its run has no such file."""
+        return self.store.artifact(self._stored_run(key), name)
+
+    def has_model(self, key: str, weights_file: str) -> bool:
+        """Returns whether the store has a model for the trial, with the weights of that file."""
+        run = self._stored_run(key)
+        logged = bool(run.outputs and run.outputs.model_outputs)
+        return logged and run.data.tags.get(MODEL_TAG, WEIGHTS_FILE) == weights_file
+
+    def _stored_run(self, key: str) -> Run:
+        run_id = (
+            self.run_id(key) or self.store.trial_runs(self.as_opened.info.experiment_id, self.sweep_id)[key].info.run_id
+        )
+        run: Run = self.store.with_retry(lambda: self.store.client.get_run(run_id))
+        return run
+
+    def add_model(self, key: str, pickled: bytes, torch_version: str, weights_file: str) -> None:
+        """Queues a trial's model as an MLflow model, in place of any that it has.
 
         It is saved as a pickle, which unlike an exported graph takes any batch size, nesting and control flow.
         """
@@ -186,7 +206,8 @@ class SweepLog(Listener):
             model = cloudpickle.loads(pickled)
             mlflow.pytorch.save_model(model, folder, serialization_format="pickle", pip_requirements=requirements)
             paths = filter(Path.is_file, folder.rglob("*"))
-            self._outbox.put_files(key, {str(path.relative_to(temporary)): path.read_bytes() for path in paths})
+            files = {str(path.relative_to(temporary)): path.read_bytes() for path in paths}
+            self._outbox.put(Update(run=key, tags={MODEL_TAG: weights_file}), files)
 
     def end(self, status: str | None) -> None:
         """Queues the sweep's final status. With None, a resumed sweep gets back the status that it had before."""
@@ -200,7 +221,7 @@ class SweepLog(Listener):
     def close(self, limit: float = math.inf) -> None:
         """Delivers what it can in `limit` seconds, warns of the rest, and stops the uploader."""
         if not self.deliver(limit):
-            remedy = "The next `raydp sweep`, `report` or `ui` delivers them."
+            remedy = "The next `raydp sweep` or `raydp ui` delivers them."
             logger.warning(f"Some records wait in {self._outbox.folder}. {remedy}")
         self._uploader.close(timeout=0.3 if self._outbox.waiting() or limit < math.inf else 5.0)
 

@@ -23,7 +23,9 @@ def test_the_report_and_the_parent_run_hold_the_answer(run_command, swept, clien
     stored = {each.path for each in client.list_artifacts(swept["sweep_id"])}
     assert stored >= {path.name for path in tmp_path.iterdir()} >= {"report.md", "trials.csv", "speedup.svg"}
     expected = {each["params"]["devices"]: each["metrics"]["scaling_efficiency"] for each in swept["trials"]}
-    assert history(client, swept["sweep_id"], "scaling_efficiency") == expected
+    assert history(client, swept["sweep_id"], "scaling_efficiency/batch 16") == expected
+    (chosen,) = (each["metrics"] for each in swept["configurations"] if each["recommended"])
+    assert parent.data.metrics["scaling_efficiency"] == chosen["scaling_efficiency"]
 
 
 def test_predictions_and_estimates_from_a_sweep(run_command, swept, tmp_path, request):

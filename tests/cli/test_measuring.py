@@ -1,5 +1,7 @@
 """`raydp allreduce`, `import` and `compare`."""
 
+import json
+import re
 import subprocess
 import sys
 from unittest import mock
@@ -137,3 +139,17 @@ def test_sweeps_are_paired_by_settings(run_command, sweep):
     broken = sweep(args={"fault": "raise"}).sweep_id
     assert "B FAILED" in run_command("compare", other, broken, status=1)
     assert "There is no run" in run_command("compare", other, "0" * 32, status=2)
+
+
+def test_import_prints_a_link_to_just_its_own_runs(run_command, client, tmp_path):
+    (tmp_path / "a.log").write_text(samples.nccl())
+    (tmp_path / "b.log").write_text(samples.xla([100] * 20))
+    alone = run_command("import", "a.log", "--name", "linked")
+    experiment = client.get_experiment_by_name("linked").experiment_id
+    assert f"#/experiments/{experiment}/runs/{re.search(r'Run ([0-9a-f]{32})', alone)[1]}?" in alone
+
+    both = run_command("import", "a.log", "b.log", "--name", "linked")
+    key = re.search(rf"#/experiments/{experiment}/runs\?.*viewStateShareKey=(\w+)", both)[1]
+    view = json.loads(client.get_experiment(experiment).tags[f"mlflow.sharedViewState.{key}"])
+    listed = {run.info.run_id for run in client.search_runs([experiment], view["searchFilter"])}
+    assert listed == set(re.findall(r"Run ([0-9a-f]{32})", both)) and len(listed) == 2

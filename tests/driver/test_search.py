@@ -148,9 +148,10 @@ def test_the_lenet_search_resumes_after_a_kill(cluster, warm, client):
     running.process.kill()
     running.process.wait()
     result = raydp.sweep(raydp.Job.load("lenet-search", *short), resume=True)
-    names = [client.get_run(each.run_id).info.run_name for each in result.trials]
+    searched = [each for each in result.trials if "derived" not in each.caveats]
+    names = [client.get_run(each.run_id).info.run_name for each in searched]
     assert len(set(names)) == 4 and all(f"[{n + 1}/4] {names[n]}:" in running.messages for n in (0, 1))
     runs = client.search_runs([client.get_experiment_by_name("lenet-search").experiment_id])
-    assert [run.info.status for run in runs] == ["FINISHED"] * (5 + len(result.timings))
-    points = [json.loads(client.get_run(each.run_id).data.tags["raydp.point"])["params"] for each in result.trials]
+    assert [run.info.status for run in runs] == ["FINISHED"] * (1 + len(result.trials) + len(result.timings))
+    points = [json.loads(client.get_run(each.run_id).data.tags["raydp.point"])["params"] for each in searched]
     assert [each.params for each in study_of(client, result.sweep_id).trials] == points

@@ -11,10 +11,9 @@ from raydp.analysis.speed import measure_speed
 from raydp.core.events import StepTimings, TrialStarted
 from raydp.core.records import Evaluation
 from raydp.report.answer import answer
-from raydp.report.files import report_files
 from raydp.report.summary import summary
 from raydp.report.table import table
-from tests.support.records import findings, record
+from tests.support.records import findings, record, report
 
 
 def streamed(bleu, step_seconds, **settings):
@@ -40,15 +39,15 @@ def test_a_stream_with_its_own_metrics_has_a_table_an_answer_and_a_report(target
     found = findings(*records, target=target)
     assert found.recommended is records[3] and found.metrics(records[3])["scaling_efficiency"] == pytest.approx(0.8)
 
-    header, *_, last = (line.split() for line in summary(found)[:5])
-    assert header[:6] == ["devices", "batch", "lr", "bleu", "chrf", "samples/s"]
-    assert last[:6] == ["2", "100", "0.1", "30.0000", "50.0000", "160"]
+    header, *_, last = (line.split() for line in summary(found)[1:6])
+    assert header[:5] == ["devices", "batch", "lr", "bleu", "chrf"] and header[-1] == "samples/s"
+    assert last[:5] == ["2", "100", "0.1", "30.0000", "50.0000"] and last[-1] == "160"
     expected = (
-        "Fastest to bleu 25: devices=2 batch=100 lr=0.1, in 12 s" if target else "Best: devices=2 batch=100 lr=0.1"
+        "Fastest to bleu 25: devices=2 batch=100 lr=0.1, in 12.5 s" if target else "Best: devices=2 batch=100 lr=0.1"
     )
     assert answer(found)[0].startswith(expected)
 
-    files = {name: content.decode() for name, content in report_files(found, "id", lambda key: "run").items()}
+    files = report(found)
     plots = {name: "".join(ElementTree.fromstring(files[name]).itertext()) for name in files if name.endswith(".svg")}
     assert plots.keys() == {"speedup.svg", "efficiency.svg", "accuracy.svg", "learning.svg", "cost.svg"}
     assert "bleu" in plots["learning.svg"] and "samples" in plots["learning.svg"] and cost_axis in plots["cost.svg"]
@@ -60,7 +59,7 @@ def test_a_stream_with_its_own_metrics_has_a_table_an_answer_and_a_report(target
 
 def test_an_accuracy_hides_the_loss_on_the_same_set_but_no_other_metric():
     scores = {"test_loss": 0.3, "test_f1": 0.7, "test_accuracy": 0.9}
-    assert summary(findings(record(scores=scores)))[0].split()[3:6] == ["accuracy", "f1", "sec/epoch"]
+    assert summary(findings(record(scores=scores)))[1].split()[3:6] == ["accuracy", "f1", "sec/epoch"]
 
 
 def test_a_table_takes_text_literally_and_is_never_wrapped():

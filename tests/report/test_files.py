@@ -5,8 +5,7 @@ import re
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
-from raydp.report.files import report_files
-from tests.support.records import findings, trial
+from tests.support.records import findings, report, timing_run, trial
 
 HOSTILE = "=cmd|</svg><script>alert(1)</script> $x^2$ [a](b)"
 
@@ -26,8 +25,7 @@ class Page(HTMLParser):
 
 
 def files(*records, **info):
-    made = report_files(findings(*records, **info), "id", lambda key: "run")
-    return {name: content.decode() for name, content in made.items()}
+    return report(findings(*records, **info))
 
 
 def grid(**settings):
@@ -41,8 +39,12 @@ def grid(**settings):
 def test_the_page_needs_no_other_file_and_begins_with_the_answer():
     made = files(*grid(), target=0.8, price=1.0)
     page = Page(made["report.html"])
-    assert page.tags.count("svg") == 6 and all(link.startswith(("#", "data:")) for link in page.links)
-    assert page.text.index("Fastest to") < page.text.index("Speedup against ideal") < page.text.index("Hardware")
+    assert page.tags.count("svg") == 6 and [link for link in page.links if not link.startswith(("#", "data:"))] == [
+        "http://127.0.0.1:5000/#/x"
+    ]
+    parts = ["Fastest to", "To run it again", "Each configuration", "Speedup against ideal", "Each trial", "Hardware"]
+    assert sorted(parts, key=page.text.index) == parts
+    assert "2025-03-01 at 12:00 UTC, and ended 5.0 min later. A device costs $1.00 an hour." in page.text
     assert set(re.findall(r"\((\w+\.svg)\)", made["report.md"])) == {name for name in made if name.endswith(".svg")}
     rows = list(csv.DictReader(io.StringIO(made["trials.csv"])))
     assert [(row["devices"], row["time_to_target"]) for row in rows[::2]] == [("1", "20.0")] * 2
@@ -60,3 +62,25 @@ def test_users_text_stays_text():
 def test_a_sweep_in_which_nothing_ran_has_a_report():
     failed = dataclasses.replace(trial([0.5], status="failed"), started=None, speed=None, ranks=(), reason="it broke")
     assert "it broke" in files(failed)["report.html"]
+
+
+def test_a_timing_run_that_a_speedup_rests_on_is_shown_but_is_no_trial():
+    made = files(trial([0.9], 6, devices=2), timing_run(12.3))
+    (timing,), (_,) = (csv.DictReader(io.StringIO(made[name])) for name in ("timings.csv", "trials.csv"))
+    assert (timing["devices"], timing["sec_per_epoch"]) == ("1", "12.3")
+    for text in (Page(made["report.html"]).text, made["report.md"]):
+        assert re.search(r"12\.3\b[^\n]*timing run", text) and re.search(r"12\.3\b[^\n]*timing only", text)
+
+
+def test_with_four_axes_the_step_plot_tells_its_bars_apart_and_large_numbers_are_short():
+    records = [
+        trial(
+            [0.9], 5, [{"forward": 5}], lr=1e6 / size, batch_size=size, args={"activation_function": "a" * 30, "w": w}
+        )
+        for size in (1, 2)
+        for w in ("narrow", "wide")
+    ]
+    made = files(*records, trial([0.9], 5, [{"forward": 5}], args={"activation_function": "b", "w": "wide"}))
+    labels = " ".join(ElementTree.fromstring(made["step.svg"]).itertext())
+    assert (labels.count("args.w=narrow"), labels.count("args.w=wide")) == (2, 3)
+    assert "lr=1e6" in Page(made["report.html"]).text and "1000000" not in Page(made["report.html"]).text

@@ -1,9 +1,11 @@
 import dataclasses
 
 from raydp.analysis.findings import Findings
+from raydp.core.equivalence import Verdict
 from raydp.core.events import STEP_PARTS, RankInfo, TrialStarted
 from raydp.core.records import Evaluation, Speed, SweepInfo, Trial, TrialRecord
 from raydp.core.settings import Settings
+from raydp.report.files import Origin, report_files
 
 
 def started(samples=1000, steps_per_epoch=10, **changes):
@@ -53,6 +55,39 @@ def trial(accuracies, seconds=10.0, parts=None, status="finished", **settings):
     return dataclasses.replace(
         plain, evaluations=tuple(evaluations), speed=speed, started=facts, wall_seconds=seconds * len(accuracies)
     )
+
+
+def checked(record, *causes, unchecked=None):
+    """Gives a trial on several devices the verdict of a check, as a sweep does."""
+    if record.trial.settings.devices == 1:
+        return record
+    caveats = (*record.caveats, "not_equivalent") if causes else record.caveats
+    return dataclasses.replace(record, equivalence=Verdict(causes=causes, unchecked=unchecked), caveats=caveats)
+
+
+def judged_by(metric, record, **facts):
+    """Turns the trial's accuracies into values of another metric."""
+    evaluations = (
+        Evaluation(step=each.step, metrics={metric: each.metrics["test_accuracy"]}) for each in record.evaluations
+    )
+    return dataclasses.replace(
+        record, evaluations=tuple(evaluations), started=dataclasses.replace(record.started, **facts)
+    )
+
+
+def timing_run(seconds, **settings):
+    plain = trial([0.0], seconds, **settings)
+    identity = dataclasses.replace(plain.trial, key=f"{plain.trial.key}-timing", timing=True)
+    speed = dataclasses.replace(plain.speed, epoch_seconds=())
+    return dataclasses.replace(plain, trial=identity, evaluations=(), speed=speed, caveats=("extrapolated",))
+
+
+def report(found):
+    """Returns the report's files as text. Its sweep ran for five minutes, at noon on 1 March 2025."""
+    origin = Origin(
+        sweep_id="id", started=1740830400, ended=1740830700, link="http://127.0.0.1:5000/#/x", needs_ui=True
+    )
+    return {name: content.decode() for name, content in report_files(found, origin, lambda key: "run").items()}
 
 
 def findings(*records, **info):
