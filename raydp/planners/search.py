@@ -17,7 +17,7 @@ from raydp.core.plan import Plan, SweepState
 from raydp.core.records import SweepInfo, TrialRecord
 from raydp.core.spec import TrialSpec
 from raydp.job.schema import MAX_TRIALS
-from raydp.planners.factored import _derive as derive
+from raydp.planners.factored import derive
 from raydp.planners.planner import Planner
 
 if TYPE_CHECKING:
