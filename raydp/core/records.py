@@ -115,6 +115,11 @@ class TrialRecord:
         return str(self.deciding_metric).endswith("_loss") and not _CHANGE_THE_LOSS.isdisjoint(self.causes)
 
     @property
+    def score_depends_on_batch(self) -> bool:
+        """Whether that loss changes with the batch size too."""
+        return self.score_depends_on_devices and not {"loss", "batch_loss"}.isdisjoint(self.causes)
+
+    @property
     def hardware(self) -> tuple[str, ...]:
         """The device models that the trial ran on."""
         return tuple(sorted({rank.device for rank in self.ranks}))

@@ -17,7 +17,7 @@ from raydp.core.plan import Plan, SweepState
 from raydp.core.records import SweepInfo, TrialRecord
 from raydp.core.spec import TrialSpec
 from raydp.job.schema import MAX_TRIALS
-from raydp.planners.factored import derive
+from raydp.planners.factored import derive, may_derive
 from raydp.planners.planner import Planner
 
 if TYPE_CHECKING:
@@ -146,7 +146,8 @@ class SearchPlanner(Planner):
             source = sources.get((speed_key(spec.trial.settings), count))
             if not source and not keys & {spec.key, timing.key}:
                 return [timing]
-            if source and spec.key not in keys and _checked_as_same(best) and _checked_as_same(source):
+            checked = source and (best.equivalence or source.equivalence)  # an earlier release made no check
+            if source and checked and spec.key not in keys and may_derive(best, source):
                 trial = derived(spec.trial)
                 candidates.append(state.records.get(trial.key) or derive(trial, best, source))
         chosen = self._recommended([*records, *candidates])
@@ -180,11 +181,6 @@ class SearchPlanner(Planner):
                     return point
                 tried.append(params)
         return None
-
-
-def _checked_as_same(record: TrialRecord) -> bool:
-    """Returns whether the record is of one device, or a check has shown that its training is that of one device."""
-    return record.trial.settings.devices == 1 or bool(record.equivalence and record.equivalence.same_but_for_draws)
 
 
 def _tag(number: int, params: Params) -> str:

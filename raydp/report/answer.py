@@ -75,12 +75,17 @@ def _name(findings: Findings, winner: Winner) -> str:
 
 def _by_score(findings: Findings, winner: Winner) -> str:
     """Returns the sentences that name the configuration with the best score."""
+
+    def varies(name: str, configurations: list[Configuration]) -> bool:
+        return len({findings.row(each).labels[name] for each in configurations}) > 1
+
     best, row = winner.configuration, findings.row(winner.configuration)
     metric = best.training.metric
     title = "Recommended" if winner.outscored_by else "Most accurate" if metric.endswith("_accuracy") else "Best"
-    passed_over = any(each.records and not each.ranked for each in findings.configurations)
-    if passed_over and len({each.settings.devices for each in findings.ranked}) == 1:
-        title += f" on {counted(best.settings.devices, 'device')}"
+    scored = [each for each in findings.configurations if each.records]
+    narrowed = [name for name in ("devices", "batch") if varies(name, scored) and not varies(name, findings.ranked)]
+    if narrowed:
+        title += " at " + " ".join(f"{name}={row.labels[name]}" for name in narrowed)
     text = f"{title}: {_name(findings, winner)}, with {metric} {with_spread(row, metric)}"
     if len(best.training.records) == 1:
         text += " in one trial."
@@ -168,7 +173,9 @@ def _no_winner(findings: Findings) -> str:
 
 def _beyond_the_edges(findings: Findings, winner: Winner) -> str:
     """Returns what to try next, such as `a higher lr`. A tie that lies elsewhere shows that an edge is no better."""
-    tried = [record.trial.settings for record in findings.trials if record.status in ("finished", "pruned", "diverged")]
+    unranked = {record.trial.key for each in findings.configurations if not each.ranked for record in each.records}
+    judged = (record for record in findings.trials if record.trial.key not in unranked)
+    tried = [record.trial.settings for record in judged if record.status in ("finished", "pruned", "diverged")]
     leaders = [winner.configuration, *winner.ties[:MAX_TIES]]
     common = set.intersection(*(set(edges(findings.info, each.settings, tried).items()) for each in leaders))
     return ", and ".join(f"a {direction} {axis}" for axis, direction in sorted(common))

@@ -44,9 +44,6 @@ def _score_doubts(findings: Findings, best: Configuration) -> Iterator[str]:
     if top.training.quality > training.quality and top.training.diverging > training.diverging:
         row = findings.row(top)
         yield f"{row.name} scored better, but diverged in {share(row, 'diverged_trials')} trials"
-    in_batch = any(each.score_depends_on_devices and "batch_loss" in each.causes for each in findings.trials)
-    if in_batch and len({each.settings.global_batch for each in findings.ranked}) > 1:
-        yield "the loss compares the samples of a batch, so a smaller batch has an easier loss too"
 
     by_seed = [sorted(each.scores[training.metric] for each in records) for records in training.by_seed.values()]
     scores = max(by_seed, key=lambda scores: scores[-1] - scores[0])

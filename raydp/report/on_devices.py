@@ -6,7 +6,7 @@ from raydp.analysis.configurations import same_but_for_layout
 from raydp.analysis.findings import Findings
 from raydp.analysis.limits import Limit, find_limit
 from raydp.analysis.scaling import ScalingPoint
-from raydp.core.equivalence import CAUSES, remedies
+from raydp.core.equivalence import CAUSES, Verdict, explanation
 from raydp.core.identity import CANNOT_AFFECT_SPEED, trial_name
 from raydp.core.messages import counted
 from raydp.core.records import SweepInfo
@@ -38,7 +38,7 @@ def equivalence_paragraphs(findings: Findings) -> Iterator[str]:
     ran = [each for each in findings.in_reading_order(findings.trials) if each.started]
     several = [each for each in ran if each.trial.settings.devices > 1]
     if differing := [each for each in several if each.causes]:
-        causes = [cause for cause in CAUSES if any(cause in each.causes for each in differing)]
+        causes = tuple(cause for cause in CAUSES if any(cause in each.causes for each in differing))
         where = "" if len(differing) == len(several) else " of some configurations"
         if all(each.trains_as_one_device for each in differing):
             opening = f"The device count changes the random draws{where}, as another seed would."
@@ -48,8 +48,11 @@ def equivalence_paragraphs(findings: Findings) -> Iterator[str]:
             meaning = "The scores are real, but on each device count they are those of a different training."
         if any(each.score_depends_on_devices for each in differing):
             meaning = "The held-out loss itself depends on the device count, so it cannot say which count is best."
-        fixes = remedies(causes, (each.trial.settings for each in differing))
-        yield " ".join([opening, *(CAUSES[cause] for cause in causes), meaning, *fixes])
+        batches = {each.trial.settings.global_batch for each in ran}
+        if len(batches) > 1 and any(each.score_depends_on_batch for each in differing):
+            meaning = "The held-out loss depends on the device count and the batch size, so it can rank neither."
+        why = explanation(Verdict(causes=causes), [each.trial.settings for each in differing])
+        yield f"{opening} {meaning} {why}"
     if reasons := [each.equivalence.unchecked for each in several if each.equivalence and each.equivalence.unchecked]:
         yield (
             "It is not known whether the device count changes the training, so a gap between device counts may be "

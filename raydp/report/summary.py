@@ -56,7 +56,7 @@ def _sweep_notes(findings: Findings, configurations: SweepTable) -> Iterator[str
     if any(text.startswith("(") for text in cells):
         yield (
             "A figure in parentheses is not ranked. Its configuration diverged or missed the target more often than "
-            "another, or its loss depends on the device count."
+            "another, or its loss is on another scale."
         )
     compared = [point.scaling for point in findings.points.values() if point.scaling and point.scaling.interval]
     if compared:

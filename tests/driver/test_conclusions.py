@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import shlex
 
 import pytest
 import torch
@@ -71,6 +72,23 @@ def test_both_the_recommended_trial_and_the_best_one_have_their_model(sweep, cli
     for run_id in (tags["best_run_id"], tags["recommended_run_id"]):
         assert bowl_score(logged_model(client, run_id)) == pytest.approx(trials[run_id].metrics["test_score"], abs=1e-6)
     assert result.recommendation.weights == f"runs:/{tags['recommended_run_id']}/weights.pt"
+
+
+def test_the_command_the_weights_and_the_model_deliver_a_target_that_did_not_hold(run_command, warm, client, tmp_path):
+    """Momentum carries the weight through the minimum at the third step, and out on the other side."""
+    words = ["lr=0.01", "momentum=0.9", "batch_size=32", "epochs=5", "target_accuracy=0.5", "accelerator=cpu"]
+    (tmp_path / "job.yaml").write_text(f"workload: {BOWL}\nname: did not hold\n")
+    result = run_command("sweep", "job.yaml", *words, "stop_at_target=false", "--json")
+    (trial,), recommendation = result["trials"], result["recommendation"]
+    assert trial["metrics"]["test_score"] > 0.5 and "The score did not hold" in result["answer"][1]
+    assert recommendation["weights"] == f"runs:/{trial['run_id']}/weights_at_target.pt"
+    assert bowl_score(logged_model(client, trial["run_id"])) <= 0.5
+    (again,) = run_command(*shlex.split(recommendation["command"])[1:], "--json")["trials"]
+    assert again["metrics"]["test_score"] <= 0.5
+
+    words[4] = "target_accuracy=9"  # which holds, so the model has to be that of the last step
+    run_command("sweep", "job.yaml", *words, "--resume", result["sweep_id"])
+    assert bowl_score(logged_model(client, trial["run_id"])) == pytest.approx(trial["metrics"]["test_score"])
 
 
 def test_a_diverged_trial_does_not_stretch_the_loss_overlay_and_keeps_its_losses(sweep, client):

@@ -18,6 +18,7 @@ from tests.support.models.bowl import BEST_LR
 from tests.support.records import trial
 from tests.support.scripted import ScriptedExecutor
 from tests.support.servers import Running
+from tests.support.slow_on_two import SlowOnTwo
 
 BOWL = {"workload": f"{ROOT}/tests/support/models/bowl.py:build", "sweep": {"lr": {"low": 1e-4, "high": 10}}}
 
@@ -72,6 +73,24 @@ def test_a_baseline_that_was_drawn_later_but_ended_first_needs_no_timing_run(swe
     monkeypatch.setattr(driver, "_optional_listeners", lambda job, log: [listener])
     result = sweep(executor=LargerEndsLast, max_concurrent=2, search={"trials": 2}, sweep={"devices": [1, 2]})
     assert [each.params["devices"] for each in result.trials] == [2, 1] and result.timings == []
+
+
+@pytest.mark.parametrize(("executor", "seed", "drawn", "suited"), [(SlowOnTwo, 0, 2, 1), (ScriptedExecutor, 2, 1, 2)])
+def test_a_search_takes_its_device_count_from_the_scaling_curve(sweep, client, executor, seed, drawn, suited):
+    keys = {"executor": executor, "seed": seed, "search": {"trials": 1}, "sweep": {"devices": [1, 2]}}
+    result = sweep(**keys)
+    trained, derived = result.trials
+    assert [each.params["devices"] for each in (trained, derived, *result.timings)] == [drawn, suited, suited]
+    assert result.recommendation.run_id == derived.run_id and f"devices={suited}" in result.recommendation.command
+    assert "derived" in derived.caveats and derived.metrics["bleu"] == trained.metrics["bleu"]
+    assert len(study_of(client, result.sweep_id).trials) == 1
+    again = sweep(resume=True, **keys)
+    assert (again.trials, again.timings, again.answer) == (result.trials, result.timings, result.answer)
+
+
+def test_a_search_derives_nothing_if_the_device_count_changes_the_training(sweep):
+    result = sweep(executor=SlowOnTwo, args={"batch_norm": True}, search={"trials": 1}, sweep={"devices": [1, 2]})
+    assert [each.params["devices"] for each in result.trials] == [2] and "Try devices=1." in " ".join(result.answer)
 
 
 def test_only_the_first_few_points_that_cannot_run_are_mentioned(sweep, capfd):

@@ -64,14 +64,15 @@ def test_twice_the_time_is_no_tie_even_if_the_timings_are_too_noisy_to_prove_it(
 def test_an_easier_loss_wins_nothing(cause):
     one, two = (judged_by("test_loss", each) for each in pair([2.0], [1.3], cause, seconds=5))
     found = findings(one, two)
-    assert answer(found)[0].startswith("Best on 1 device: devices=1") and best_trial([one, two]) is one
+    assert answer(found)[0].startswith("Best at devices=1: devices=1") and best_trial([one, two]) is one
     assert "cannot say which count is best" in said(found) and configuration_table(found).rows[1]["loss"] == "(1.3000)"
 
 
 def test_a_loss_that_compares_samples_is_easier_with_a_smaller_batch_too():
     records = [trial([size / devices], devices=devices, batch_size=size) for size in (50, 100) for devices in (1, 2)]
     found = findings(*(judged_by("test_loss", checked(each, "batch_loss")) for each in records))
-    assert "a smaller batch has an easier loss too" in said(found)
+    assert answer(found)[0].startswith("Best at devices=1 batch=100:") and "it can rank neither" in said(found)
+    assert "edge" not in said(found) and best_trial(found.trials) is found.recommended
 
 
 def test_batch_norm_gives_real_scores_of_different_trainings():
