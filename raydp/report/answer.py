@@ -4,7 +4,7 @@ It computes no figure. Each one is taken from a row of the findings, and written
 """
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from raydp.analysis.choice import Choice, Winner
 from raydp.analysis.configurations import Configuration
@@ -52,17 +52,22 @@ def command(findings: Findings) -> str | None:
 
 
 def _winners(findings: Findings, choice: Choice) -> Iterator[str]:
-    """Yields a paragraph for each winner, with the recommended one and its warnings first. Ties are listed once."""
-    info, seen = findings.info, {""}
+    """Yields a paragraph for each winner, with the recommended one and its warnings first."""
+    info = findings.info
     if info.target is not None and not choice.fastest:
         kind = "timed" if any(each.reached for each in findings.ranked) else "finished"
         yield f"No {kind} trial reached the target, {choice.recommended.configuration.training.metric} {info.target:g}."
-    for winner in dict.fromkeys(filter(None, (choice.recommended, choice.fastest, choice.cheapest))):
+    measures = {choice.most_accurate: "score", choice.fastest: "time", choice.cheapest: "cost"}
+    winners, also = list(dict.fromkeys(filter(None, (choice.recommended, choice.fastest, choice.cheapest)))), ""
+    twice = choice.fastest and choice.cheapest and choice.fastest.configuration is choice.cheapest.configuration
+    if twice and not _better_layout(findings, winners[-1].configuration, measures[winners[-1]]):
+        also = f" It is also the {'fastest' if winners.pop() is choice.fastest else 'cheapest'}."
+    for winner in winners:
+        measure = measures[winner]
+        text = _by_score(findings, winner) if measure == "score" else _by_time(findings, winner, measure) + also
         names = [findings.row(each).name for each in winner.ties[:2]]
         ties = " and with ".join(names) + (", among others" if len(winner.ties) > 2 else "")
-        sentence = _by_score(findings, winner) if winner is choice.most_accurate else _by_time(findings, winner, choice)
-        yield sentence if ties in seen else f"{sentence} It is a tie with {ties}: the gap is within the noise."
-        seen.add(ties)
+        yield f"{text} On {measure}, it is a tie with {ties}: the gap is within the noise." if ties else text
         if winner is choice.recommended:
             yield from _warnings(findings, choice)
     if choice.fastest and not choice.cheapest:
@@ -75,17 +80,11 @@ def _name(findings: Findings, winner: Winner) -> str:
 
 def _by_score(findings: Findings, winner: Winner) -> str:
     """Returns the sentences that name the configuration with the best score."""
-
-    def varies(name: str, configurations: list[Configuration]) -> bool:
-        return len({findings.row(each).labels[name] for each in configurations}) > 1
-
     best, row = winner.configuration, findings.row(winner.configuration)
     metric = best.training.metric
     title = "Recommended" if winner.outscored_by else "Most accurate" if metric.endswith("_accuracy") else "Best"
-    scored = [each for each in findings.configurations if each.records]
-    narrowed = [name for name in ("devices", "batch") if varies(name, scored) and not varies(name, findings.ranked)]
-    if narrowed:
-        title += " at " + " ".join(f"{name}={row.labels[name]}" for name in narrowed)
+    if any(each.records and not each.ranked for each in findings.configurations):
+        title += " of those that can be compared"
     text = f"{title}: {_name(findings, winner)}, with {metric} {with_spread(row, metric)}"
     if len(best.training.records) == 1:
         text += " in one trial."
@@ -101,7 +100,7 @@ def _by_score(findings: Findings, winner: Winner) -> str:
     return text
 
 
-def _by_time(findings: Findings, winner: Winner, choice: Choice) -> str:
+def _by_time(findings: Findings, winner: Winner, measure: str) -> str:
     """Returns the sentences that name the fastest or the cheapest way to the target."""
     best, row, info = winner.configuration, findings.row(winner.configuration), findings.info
     cost = figure(row, "pooled_cost_to_target") or f"{figure(row, 'pooled_device_seconds_to_target')} of device time"
@@ -112,26 +111,22 @@ def _by_time(findings: Findings, winner: Winner, choice: Choice) -> str:
     if best.success_rate < 1:
         result += f" It got there in {share(row, 'reached_trials')} trials."
 
-    by_time = winner is choice.fastest
+    by_time = measure == "time"
     title, goal = "Fastest" if by_time else "Cheapest", f"{best.training.metric} {info.target:g}"
-    if unlucky := _better_layout(findings, best, lambda each: 1 if by_time else each.settings.devices):
+    if unlucky := _better_layout(findings, best, measure):
         return (
             f"{title} of those that reached {goal}: {result} That is luck, and no reason to choose its layout: "
             f"{findings.row(unlucky).name} is the same training and is {'faster' if by_time else 'cheaper'}, but "
             "happened to end short of the target. Train that one for longer."
         )
-    if by_time or winner is choice.recommended:
-        return f"{title} to {goal}: {result}"
-    return f"Cheapest: {'the same.' if choice.fastest and best is choice.fastest.configuration else result}"
+    return f"{title} to {goal}: {result}"
 
 
-def _better_layout(
-    findings: Findings, best: Configuration, weight: Callable[[Configuration], int]
-) -> Configuration | None:
+def _better_layout(findings: Findings, best: Configuration, measure: str) -> Configuration | None:
     """Returns the layout of the same training that would have beaten `best`, had its own trials reached the target."""
 
     def cost(each: Configuration) -> float:
-        return each.seconds_per_sample * weight(each)
+        return each.seconds_per_sample * (each.settings.devices if measure == "cost" else 1)
 
     missed = (each for each in findings.ranked if each.training is best.training and not each.reached)
     return min((each for each in missed if cost(each) < cost(best)), key=cost, default=None)

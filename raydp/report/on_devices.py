@@ -47,10 +47,16 @@ def equivalence_paragraphs(findings: Findings) -> Iterator[str]:
             opening = f"The device count changes the training{where}."
             meaning = "The scores are real, but on each device count they are those of a different training."
         if any(each.score_depends_on_devices for each in differing):
-            meaning = "The held-out loss itself depends on the device count, so it cannot say which count is best."
+            meaning = (
+                "The held-out loss depends on it too, and so cannot say which count is best. "
+                "Only the fewest devices are ranked."
+            )
         batches = {each.trial.settings.global_batch for each in ran}
         if len(batches) > 1 and any(each.score_depends_on_batch for each in differing):
-            meaning = "The held-out loss depends on the device count and the batch size, so it can rank neither."
+            meaning = (
+                "The held-out loss depends on the device count and on the batch size, and so can judge neither. "
+                "Only the fewest devices at the largest batch are ranked."
+            )
         why = explanation(Verdict(causes=causes), [each.trial.settings for each in differing])
         yield f"{opening} {meaning} {why}"
     if reasons := [each.equivalence.unchecked for each in several if each.equivalence and each.equivalence.unchecked]:

@@ -16,7 +16,7 @@ _CAVEATS: dict[Caveat, str] = {
     "contended": "other work ran on the same node, so the timing is never a baseline.",
     "uneven": "the batch does not divide evenly, so some replicas wait for others.",
     "restarted": "it went on from a checkpoint. The time lost is not in its timings.",
-    "not_equivalent": "on this many devices the training is not that of one device.",
+    "not_equivalent": "on this many devices the steps differ from those of one device. The answer says why.",
 }
 
 

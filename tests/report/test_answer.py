@@ -26,7 +26,9 @@ def test_the_fastest_and_the_cheapest_way_to_the_target():
     found = findings(*records, target=0.8, price=2.0)
     fastest, cheapest, *_ = answer(found)
     assert fastest.startswith("Fastest to test_accuracy 0.8: devices=4") and "40.0 min" in fastest
-    assert "$5.33" in fastest and cheapest.startswith("Cheapest: devices=1") and "$4.00" in cheapest
+    assert (
+        "$5.33" in fastest and cheapest.startswith("Cheapest to test_accuracy 0.8: devices=1") and "$4.00" in cheapest
+    )
     assert found.metrics(records[1]).items() >= {"time_to_target": 2400, "device_seconds_to_target": 9600}.items()
     assert (found.device_seconds, found.cost) == (3 * (3600 + 4 * 1200), 14) and "($14.00)" in answer(found)[-1]
     assert findings(*records, target=0.8, objective="cost_to_target").recommended is records[0]
@@ -37,7 +39,7 @@ def test_a_gap_within_the_seeds_spread_is_a_tie(others, tie):
     values = {0.1: (0.80, 0.82, 0.84), 0.2: others}
     found = findings(*(trial([each], lr=lr, seed=seed) for lr in values for seed, each in enumerate(values[lr])))
     assert "lr=0.1, with test_accuracy 0.8200 ± 0.0200, pooled over 3 trials" in said(found)
-    assert ("It is a tie with devices=1 batch=100 lr=0.2" in said(found)) == tie
+    assert ("On score, it is a tie with devices=1 batch=100 lr=0.2" in said(found)) == tie
     assert found.recommended.trial.settings.seed == 1  # the median, not the luckiest
 
 
@@ -109,6 +111,15 @@ def test_a_score_that_did_not_hold(step, stored):
     assert ("weights_at_target.pt" in said(found), "No stored weights" in said(found)) == (stored, not stored)
     assert found.recommended_weights() == ((record, "weights_at_target.pt") if stored else None)
     assert "stop_at_target=True" in command(findings(record, target=0.78, command=(), job_keys={"workload": "lenet"}))
+
+
+@pytest.mark.parametrize(
+    ("objective", "first", "also"), [(None, "Fastest", "cheapest"), ("cost_to_target", "Cheapest", "fastest")]
+)
+def test_a_configuration_that_wins_twice_is_named_once(objective, first, also):
+    found = findings(trial([0.9], 10), trial([0.9], 20, devices=2), target=0.8, objective=objective)
+    assert answer(found)[0].startswith(first) and answer(found)[0].endswith(f"It is also the {also}.")
+    assert said(found).count("devices=1") == 1
 
 
 def test_a_search_for_accuracy_promises_the_final_score_and_so_does_not_stop_early():

@@ -38,6 +38,7 @@ def test_reaching_the_target_early_by_luck_wins_no_device_count():
 def test_a_slower_layout_that_alone_reached_the_target_is_run_again_but_not_crowned():
     found = findings(*pair([0.79], [0.81], "randomness"), target=0.8)
     assert found.recommended.trial.settings.devices == 2 and "Fastest to" not in said(found)
+    assert "also the cheapest" not in said(found) and "is the same training and is cheaper" in said(found)
     assert "That is luck" in said(found) and "devices=1 batch=100 lr=0.01 is the same training and is faster" in said(
         found
     )
@@ -51,7 +52,7 @@ def test_two_layouts_at_twice_the_time_are_no_tie_however_the_seeds_vary():
     close = [
         trial(curves[seed], 10 + devices / 100, devices=devices, seed=seed) for devices in (1, 2) for seed in curves
     ]
-    assert "It is a tie with devices=2" in said(findings(*map(checked, close), target=0.8))
+    assert "On time, it is a tie with devices=2" in said(findings(*map(checked, close), target=0.8))
 
 
 def test_twice_the_time_is_no_tie_even_if_the_timings_are_too_noisy_to_prove_it():
@@ -64,14 +65,18 @@ def test_twice_the_time_is_no_tie_even_if_the_timings_are_too_noisy_to_prove_it(
 def test_an_easier_loss_wins_nothing(cause):
     one, two = (judged_by("test_loss", each) for each in pair([2.0], [1.3], cause, seconds=5))
     found = findings(one, two)
-    assert answer(found)[0].startswith("Best at devices=1: devices=1") and best_trial([one, two]) is one
+    assert (
+        answer(found)[0].startswith("Best of those that can be compared: devices=1") and best_trial([one, two]) is one
+    )
     assert "cannot say which count is best" in said(found) and configuration_table(found).rows[1]["loss"] == "(1.3000)"
 
 
 def test_a_loss_that_compares_samples_is_easier_with_a_smaller_batch_too():
     records = [trial([size / devices], devices=devices, batch_size=size) for size in (50, 100) for devices in (1, 2)]
     found = findings(*(judged_by("test_loss", checked(each, "batch_loss")) for each in records))
-    assert answer(found)[0].startswith("Best at devices=1 batch=100:") and "it can rank neither" in said(found)
+    assert answer(found)[0].startswith(
+        "Best of those that can be compared: devices=1 batch=100 "
+    ) and "can judge neither" in said(found)
     assert "edge" not in said(found) and best_trial(found.trials) is found.recommended
 
 
