@@ -3,7 +3,7 @@
 import argparse
 from functools import partial
 
-from benchmarks import allreduce, factored, hosts, scale, steps, sweeps
+from benchmarks import allreduce, equivalence, factored, hosts, scale, steps, sweeps
 from benchmarks.measuring import accelerator, row
 from raydp.core.offline import stop_calls_home
 
@@ -15,6 +15,7 @@ PARTS = {  # its columns, how it is run, and its turns, if it takes any
     "answers": (PEERS, sweeps.quick_answers, 11),
     "allreduce": ((), allreduce.main, 7),
     "factored": (("", "factored", "full", "ratio"), factored.main, 3),
+    "equivalence": (("job", "found", "first check", "median"), equivalence.main, 3),
     "prediction": (("model", "link", "predicted", "measured", "ratio"), partial(hosts.in_namespaces, "prediction"), 4),
     "trials": (("trials", "wall time each", "driver CPU each", "driver memory"), scale.trials, None),
     "data": (("replicas", "memory at 1×", "at 10×", "copies of what was added"), scale.data, None),

@@ -29,7 +29,7 @@ CAUSES: dict[Cause, str] = {
 _CODE_REMEDIES: dict[Cause, str] = {
     "unseeded": "Draw from the global generator of torch, numpy.random or random.",
     "loss": "Make the loss return (sum, weight).",
-    "parameters": "Set those parameters in model(), from a fixed batch.",
+    "parameters": "Change no parameter in forward. Set any that start from the data in model(), from a fixed batch.",
     "state": "Fill that buffer in model(), or train on one device.",
     "unknown": "Look for code that reads the batch size, the rank or a counter, or train on one device.",
 }

@@ -28,7 +28,7 @@ class _Pass:
 
     sums: torch.Tensor  # the loss sum, followed by a sample of its gradient
     weight: float
-    first_output: torch.Tensor  # all that the model made of the first sample
+    ends: tuple[torch.Tensor, ...]  # all that the model made of the first sample, and of the last
 
     @property
     def means(self) -> torch.Tensor:
@@ -99,8 +99,8 @@ class BatchExperiments:
             return "unknown"
         if self._only_needs_weights(whole, parts):
             return "loss"
-        mixed = whole.first_output.shape != parts[0].first_output.shape
-        mixed = mixed or distance(whole.first_output, parts[0].first_output) > self._tolerance
+        pairs = ((whole.ends[end], parts[end].ends[end]) for end in (0, -1))
+        mixed = any(one.shape != other.shape or distance(one, other) > self._tolerance for one, other in pairs)
         return "mixed_samples" if mixed else "batch_loss"
 
     def _only_needs_weights(self, whole: _Pass, parts: list[_Pass]) -> bool:
@@ -138,9 +138,14 @@ class BatchExperiments:
         gradients = (torch.zeros_like(each) if each.grad is None else each.grad.to_dense() for each in parameters)
         kept = [as_numbers(each.flatten()[:: 1 + each.numel() // GRADIENT_VALUES]).flatten() for each in gradients]
         self._modules.zero_grad()
-        rows = [leaf[0] for leaf in tree_leaves(result.outputs) if torch.is_tensor(leaf) and leaf.dim() and len(leaf)]
+        leaves = [leaf for leaf in tree_leaves(result.outputs) if torch.is_tensor(leaf) and leaf.dim() and len(leaf)]
         return _Pass(
             sums=torch.cat([as_numbers(result.loss_sum)[None], *kept]),
             weight=float(result.weight),
-            first_output=torch.cat([torch.zeros(0), *(as_numbers(row).flatten() for row in rows)]),
+            ends=tuple(_rows(leaves, end) for end in (0, -1)),
         )
+
+
+def _rows(tensors: list[torch.Tensor], index: int) -> torch.Tensor:
+    """Returns the row at `index` of each of the tensors, joined into one."""
+    return torch.cat([torch.zeros(0), *(as_numbers(tensor[index]).flatten() for tensor in tensors)])

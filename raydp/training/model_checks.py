@@ -13,7 +13,7 @@ from raydp.training.batches import BatchResult, sample_order
 from raydp.training.devices import HALF
 from raydp.training.experiments import BatchExperiments
 from raydp.training.losses import ClassLoss, IgnoredLabels
-from raydp.training.metrics import is_classification
+from raydp.training.metrics import is_classification, weighted
 from raydp.training.modes import in_eval_mode
 
 if TYPE_CHECKING:
@@ -65,9 +65,11 @@ def examine(workload: "LoadedWorkload") -> ModelFacts:
         notes.append(
             f"The loss's own parameters ({count:,}) are trained too. To stop that, call requires_grad_(False)."
         )
-    if has_accuracy and any(each.dim() > 1 and result.outputs.shape[1] in each.shape for each in trained):
+    if has_accuracy and _outputs_are_embeddings(workload, result.outputs.detach()):
         has_accuracy = False
-        notes.append("The loss makes the class scores from the model's outputs, so there is no accuracy. Give a score.")
+        notes.append(
+            "The loss treats the outputs as embeddings, not class scores, so there is no accuracy. Give a score."
+        )
     if set(map(id, _parameters_behind(result))) - set(map(id, modules.parameters())):
         notes.append(
             "The loss uses parameters that are in neither the model nor a loss module, so they are not trained. "
@@ -127,6 +129,35 @@ def _experiments(workload: "LoadedWorkload", model: nn.Module) -> BatchExperimen
     settings, samples = workload.settings, workload.loaders["train"].samples
     size = min(max(2, settings.micro_batch or settings.local_batch), MAX_SAMPLES, samples)
     return BatchExperiments(workload, model, sample_order(samples, 0, 0), range(size))
+
+
+def _outputs_are_embeddings(workload: "LoadedWorkload", example: torch.Tensor) -> bool:
+    """Returns whether the loss maps the outputs to classes itself, or uses the labels only to pair the samples.
+
+    In the second case, it notices if the labels are shuffled, but not if the columns of the outputs are.
+    """
+    if isinstance(workload.loss, ClassLoss):
+        return False
+    width, trained = example.shape[1], (each for each in workload.loss_module.parameters() if each.requires_grad)
+    if any(parameter.dim() > 1 and width in parameter.shape for parameter in trained):
+        return True
+    labels = workload.example(MAX_SAMPLES).targets
+    outputs = torch.rand(len(labels), width, generator=torch.Generator().manual_seed(0)).to(
+        example.device, torch.promote_types(example.dtype, torch.float32)
+    )
+
+    def loss(outputs: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        return weighted(workload.loss(outputs, labels), len(labels))[0].detach()
+
+    try:
+        plain, other_labels, other_columns = (
+            loss(outputs, labels),
+            loss(outputs, labels.roll(1)),
+            loss(outputs.roll(1, 1), labels),
+        )
+    except Exception:  # it needs the model's own outputs, so there is no reason to doubt them
+        return False
+    return bool((other_columns - plain).abs() < 1e-3 * (other_labels - plain).abs())
 
 
 def _parameters_behind(result: BatchResult) -> Iterator[nn.Parameter]:

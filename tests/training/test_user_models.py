@@ -94,7 +94,11 @@ def test_an_embedding_has_no_accuracy_but_logits_under_a_learnt_temperature_do()
         def forward(self, outputs, labels):
             return F.cross_entropy(outputs / self.temperature, labels)
 
-    assert scores(alone(contract.workload(loss=contract.Proxies()))).keys() == {"test_loss"}
+    def of_pairs(outputs, labels):
+        return (torch.cdist(outputs, outputs) - (labels[:, None] != labels).float()).square().mean()
+
+    for loss in (contract.Proxies(), of_pairs):
+        assert scores(alone(contract.workload(loss=loss))).keys() == {"test_loss"}
     assert "test_accuracy" in scores(alone(contract.workload(loss=Tempered())))
 
 
