@@ -1,7 +1,9 @@
 """The `raydp` command. Each command imports what it needs when it runs, so `--help` answers at once."""
 
 import io
+import os
 import sys
+import threading
 from typing import Annotated
 
 import typer
@@ -38,4 +40,10 @@ def main() -> None:
     """Runs the `raydp` command. Characters that the terminal cannot show, such as ±, are escaped and cause no error."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    app(prog_name="raydp")
+    try:
+        app(prog_name="raydp")
+    except SystemExit as ending:
+        was_signalled = isinstance(ending.code, int) and ending.code > 128
+        if was_signalled and any(thread.name.startswith("raydp-") for thread in threading.enumerate()):
+            os._exit(int(ending.code or 0))  # Python's own exit crashes while a thread waits for a Ray that has died
+        raise

@@ -13,7 +13,7 @@ from typing import Any
 
 import ray
 
-from raydp.cluster.ray_private import loopback_only
+from raydp.cluster.ray_private import loopback_only, shielded_from_signals
 from raydp.core.errors import InputError
 from raydp.core.offline import stop_calls_home
 from raydp.core.secrets import without_passwords
@@ -49,7 +49,8 @@ def connect(address: str | None) -> Iterator[bool]:
         stack.enter_context(leaving_ray(ray.shutdown))
         if address == "local":
             stack.enter_context(loopback_only())
-            _init("local", include_dashboard=False, _system_config=dict(PRIVATE_RAY_CONFIG))
+            with shielded_from_signals() as options:
+                _init("local", include_dashboard=False, _system_config=dict(PRIVATE_RAY_CONFIG), **options)
         else:
             _check_reachable(address)
             try:
@@ -63,8 +64,8 @@ def connect(address: str | None) -> Iterator[bool]:
 def leaving_ray(clean_up: Callable[[], object]) -> Iterator[None]:
     """Calls `clean_up` when the block ends, but waits for it only briefly if a signal has ended the block.
 
-    `timeout`, SLURM and a closed terminal signal Ray's processes too, and a call to a Ray that has died blocks for a
-    minute and then ends this process. Nothing is left behind, as Ray stops a job's actors when its driver exits.
+    The signal may have ended the user's cluster too, and a call to a Ray that has died blocks for a minute and then
+    ends this process. Nothing is left behind, as Ray stops a job's actors when its driver exits.
     """
     try:
         yield

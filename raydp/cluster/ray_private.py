@@ -2,14 +2,20 @@
 
 import contextlib
 import os
+import signal
+import sys
 from collections.abc import Iterator
+from typing import Any
 from unittest import mock
 
-from ray._private import node, ray_constants
+import psutil
+from ray._private import node, ray_constants, services
 from ray._private.state import available_resources_per_node
 from ray._private.utils import estimate_available_memory
 
-__all__ = ["available_resources_per_node", "estimate_available_memory", "loopback_only"]
+__all__ = ["available_resources_per_node", "estimate_available_memory", "loopback_only", "shielded_from_signals"]
+
+_ENDING_SIGNALS = {signal.SIGTERM, signal.SIGHUP}
 
 
 @contextlib.contextmanager
@@ -30,3 +36,41 @@ def loopback_only() -> Iterator[None]:
     finally:
         del os.environ[variable]
         os.environ.update({} if before is None else {variable: before})
+
+
+@contextlib.contextmanager
+def shielded_from_signals() -> Iterator[dict[str, Any]]:
+    """Makes the Ray processes that start inside the block ignore SIGTERM and SIGHUP. It yields options for `ray.init`.
+
+    `timeout`, SLURM and a closed terminal signal them along with the driver, and Ray ends a driver on the spot if its
+    node dies first. Linux still ends them with the driver. Elsewhere Ray needs SIGTERM for that, so nothing changes.
+    """
+    if sys.platform != "linux":
+        yield {}
+        return
+    with mock.patch.object(services, "ConsolePopen", _ShieldedProcess):
+        yield {"runtime_env": {"worker_process_setup_hook": f"{__name__}.{accept_signals.__name__}"}}
+
+
+def accept_signals() -> None:
+    """Lets a worker get the signals that its parent blocks, as the user's code and its loader workers may need them."""
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _ENDING_SIGNALS)
+
+
+class _ShieldedProcess(services.ConsolePopen):
+    """A process that starts with the ending signals blocked, and so has to be killed."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, _ENDING_SIGNALS)
+        try:
+            super().__init__(*arguments, **options)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+    def terminate(self) -> None:
+        """Kills the process and all that it has started."""
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process = psutil.Process(self.pid)
+            for each in (process, *process.children(recursive=True)):
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    each.kill()

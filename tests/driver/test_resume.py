@@ -1,5 +1,6 @@
 """Real signals, on real drivers."""
 
+import contextlib
 import json
 import os
 import pty
@@ -129,11 +130,19 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(sweep, client, tmp_pa
 
 @pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP], ids=lambda number: number.name)
-def test_a_signal_to_the_whole_process_group_which_ends_the_private_ray_too(job, client, tmp_path, request, number):
-    running = Running("sweep", job(epochs=500), wrapper=["setsid"])
+def test_a_signal_that_reaches_the_private_ray_too(job, client, tmp_path, request, number):
+    """A closed terminal signals the process group, and SLURM signals every process of the job."""
+    (tmp_path / "probe.py").write_text(
+        "import signal\nfrom tests.support.models.toy import build\n"
+        "assert signal.SIGTERM not in signal.pthread_sigmask(signal.SIG_BLOCK, [])"
+    )
+    running = Running("sweep", job(epochs=500, workload="probe.py:build"), wrapper=["setsid"])
     running.until(lambda: steps_taken(tmp_path) > 15)
     family = psutil.Process(running.process.pid).children(recursive=True)
     os.killpg(running.process.pid, number)
+    for each in family if number == signal.SIGTERM else ():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            each.send_signal(number)
     assert [trial["status"] for trial in running.result(128 + number)["trials"]] == ["interrupted"]
     assert statuses(client, request.node.name) == ["KILLED", "KILLED"] and "Traceback" not in running.messages
     until(lambda: not any(each.is_running() and each.status() != "zombie" for each in family), 60)
