@@ -31,9 +31,7 @@ def _folder_outside_home() -> Path | None:
     nearest = next(path for path in (home() / "reports", home(), *home().parents) if path.exists())
     if os.access(nearest, os.W_OK) and nearest.stat().st_uid == os.geteuid():
         return None
-    logger.info(
-        f"{home()} is read-only or not yours, so the report goes to a temporary folder. --output names another."
-    )
+    logger.info(f"{home()} is read-only or not yours, so the report goes to a temporary folder.")
     return Path(tempfile.mkdtemp(prefix="raydp-report-"))
 
 
@@ -43,6 +41,5 @@ def stored_findings(store: Store, sweep: Run) -> tuple[Findings, dict[str, str]]
     records = [each.record for each in trials if each.record]
     if not records:
         raise InputError(f"No trial of sweep {sweep.info.run_id} has ended. `raydp sweep --resume` continues it.")
-    return Findings(info, records), {
-        each.record.trial.key: each.run_id for each in trials if each.record and each.run_id
-    }
+    run_ids = {each.record.trial.key: each.run_id for each in trials if each.record and each.run_id}
+    return Findings(info, records), run_ids

@@ -36,13 +36,14 @@ def number_hidden_values(
         options = {axis: matching for axis, matching in options.items() if len(matching) > 1}
         if _POINT_TAG in tags:
             point = json.loads(tags[_POINT_TAG])["params"]
-            positions = {axis: int(point[axis].rpartition("#")[2]) - 1 for axis in options}
+            numbers = {axis: str(point.get(axis)).rpartition(" #")[2] for axis in options}
+            positions = {axis: int(number) - 1 for axis, number in numbers.items() if number.isdecimal()}
         elif not info.objective:  # a search's timing run follows the trial that it was made for
             twins = repr((record.trial.timing, settings))
             combinations = list(itertools.product(*options.values()))
             positions = dict(zip(options, combinations[seen[twins] % len(combinations)], strict=True))
             seen[twins] += 1
-        records.append(_with_positions(record, positions))
+        records.append(_with_positions(record, {axis: positions[axis] for axis in options if axis in positions}))
     numbered = {axis: [_numbered(value, n) for n, value in enumerate(values)] for axis, values in axes.items()}
     return dataclasses.replace(info, axes=info.axes | numbered), records
 

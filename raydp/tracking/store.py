@@ -36,7 +36,6 @@ HOME_TAG = "raydp.home"
 HEARTBEAT_TAG = "raydp.heartbeat"
 INFO_FILE = "sweep.json"
 RECORD_FILE = "trial.json"
-WEIGHTS_FILE = "weights.pt"
 LOCKED_SECONDS = 120.0
 _RUN_ID = re.compile(r"[0-9a-f]{32}")
 
@@ -229,12 +228,6 @@ class Store:
             current = [trials[key] for key in info.keys if key in trials]
         info, records = number_hidden_values(info, ((each.record, each.tags) for each in current if each.record))
         return info, [dataclasses.replace(trials[record.trial.key], record=record) for record in records]
-
-    def weights_without_model(self, key: str, sweep_id: str) -> bytes | None:
-        """Returns the weights of a trial that an earlier driver ran, or None if it logged their model too."""
-        run = self.trial_runs(self.client.get_run(sweep_id).info.experiment_id, sweep_id)[key]
-        outputs = self.client.get_run(run.info.run_id).outputs
-        return None if outputs and outputs.model_outputs else self.artifact(run, WEIGHTS_FILE)
 
     def artifact(self, run: Run, name: str) -> bytes | None:
         """Returns the content of a run's artifact, or None if it has none with that name."""
