@@ -2,6 +2,7 @@
 
 import hashlib
 import hmac
+import json
 import os
 import re
 from collections.abc import Callable
@@ -33,6 +34,7 @@ _ISSUED = re.compile(r"(hf_|gh[pousr]_|sk-(\w+-)*)[A-Za-z\d]{30,}")
 _URI_PASSWORD = re.compile(r"(://[^/:\s]*:)(?!\d+(?:[/?\s]|$))(?:\S*|[^@\n]*)@")
 _URI_TOKEN = re.compile(r"(https?://)[^/:@\s]+@")
 _QUERY_SECRET = re.compile(r"((?:[?&;]|%3B)[\w-]*?(?:secret|passw|pwd|token|key|sig)[\w-]*(?:=|%3D))[^&;\s]+", re.I)
+_PLACEHOLDER = re.compile(r'"\*\*\* \([0-9a-f]{1,6}\)"|://[^/"]*\*\*\*@')  # in JSON: with a mark, or in a URI
 
 # The rule of the first releases. Their trial keys and search points depend on it, so it never changes.
 _FIRST_SECRET_NAME = re.compile(
@@ -71,9 +73,9 @@ def fingerprinted(value: Any, name: str = "") -> Any:
 
 def has_placeholder(value: Any, name: str) -> bool:
     """Returns whether `value` has, in the place of a secret, the stars that were printed for it."""
-    found: list[str] = []
-    _replace_secrets(value, name, lambda secret, _: found.append(secret))
-    return any(re.fullmatch(r"\*\*\*( \(\w+\))?", secret) for secret in found)
+    secrets: list[str] = []
+    _replace_secrets(value, name, lambda secret, _: secrets.append(secret))
+    return HIDDEN in secrets or bool(_PLACEHOLDER.search(json.dumps(value)))
 
 
 def redacted_by_first_rule(value: Any, name: str = "") -> Any:

@@ -53,7 +53,7 @@ def resolve_job(spec: JobSpec, address: str | None = None) -> ResolvedJob:
         raise spec.error("target_accuracy", f"{spec.target:g} is not between 0 and 1. Write 80% as 0.8.")
     for name, value in (*spec.axes.items(), *spec.grid[0].params().items()):
         if has_placeholder(value, name):
-            raise spec.error(name, "*** is what raydp prints in place of a secret. Give the real value.")
+            raise spec.error(name, "*** is what raydp prints in place of a hidden value. Give the real value.")
     for settings in {data_key(settings): settings for settings in spec.grid}.values():
         data = settings.data or ""
         if "data" in settings.args and data:

@@ -95,9 +95,17 @@ def test_only_a_fixed_credential_in_env_can_change_without_making_a_new_trial():
     assert key("password", "a", "args") != key("password", "b", "args")
 
 
-@pytest.mark.parametrize("keys", [{"env": {"HF_TOKEN": "***"}}, {"sweep": {"args.api_key": ["a", "*** (3fa9c1)"]}}])
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"env": {"HF_TOKEN": "***"}},
+        {"sweep": {"args.api_key": ["a", "*** (3fa9c1)"]}},
+        {"args": {"token_mixer": "*** (1)"}},
+        {"args": {"url": "pg://me:***@host"}},
+    ],
+)
 def test_the_stars_of_a_printed_command_are_not_taken_for_the_secret(keys):
-    with pytest.raises(raydp.InputError, match="in place of a secret"):
+    with pytest.raises(raydp.InputError, match="in place of a hidden value"):
         trials(**keys)
 
 
