@@ -51,7 +51,7 @@ class Verdict:
 def remedies(causes: Iterable[Cause], trials: Iterable[Settings]) -> list[str]:
     """Returns the sentences that say how to remove all of `causes`, in a way that suits every one of `trials`."""
     size = min(map(_largest_micro_batch, trials))
-    micro_batch = f"Set micro_batch={size}, which splits batches the same way on any number of devices."
+    micro_batch = f"Set micro_batch={size}, which splits every batch the same way on any number of devices."
     return list(dict.fromkeys(_CODE_REMEDIES.get(cause, micro_batch) for cause in causes))
 
 

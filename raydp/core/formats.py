@@ -32,7 +32,8 @@ SCHEMAS: dict[type, str] = {
     records.Trial: "key name settings timing",
     Settings: " ".join(vars(Settings())),  # the job file's keys, which never change either
     events.TrialStarted: """train_samples test_samples steps_per_epoch total_steps parameters gradient_bytes batch_norm
-        uneven higher_is_better data_feed channels_last threads notes validation_samples metrics own_settings""",
+        uneven higher_is_better data_feed channels_last threads notes validation_samples metrics own_settings
+        loss_depends_on_batch""",
     events.RankInfo: "host address node_id device threads cores",
     records.Evaluation: "step metrics seconds",
     records.Speed: """samples_per_sec sec_per_epoch epoch_seconds repeats warmup_seconds step_ms busiest_rank

@@ -116,8 +116,10 @@ class TrialRecord:
 
     @property
     def score_depends_on_batch(self) -> bool:
-        """Whether that loss changes with the batch size too."""
-        return self.score_depends_on_devices and not {"loss", "batch_loss"}.isdisjoint(self.causes)
+        """Whether the trial is judged by a loss whose value changes with the batch size."""
+        alone = self.started and self.started.loss_depends_on_batch and not self.trial.settings.micro_batch
+        depends = alone or not {"loss", "batch_loss"}.isdisjoint(self.causes)
+        return str(self.deciding_metric).endswith("_loss") and bool(depends)
 
     @property
     def hardware(self) -> tuple[str, ...]:

@@ -6,7 +6,7 @@ from raydp.analysis.configurations import same_but_for_layout
 from raydp.analysis.findings import Findings
 from raydp.analysis.limits import Limit, find_limit
 from raydp.analysis.scaling import ScalingPoint
-from raydp.core.equivalence import CAUSES, Verdict, explanation
+from raydp.core.equivalence import CAUSES, Verdict, explanation, remedies
 from raydp.core.identity import CANNOT_AFFECT_SPEED, trial_name
 from raydp.core.messages import counted
 from raydp.core.records import SweepInfo
@@ -37,6 +37,8 @@ def equivalence_paragraphs(findings: Findings) -> Iterator[str]:
     """Yields a paragraph if the device count changes the training, and one if that could not be checked."""
     ran = [each for each in findings.in_reading_order(findings.trials) if each.started]
     several = [each for each in ran if each.trial.settings.devices > 1]
+    batches = {each.trial.settings.global_batch for each in ran}
+    judges_no_batch = len(batches) > 1 and any(each.score_depends_on_batch for each in ran)
     if differing := [each for each in several if each.causes]:
         causes = tuple(cause for cause in CAUSES if any(cause in each.causes for each in differing))
         where = "" if len(differing) == len(several) else " of some configurations"
@@ -51,14 +53,16 @@ def equivalence_paragraphs(findings: Findings) -> Iterator[str]:
                 "The held-out loss depends on it too, and so cannot say which count is best. "
                 "Only the fewest devices are ranked."
             )
-        batches = {each.trial.settings.global_batch for each in ran}
-        if len(batches) > 1 and any(each.score_depends_on_batch for each in differing):
+        if judges_no_batch:
             meaning = (
                 "The held-out loss depends on the device count and on the batch size, and so can judge neither. "
                 "Only the fewest devices at the largest batch are ranked."
             )
         why = explanation(Verdict(causes=causes), [each.trial.settings for each in differing])
         yield f"{opening} {meaning} {why}"
+    elif judges_no_batch:
+        (remedy,) = remedies(["batch_loss"], (each.trial.settings for each in ran))
+        yield f"The held-out loss depends on the batch size, so only the largest batch is ranked. {remedy}"
     if reasons := [each.equivalence.unchecked for each in several if each.equivalence and each.equivalence.unchecked]:
         yield (
             "It is not known whether the device count changes the training, so a gap between device counts may be "

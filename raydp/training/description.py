@@ -41,6 +41,7 @@ def describe(trainer: Trainer, timing: bool) -> TrialStarted:
         parameters=sum(parameter.numel() for parameter in trainer.modules.parameters()),
         gradient_bytes=sum(parameter.nbytes for parameter in trainer.parameters),
         batch_norm=batch_norm,
+        loss_depends_on_batch=workload.facts.loss_depends_on_batch,
         uneven=sampler.uneven,
         metrics=tuple(f"{split}_{name}" for split in HELD_OUT for name in reversed(workload.metrics())),
         higher_is_better=workload.definition.higher_is_better,

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
@@ -130,7 +131,7 @@ class BatchExperiments:
                 if name in self._buffers and buffer.shape == self._buffers[name].shape:
                     buffer.copy_(self._buffers[name])
         quiet = WithoutDraws() if without_draws else contextlib.nullcontext()
-        with quiet, torch.backends.cudnn.flags(enabled=False):  # cuDNN's RNNs have no backward in eval mode
+        with quiet, _without_cudnn():
             batch = self._batch(positions, seed, augment=self._model.training and not without_draws)
             result = self._workload.batch_loss(self._model, batch)
             if result.loss_sum.requires_grad:
@@ -144,6 +145,16 @@ class BatchExperiments:
             weight=float(result.weight),
             ends=tuple(_rows(leaves, end) for end in (0, -1)),
         )
+
+
+@contextlib.contextmanager
+def _without_cudnn() -> Iterator[None]:
+    """Turns off cuDNN, whose recurrent layers have no backward pass in eval mode."""
+    enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = enabled
 
 
 def _rows(tensors: list[torch.Tensor], index: int) -> torch.Tensor:

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 import torch
 from torch import nn
 
+from raydp.core.equivalence import Cause
 from raydp.core.errors import InputError
 from raydp.training.batches import BatchResult, sample_order
 from raydp.training.devices import HALF
 from raydp.training.experiments import BatchExperiments
 from raydp.training.losses import ClassLoss, IgnoredLabels
 from raydp.training.metrics import is_classification, weighted
-from raydp.training.modes import in_eval_mode
 
 if TYPE_CHECKING:
     from raydp.training.loaded_workload import LoadedWorkload
@@ -39,6 +39,7 @@ class ModelFacts:
     takes_gradients: bool = False  # in its forward pass or its loss, so it cannot run under `no_grad`
     ignored_labels: frozenset[int] = frozenset()
     has_accuracy: bool = False
+    loss_depends_on_batch: bool = False
     notes: tuple[str, ...] = ()
 
 
@@ -78,8 +79,16 @@ def examine(workload: "LoadedWorkload") -> ModelFacts:
     del result  # and with it the activations
     facts = ModelFacts(takes_gradients=takes_gradients, ignored_labels=frozenset(ignored.labels))
     workload.facts = facts  # which the experiments need
-    notes += _splitting_notes(workload, model)
-    return dataclasses.replace(facts, has_accuracy=has_accuracy, notes=tuple(notes))
+    try:
+        effect = _effect_of_splitting(workload, model)
+        notes += [_SPLITTING_NOTES[effect]] if effect else []
+    except InputError:
+        raise
+    except Exception as error:  # if training meets it too, it shows there with its traceback
+        effect = "unknown"
+        notes.append(_not_checked("loss or the score" if workload.score else "loss", error))
+    depends = effect in ("loss", "batch_loss")
+    return dataclasses.replace(facts, has_accuracy=has_accuracy, loss_depends_on_batch=depends, notes=tuple(notes))
 
 
 def trained_score_notes(workload: "LoadedWorkload", model: nn.Module) -> Iterator[str]:
@@ -101,27 +110,20 @@ def _not_checked(what: str, error: Exception) -> str:
     return f"Whether the {what} depends on how batches are cut could not be checked: {reason}"
 
 
-def _splitting_notes(workload: "LoadedWorkload", model: nn.Module) -> Iterator[str]:
-    """Yields a note if the loss depends on how a batch is cut, or if that could not be checked."""
+def _effect_of_splitting(workload: "LoadedWorkload", model: nn.Module) -> Cause | None:
+    """Returns why the loss depends on how a batch is cut, if it does. It raises `InputError` if the score does."""
     if workload.settings.precision in (*HALF, "tf32"):  # whose rounding would look like such a dependence
         workload = workload.for_trial(dataclasses.replace(workload.settings, precision="fp32"))
+        workload.loss_module.eval()
     workload.device.begin_trial(workload.settings)
-    try:
-        adds_up = _score_adds_up(workload, model)
-        with in_eval_mode(workload.loss_module):
-            cause = (
-                None if isinstance(workload.loss, ClassLoss) else _experiments(workload, model).effect_of_splitting()
-            )
-    except InputError:
-        raise
-    except Exception as error:  # if training meets it too, it shows there with its traceback
-        yield _not_checked("loss or the score" if workload.score else "loss", error)
-        return
-    if not adds_up and cause not in ("mixed_samples", "unknown"):
+    score_adds_up = _score_adds_up(workload, model)
+    if score_adds_up and isinstance(workload.loss, ClassLoss):
+        return None
+    effect = _experiments(workload, model).effect_of_splitting()
+    if not score_adds_up and effect not in ("mixed_samples", "unknown"):  # which would not be the score's fault
         problem = "score of a batch is not the mean over its parts, so it would change with the device count."
         raise InputError(f"Workload: {problem} {_SCORE_REMEDY}")
-    if cause:
-        yield _SPLITTING_NOTES[cause]
+    return effect
 
 
 def _experiments(workload: "LoadedWorkload", model: nn.Module) -> BatchExperiments:

@@ -28,6 +28,9 @@ def make_optimizer(model: nn.Module, workload: LoadedWorkload) -> torch.optim.Op
     held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
     if missing := [parameter for parameter in _trainable(workload.loss_module) if id(parameter) not in held]:
         optimizer.add_param_group({"params": missing, "lr": max(_rates(optimizer))})
+        if isinstance(optimizer, torch.optim.Adagrad):  # which in older versions of torch makes its state only once
+            start = optimizer.defaults["initial_accumulator_value"]
+            optimizer.state.update(torch.optim.Adagrad(missing, initial_accumulator_value=start).state)
     return optimizer
 
 

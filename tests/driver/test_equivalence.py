@@ -91,3 +91,12 @@ def test_a_check_that_cannot_run_says_so_and_the_sweep_goes_on(sweep, tmp_path):
     result = sweep(args=fault, sweep={"devices": [2, 1]})
     assert [trial.status for trial in result.trials] == ["finished"] * 2
     assert any("could not" in paragraph and "the toy broke" in paragraph for paragraph in result.answer)
+
+
+@pytest.mark.parametrize(("axis", "values", "winner"), [("devices", [1, 2], 1), ("batch_size", [8, 32], 32)])
+def test_an_easier_loss_wins_nothing(sweep, axis, values, winner):
+    result = sweep(workload=FLAWED, args={"flaw": "contrastive"}, sweep={axis: values})
+    easiest = min(result.trials, key=lambda trial: trial.metrics["test_loss"])
+    (recommended,) = (trial for trial in result.trials if trial.run_id == result.recommendation.run_id)
+    assert recommended.params[axis] == winner != easiest.params[axis]
+    assert any("held-out loss depends" in each and "Set micro_batch=8" in each for each in result.answer)
