@@ -14,7 +14,7 @@ from raydp.core.settings import OPTIMIZER_SETTINGS, Settings
 from raydp.core.spec import TrialSpec
 from raydp.driver.resolved_job import ResolvedJob
 
-MAX_BATCH = 48
+MAX_BATCH = 24
 SAMPLES = 128  # that a check sees, if it can in MAX_STEPS steps
 MAX_STEPS = 8
 

@@ -51,8 +51,10 @@ class BatchExperiments:
 
     def randomness(self, without_draws: bool = False) -> Literal["randomness", "unseeded"] | None:
         """Returns the kind of random draws that change the step, or None if none do."""
-        first, again, other = (self._pass(self._whole, seed, without_draws).means for seed in (0, 0, 1))
-        return "unseeded" if self._differ(first, again) else "randomness" if self._differ(first, other) else None
+        first = self._pass(self._whole, 0, without_draws).means
+        if not self._differ(first, self._pass(self._whole, 1, without_draws).means):
+            return None
+        return "unseeded" if self._differ(first, self._pass(self._whole, 0, without_draws).means) else "randomness"
 
     def effect_of_splitting(self) -> Cause | None:
         """Returns why the parts do not add up to the whole batch, random draws aside, or None if they do.

@@ -34,7 +34,7 @@ def test_environment_variables_are_an_axis_and_secrets_stay_out(sweep, home, tmp
 
 
 def test_trials_side_by_side_on_one_node_are_marked_and_never_a_baseline(sweep):
-    trials = sweep(max_concurrent=2, args={"slow_forward": 0.1}, sweep={"devices": [1, 2]}).trials
+    trials = sweep(max_concurrent=2, args={"slow_forward": 0.1}, sweep={"seed": [0, 1]}).trials
     assert all("contended" in trial.caveats and "scaling_efficiency" not in trial.metrics for trial in trials)
 
 
