@@ -13,7 +13,7 @@ def home() -> Path:
     return Path(os.environ.get("RAYDP_HOME") or "~/raydp_results").expanduser().absolute()
 
 
-def write_atomically(path: Path, content: bytes, *, durable: bool = False, mode: int = 0o644) -> None:
+def write_atomically(path: Path, content: bytes, *, durable: bool = False) -> None:
     """Writes a file so that readers see all of it or none of it. With `durable`, that holds after a power cut too."""
     path.parent.mkdir(parents=True, exist_ok=True)
     descriptor, partial = tempfile.mkstemp(dir=path.parent, prefix=".partial-")
@@ -23,7 +23,7 @@ def write_atomically(path: Path, content: bytes, *, durable: bool = False, mode:
             if durable:
                 file.flush()
                 os.fsync(descriptor)
-        Path(partial).chmod(mode)
+        Path(partial).chmod(0o644)
         Path(partial).replace(path)
     finally:
         Path(partial).unlink(missing_ok=True)

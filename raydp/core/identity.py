@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, TypeVar
 
 from raydp.core.records import Trial
-from raydp.core.secrets import HIDDEN, fingerprinted, redacted, redacted_apart, redacted_by_first_rule
+from raydp.core.secrets import HIDDEN, redacted, redacted_apart, redacted_by_first_rule
 from raydp.core.settings import Affects, Settings
 from raydp.core.spec import Source
 
@@ -141,9 +141,8 @@ def _hiding(
 
 
 def _trial_key(settings: Settings, axes: Collection[str], source: Source) -> str:
-    values = _hiding(settings, axes, fixed=fingerprinted, varied=fingerprinted)
     # A fixed secret in `env` is left out, so that a renewed credential changes nothing.
-    values["env"] = _hiding(settings, axes, fixed=redacted, varied=fingerprinted)["env"]
+    values = vars(settings) | {"env": _hiding(settings, axes, fixed=redacted, varied=lambda value, _: value)["env"]}
     function = f"{source.module}:{source.function}" if source.shares_digest else source.function
     return _hash(values, axes, function, source.digest)
 
@@ -151,7 +150,7 @@ def _trial_key(settings: Settings, axes: Collection[str], source: Source) -> str
 def _first_trial_key(settings: Settings, axes: Collection[str], source: Source) -> str:
     """Returns the key that the first releases gave a trial. It must never change.
 
-    It differs from today's only for some secrets, and where several modules have one digest.
+    It differs from today's only for some variables in `env`, and where several modules have one digest.
     """
     values = dict(vars(settings))
     if not any(axis.partition(".")[0] == "env" for axis in axes):

@@ -1,18 +1,13 @@
 """Decides which values are credentials, and keeps them out of what is printed and stored."""
 
+import functools
 import hashlib
-import hmac
 import json
-import os
 import re
 from collections.abc import Callable
 from typing import Any
 
-from raydp.core.errors import StorageError
-from raydp.core.home import home, write_atomically
-
 HIDDEN = "***"
-KEY_FILE = "private-key"
 
 # These are matched against a name's words, in lower case and with a space between them.
 _PASSWORD_NAME = re.compile(r"(passw(or)?d|passphrase|\bpwd)$")
@@ -43,8 +38,6 @@ _FIRST_SECRET_NAME = re.compile(
 )
 _FIRST_TOKENIZER_WORDS = re.compile(r"(pad|bos|eos|unk|sep|cls|mask)_token")
 
-_KEY_OF_THIS_PROCESS = os.urandom(32)
-
 
 def without_passwords(text: str) -> str:
     """Returns `text` with the passwords and tokens in its URIs hidden."""
@@ -59,16 +52,7 @@ def redacted(value: Any, name: str = "") -> Any:
 
 def redacted_apart(value: Any, name: str = "") -> Any:
     """Returns what `redacted` does, with a mark after each hidden value that tells it from other values."""
-
-    def marked(secret: str, shown: str) -> str:
-        return f"{shown} ({hashlib.sha256(_fingerprint(secret, shown).encode()).hexdigest()[:6]})"
-
-    return _replace_secrets(value, name, marked)
-
-
-def fingerprinted(value: Any, name: str = "") -> Any:
-    """Returns a copy of nested settings that differs whenever they do, and whose hash is safe to store."""
-    return _replace_secrets(value, name, _fingerprint)
+    return _replace_secrets(value, name, lambda secret, shown: f"{shown} ({_mark(secret)})")
 
 
 def has_placeholder(value: Any, name: str) -> bool:
@@ -89,28 +73,10 @@ def redacted_by_first_rule(value: Any, name: str = "") -> Any:
     return value
 
 
-def create_private_key() -> None:
-    """Gives the home a key for fingerprints, unless it has one. Until then, they hold only within one process."""
-    if not (home() / KEY_FILE).exists():
-        try:
-            write_atomically(home() / KEY_FILE, os.urandom(32), durable=True, mode=0o600)
-        except OSError as error:
-            raise StorageError(f"Cannot write to {home()}: {error.strerror}.") from None
-
-
-def _fingerprint(secret: str, shown: str) -> str:
-    """Returns text that stands for `secret` in a hash.
-
-    Whoever has the plain hash of a short password can try passwords until one fits, so that is hashed with the home's
-    private key. A long random token stands for itself, and so is recognised from any home.
-    """
-    if shown == HIDDEN and (_GENERATED.search(secret) or _ISSUED.fullmatch(secret)):
-        return secret
-    try:
-        key = (home() / KEY_FILE).read_bytes()
-    except OSError:
-        key = _KEY_OF_THIS_PROCESS
-    return hmac.digest(key, secret.encode(errors="replace"), "sha256").hex()
+@functools.cache
+def _mark(secret: str) -> str:
+    """Returns a few digits that tell a secret from others. Marks get into logs, so the hash is a slow one."""
+    return hashlib.scrypt(secret.encode(errors="replace"), salt=b"raydp", n=2**14, r=8, p=1, dklen=3).hex()
 
 
 def _replace_secrets(value: Any, name: str, replace: Callable[[str, str], Any]) -> Any:

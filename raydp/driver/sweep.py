@@ -10,7 +10,6 @@ from raydp.core.errors import StorageError
 from raydp.core.messages import show_messages
 from raydp.core.plan import Listener, SweepState
 from raydp.core.records import TrialRecord
-from raydp.core.secrets import create_private_key
 from raydp.driver.checkpoints import CheckpointCleaner, Checkpoints
 from raydp.driver.equivalence import EquivalenceChecks
 from raydp.driver.finalize import CLOSING_SECONDS, abandon, finish
@@ -54,9 +53,6 @@ def run_sweep(
     with interruptible(), ProgressDisplay() as display, contextlib.ExitStack() as stack:
         checkpoints, store = Checkpoints(job.spec, resuming=bool(resume)), Store()
         recover(store)
-        if job.spec.has_secrets:
-            with store.lock:
-                create_private_key()
         log, state = None, SweepState()
         try:
             if resume:  # it is claimed first, so that what it has done cannot change after it is read

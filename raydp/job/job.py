@@ -144,11 +144,6 @@ class JobSpec:
         """Returns the values of each axis, with secrets hidden but told apart."""
         return {axis: redacted_apart(values, axis) for axis, values in self.axes.items()}
 
-    @property
-    def has_secrets(self) -> bool:
-        """Whether any of the trials' settings is hidden."""
-        return self.shown_axes() != self.axes or redacted(vars(self.grid[0])) != vars(self.grid[0])
-
     def without_axes(self) -> tuple[tuple[str, ...], dict[str, Any]]:
         """Returns what `rerun_command` needs to run one trial again, with secrets hidden.
 

@@ -6,7 +6,7 @@ import pytest
 
 import raydp
 from raydp.core import identity
-from raydp.core.secrets import create_private_key, redacted
+from raydp.core.secrets import redacted
 from raydp.driver.resolved_job import resolve_job
 from raydp.job.job import as_spec, load_job
 from tests.support.helpers import TOY
@@ -73,17 +73,11 @@ def test_hidden_values_never_merge(axis):
     assert trials(sweep={name: values[::-1]})[1] == [other, one]
 
 
-@pytest.mark.parametrize(
-    "keys", [{"args": {"password": "hunter2"}}, {"sweep": {"env.DB_URL": ["pg://me:hunter2@h", "pg://me:other@h"]}}]
-)
-def test_a_right_guess_at_a_password_cannot_be_confirmed_without_the_homes_key(keys, tmp_path, monkeypatch):
-    found = []
-    for name in ("ours", "ours", "theirs"):
-        monkeypatch.setenv("RAYDP_HOME", str(tmp_path / name))
-        create_private_key()
-        found.append(trials(**keys)[1][0].key)
-    assert found[0] == found[1] != found[2]
-    assert [path.stat().st_mode & 0o777 for path in (tmp_path / "ours").iterdir()] == [0o600]
+def test_a_trial_with_a_secret_is_the_same_from_any_home(tmp_path, monkeypatch):
+    keys = {"args": {"password": "hunter2"}, "sweep": {"env.DB_URL": ["pg://me:hunter2@h", "pg://me:other@h"]}}
+    here = trials(**keys)[1]
+    monkeypatch.setenv("RAYDP_HOME", str(tmp_path))
+    assert trials(**keys)[1] == here
 
 
 def test_only_a_fixed_credential_in_env_can_change_without_making_a_new_trial():

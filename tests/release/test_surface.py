@@ -36,11 +36,9 @@ def test_settings_keep_their_names_and_defaults():
 @pytest.mark.parametrize("case", EXPECTED["trial_keys"], ids=lambda case: str(case["job"]))
 def test_trial_keys_and_names(project, case):
     job = resolve_job(as_spec(raydp.Job(**case["job"])))
-    runs = [(each, job.spec.axes, job.source, timing) for each in job.spec.grid for timing in (False, True)]
-    resumed = [identify(*run, earlier=dict.fromkeys(key for key, _ in case["trials"])) for run in runs]
-    assert [[trial.key, re.sub(r"(?<=\*\*\*) \(\w+\)", "", trial.name)] for trial in resumed] == case["trials"]
-    if "env.HF_TOKEN" not in job.spec.axes:  # a new sweep does not store the plain hash of a short secret
-        assert [identify(*run) for run in runs] == resumed
+    trials = [identify(each, job.spec.axes, job.source, timing) for each in job.spec.grid for timing in (False, True)]
+    unmarked = [[trial.key, re.sub(r"(?<=\*\*\*) \(\w+\)", "", trial.name)] for trial in trials]
+    assert unmarked == case["trials"]  # the release gave different secrets the same name
 
 
 @pytest.mark.parametrize("name", surface.COMMANDS)
