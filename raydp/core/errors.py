@@ -23,8 +23,7 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """Returns a sentence that suggests the choice nearest to `word`, or lists them all if none is near."""
     options = sorted(choices)
     spelling = word.lower().replace("-", "_")
-    nearest = difflib.get_close_matches(spelling, options, n=1)
-    nearest = nearest or [option for option in options if option.startswith(spelling)]
-    if nearest:
+    longer = [option for option in options if option.startswith(spelling)]
+    if nearest := difflib.get_close_matches(spelling, longer or options, n=1, cutoff=0 if longer else 0.6):
         return f"Did you mean {nearest[0]}?"
     return f"Choose from: {', '.join(options)}." if options else "There are none."
