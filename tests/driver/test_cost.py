@@ -5,6 +5,7 @@ import types
 
 import pytest
 
+from raydp.analysis.speed import MAX_LOST_SECONDS
 from raydp.cluster.pool import ReplicaPool
 from raydp.core.events import RanksPlaced, StepTimings
 from raydp.core.resources import ResourceRequest
@@ -38,7 +39,9 @@ def test_a_trial_that_waits_for_devices_keeps_its_warm_replicas(pool):
 
 
 @pytest.mark.parametrize(("simulated", "caveat"), [(False, "contended"), (True, "simulated")])
-def test_a_timing_that_lost_its_cores_is_contended_unless_replicas_share_them(sweep, simulated, caveat):
+def test_a_timing_that_lost_its_cores_is_contended_unless_replicas_share_them(sweep, simulated, caveat, monkeypatch):
+    monkeypatch.setattr("raydp.analysis.speed.MAX_LOST_SECONDS", MAX_LOST_SECONDS)
+
     class Starved(ScriptedExecutor):
         def run(self, spec, checkpoint):
             changes = {StepTimings: {"lost_seconds": 0.5}, RanksPlaced: {"simulated": simulated}}

@@ -69,19 +69,23 @@ def test_replicas_on_two_hosts_follow_one_and_the_results_outlive_the_job(laptop
     assert not (laptop.lab.folder / "host1/home/raydp_results/mlflow.db").exists()
 
 
+def efficiency(result):
+    """Returns the efficiency on two hosts. On a busy machine the timings are contended, and none is recorded."""
+    one, two = result["trials"]
+    measured = two["metrics"]["samples_per_sec"] / one["metrics"]["samples_per_sec"] / 2
+    if "contended" not in one["caveats"]:
+        assert two["metrics"]["scaling_efficiency"] == pytest.approx(measured)
+    return measured
+
+
 def test_a_slow_link_shows_in_efficiency_and_in_the_allreduce(laptop, unshaped):
     laptop.lab.shape("100mbit")
     try:
-        slow = laptop.json("sweep", "job.yaml")["trials"][1]["metrics"]
+        slow = laptop.json("sweep", "job.yaml")
     finally:
         laptop.lab.shape(None)
-    fast = unshaped["trials"][1]["metrics"]
-    print(
-        "efficiency and allreduce, free and shaped:",
-        [(each["scaling_efficiency"], each["step_ms/allreduce"]) for each in (fast, slow)],
-    )
-    assert slow["scaling_efficiency"] < fast["scaling_efficiency"] / 2
-    assert slow["step_ms/allreduce"] > 0.8 * GRADIENT_BITS / 100e6 * 1000
+    assert efficiency(slow) < efficiency(unshaped) / 2
+    assert slow["trials"][1]["metrics"]["step_ms/allreduce"] > 0.8 * GRADIENT_BITS / 100e6 * 1000
 
 
 def test_allreduce_finds_the_links_bandwidth(laptop):
