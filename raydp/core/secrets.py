@@ -12,18 +12,20 @@ HIDDEN = "***"
 # These are matched against a name's words, in lower case and with a space between them.
 _PASSWORD_NAME = re.compile(r"(passw(or)?d|passphrase|\bpwd)$")
 _CREDENTIAL_NAME = re.compile(
-    r"secret(?!ar)|passw|passphrase|credential|\b(pwd|authorization)\b|\bauth$|^token$|\b(db|user|admin) pass\b"
+    r"secret(?!ar)|passw|passphrase|credential|\b(pwd|auth|authorization)\b|^(token|pass)$|\b(db|user|admin) pass\b"
     r"|\b(api|access|auth|bearer|refresh|session|private|license|hf|hub|github|gitlab|wandb|openai) ?(key|token)\b"
 )
 _ORDINARY_NAME = re.compile(
     r"\b(pad|padding|bos|eos|sos|unk|sep|cls|class|mask|blank|start|end|stop|first|last|next|special|image|pool|pooling"
-    r"|per|prefix|prompt|register) token$"
+    r"|per|prefix|prompt|register) token\b"
     r"|\b(sort|group|label|target|input|output|image|text|data|feature|metric|loss|split|state|index|cache) key$"
-    r"|\b(forward|backward|first|second|last|one|two|single|double|multi|low|high|band|full|compiler) pass$"
+    r"|\b(forward|backward|first|second|last|one|two|single|double|multi|low|high|band|full|compiler) pass\b"
 )
 _PLAIN_WORDS = re.compile(r"[a-z]{1,12}([_./][a-z]{1,12})*")
 _TOKENIZER_SYMBOL = re.compile(r"<[^<>]{1,20}>|\[\w{1,12}\]")
-_GENERATED = re.compile(r"(?=(?:[A-Za-z]*\d){3})(?=\d*[A-Za-z])[A-Za-z\d]{20,}")  # too long and random to be guessed
+_GENERATED = re.compile(  # a long random string, or a UUID
+    r"(?=(?:[A-Za-z]*\d){3})(?=\d*[A-Za-z])[A-Za-z\d]{20,}|[\dA-Fa-f]{8}(-[\dA-Fa-f]{4}){3}-[\dA-Fa-f]{12}"
+)
 _ISSUED = re.compile(r"(hf_|gh[pousr]_|sk-(\w+-)*)[A-Za-z\d]{30,}")
 
 _URI_PASSWORD = re.compile(r"(://[^/:\s]*:)(?!\d+(?:[/?\s]|$))(?:\S*|[^@\n]*)@")
@@ -101,11 +103,12 @@ def _is_credential(text: str, words: str, is_variable: bool) -> bool:
     """Returns whether `text` is a credential. Models have tokens, keys and passes too, so the text may decide."""
     if _CREDENTIAL_NAME.search(words) or _ISSUED.fullmatch(text):
         return True
-    if not _ORDINARY_NAME.search(words):
-        if re.search(r"\bpass$", words):
-            return True
-        if re.search(r" token$", words):
-            return not _TOKENIZER_SYMBOL.fullmatch(text)
-        if re.search(r" key( id)?$", words):
-            return is_variable or not _PLAIN_WORDS.fullmatch(text)
-    return bool(re.search(r"\b(token|key|pass|auth)\b", words) and _GENERATED.search(text))
+    if re.search(r"\b(token|key|pass)\b", words) and _GENERATED.search(text):
+        return True
+    if _ORDINARY_NAME.search(words) or not re.search(r"\b(token|pass)\b| key( id)?$", words):
+        return False
+    if words.startswith(("token ", "pass ")):  # as in `token_mixer` and `pass_through`
+        return is_variable and not _PLAIN_WORDS.fullmatch(text)
+    if is_variable or words.endswith(" pass"):
+        return True
+    return not (_TOKENIZER_SYMBOL.fullmatch(text) or (_PLAIN_WORDS.fullmatch(text) and not words.endswith(" token")))

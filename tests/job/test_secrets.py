@@ -16,12 +16,15 @@ ORDINARY = """token_mixer=attention token_mixer=Conv2dMultiHeadAttention sort_ke
     max_tokens=auto tokenizer=bert-base-uncased pad_token=<pad> sentinel_token=<extra_id_0>
     start_token=BOS label_key=fine_label feature_key=layer4 obs_key=pixels key=image key_padding=causal pass_through=all
     passes=fuse token_pooling=mean tokenMixer=mlp keyword=cat author=me bypass=skip monkey=patch secretary=rule
-    TOKEN_MIXER=pooling SORT_KEY=length TOKENIZERS_PARALLELISM=false"""
+    TOKEN_MIXER=pooling SORT_KEY=length TOKENIZERS_PARALLELISM=false num_token_types=auto
+    cls_token_init=Normal forward_pass_mode=v2 feature_key=encoder.layers.11.block3 SSH_KEY_PATH=/a"""
 CREDENTIALS = f"""HF_TOKEN=abc hf_token=abc token=abc api_key=abc apiKey=abc APIKEY=abc accessToken=abc password=abc
     PGPASSWORD=abc db_pass=letmein SMTP_PASS=letmein pwd=abc auth=me:abc Authorization=Bearer client_secret=abc
     AWS_ACCESS_KEY_ID=abc AWS_SECRET_ACCESS_KEY=abc AWS_SESSION_TOKEN=abc WANDB_API_KEY=abc openai_key=abc
     service_key=hunter2 SERVICE_KEY=abc slack_token=abc API_KEY_PROD=abc HF_TOKEN_READ=abc passphrase=abc
-    token_for_hub={TOKEN} sort_key={TOKEN} login=hf_{TOKEN}"""
+    token_for_hub={TOKEN} sort_key={TOKEN} login=hf_{TOKEN} AUTH_HEADER=abc auth_header=abc
+    SLACK_TOKEN_PROD=xoxb-a slack_token_prod=xoxb-1-a REDIS_PASS_PROD=letmein redis_pass_prod=hunter2 TOKEN_PROD=A1
+    DATA_KEY=123e4567-e89b-12d3-a456-426614174000"""
 
 
 @pytest.mark.parametrize(("pairs", "hidden"), [(ORDINARY, False), (CREDENTIALS, True)], ids=["ordinary", "credentials"])
