@@ -1,6 +1,7 @@
 """Finds the sweep that a job may resume, and takes over what earlier drivers did in it."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -16,15 +17,24 @@ from raydp.workloads.source import is_same_module
 
 
 def sweep_to_resume(store: Store, job: ResolvedJob, sweep_id: str | None) -> str:
-    """Returns the id of the job's latest sweep, or else `sweep_id` after checking that it is one of this job's."""
+    """Returns the id of the job's latest sweep, or else `sweep_id` after checking that it is one of this job's.
+
+    It passes over reruns of one configuration, as an answer suggests, if the sweep before them has the job's axes.
+    """
     name = job.spec.name
-    sweep = store.find_sweep(name, sweep_id)
-    if not (objection := _objection(store, job, sweep)):
-        return str(sweep.info.run_id)
-    for earlier in () if sweep_id else store.with_retry(lambda: list(store.sweeps(job_name=name))):
-        if not _objection(store, job, earlier):
-            return str(earlier.info.run_id)
-    raise InputError(f"--resume: sweep {sweep.info.run_id} {objection} To start a new sweep, leave out --resume.")
+    latest = store.find_sweep(name, sweep_id)
+    sweeps = [latest] if sweep_id else store.with_retry(lambda: list(store.sweeps(job_name=name)))
+    ours = (sweep for sweep in sweeps if not _objection(store, job, sweep))
+    if not (first := next(ours, None)):
+        objection = _objection(store, job, latest)
+        raise InputError(f"--resume: sweep {latest.info.run_id} {objection} To start a new sweep, leave out --resume.")
+    for sweep in itertools.chain([first], ours):
+        axes = set(info.axes if (info := store.sweep_info(sweep)) else job.spec.axes)
+        if axes == set(job.spec.axes):
+            return str(sweep.info.run_id)
+        if axes - {"seed"}:
+            break
+    return str(first.info.run_id)
 
 
 def _objection(store: Store, job: ResolvedJob, sweep: Run) -> str | None:

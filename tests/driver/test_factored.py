@@ -27,6 +27,7 @@ def test_each_training_runs_once_and_the_rest_is_derived(sweep, client):
 
     full = sweep(target_accuracy=0.8, resume=True, **GRID)  # trains the cells that were derived
     assert len({each.run_id for each in full.trials} & {each.run_id for each in result.trials}) == 4
+    assert {each.run_id for each in full.timings} == {each.run_id for each in result.timings}
     for trained, filled in zip(full.trials, result.trials, strict=True):
         assert trained.metrics["test_loss"] == pytest.approx(filled.metrics["test_loss"], abs=1e-4)
 

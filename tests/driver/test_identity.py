@@ -127,6 +127,14 @@ def test_another_jobs_sweep_is_refused_and_left_as_it_was(scripted, client, home
     assert stored() == before
 
 
+def test_a_resume_passes_over_reruns_of_one_configuration(scripted):
+    whole = scripted(sweep={"lr": [0.1, 0.2]})
+    scripted(lr=0.2)
+    seeds = scripted(lr=0.2, sweep={"seed": [0, 1]})
+    assert scripted(resume=True, sweep={"lr": [0.1, 0.2]}).sweep_id == whole.sweep_id and scripted.count == 0
+    assert scripted(resume=True, lr=0.2, sweep={"seed": [0, 1, 2]}).sweep_id == seeds.sweep_id
+
+
 def test_job_files_with_one_name_resume_their_own_sweeps(warm, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for folder in "ab":
