@@ -1,6 +1,6 @@
 """Whether a training on several devices is that of one device, and if it is not, the cause and the remedy."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -48,10 +48,14 @@ class Verdict:
         return self.unchecked is None and DRAWS.issuperset(self.causes)
 
 
-def remedies(causes: Iterable[Cause], trials: Iterable[Settings]) -> list[str]:
+def remedies(causes: Sequence[Cause], trials: Iterable[Settings]) -> list[str]:
     """Returns the sentences that say how to remove all of `causes`, in a way that suits every one of `trials`."""
     size = min(map(_largest_micro_batch, trials))
     micro_batch = f"Set micro_batch={size}, which splits every batch the same way on any number of devices."
+    if "batch_loss" in causes:
+        micro_batch += " The loss then sees only that many samples at a time, so it may have fewer negatives."
+    if set(causes) == {"randomness"}:
+        micro_batch += " That is needed only if you want identical results."
     return list(dict.fromkeys(_CODE_REMEDIES.get(cause, micro_batch) for cause in causes))
 
 
@@ -73,6 +77,7 @@ class Comparison:
 
     steps: int  # the first so many that have a full batch
     short_batch: bool = True  # the epoch's last step too, whose batch may be short
+    largest_batch: int = 0  # if it is above the steps' own, the loss of such a batch is compared with that of its parts
     fp64: bool = True  # where the workload can run in it
 
 

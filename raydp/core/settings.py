@@ -102,6 +102,11 @@ class Settings:
         return math.ceil(self.global_batch / self.devices)
 
     @property
+    def forward_batch(self) -> int:
+        """The largest number of samples that go through the model at once."""
+        return min(self.micro_batch or self.local_batch, self.global_batch)
+
+    @property
     def effective_lr(self) -> float:
         """The peak learning rate, after `lr_scaling`."""
         exponent = {"none": 0.0, "linear": 1.0, "sqrt": 0.5}[self.lr_scaling]

@@ -32,7 +32,7 @@ class EquivalenceChecks:
         """Returns how the trial compares with one device, or None if the sweep has no need to know."""
         if not self._wanted or spec.settings.devices == 1:
             return None
-        key = data_key(spec.settings, also=("accelerator", "env")), spec.settings.micro_batch is None
+        key = _check_key(spec.settings)
         with self._lock:
             try:
                 if key not in self._verdicts:
@@ -64,7 +64,11 @@ class EquivalenceChecks:
     def _compare(self, spec: TrialSpec, fp64: bool) -> Equivalence:
         small = dataclasses.replace(spec, settings=_small(spec.settings))
         steps = min(MAX_STEPS, -(-SAMPLES // small.settings.global_batch))
-        wanted = Comparison(steps=steps, short_batch=False, fp64=fp64)
+        whole = [
+            each.forward_batch for each in (spec.settings, *self._grid) if _check_key(each) == _check_key(spec.settings)
+        ]
+        largest = 0 if spec.settings.micro_batch else max(whole)
+        wanted = Comparison(steps=steps, short_batch=False, largest_batch=largest, fp64=fp64)
         per_node = spec.resources.devices_per_node
         two = dataclasses.replace(spec.resources, devices=2, devices_per_node=per_node and min(per_node, 2))
         with self._pool.group(two, spec.settings.timeout_seconds) as group:
@@ -76,9 +80,14 @@ class EquivalenceChecks:
         return result
 
 
+def _check_key(settings: Settings) -> object:
+    """Returns a value that is equal for the trials that share one check."""
+    return data_key(settings, also=("accelerator", "env")), settings.micro_batch is None
+
+
 def _small(settings: Settings) -> Settings:
     """Returns settings for two replicas that need little time and memory, and whose steps cannot diverge."""
-    each = max(2, min(settings.micro_batch or settings.local_batch, MAX_BATCH) // 4 * 2)
+    each = max(2, min(settings.forward_batch, MAX_BATCH) // 4 * 2)
     each = min(each, settings.micro_batch or each)
     batches = {"batch_size": 2 * each, "batch_per_device": None, "micro_batch": settings.micro_batch and each}
     plain_sgd = {name: getattr(Settings, name) for name in OPTIMIZER_SETTINGS}

@@ -21,10 +21,21 @@ _TYPICAL: dict[str, Callable[[torch.Tensor, _Arguments], Any]] = {
     "randperm": lambda drawn, given: torch.arange(len(drawn)),
 }
 _DROPOUT_RATES = ("dropout_p", "dropout")  # arguments of the fused kernels for attention and recurrent layers
+MAX_REPLACED = 1000  # draws in one block, not counting dropout's
 
 
 class WithoutDraws(TorchDispatchMode):
-    """Makes the usual random operators give a typical value inside the block. Any others stay random."""
+    """Makes the usual random operators give a typical value inside the block. Any others stay random.
+
+    It gives up after many draws, because code that draws until it likes the result would otherwise never end.
+    """
+
+    _replaced = 0
+
+    @property
+    def gave_up(self) -> bool:
+        """Whether the draws are random again."""
+        return self._replaced >= MAX_REPLACED
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         names = [argument.name for argument in operator._schema.arguments]
@@ -33,7 +44,8 @@ class WithoutDraws(TorchDispatchMode):
         args = [0.0 if name in rates else value for name, value in zip(names, args, strict=False)]
         kwargs = {name: 0.0 if name in rates else value for name, value in (kwargs or {}).items()}
         result = operator(*args, **kwargs)
-        if kind in _TYPICAL:
+        if kind in _TYPICAL and not self.gave_up:
+            self._replaced += kind != "bernoulli"
             typical = _TYPICAL[kind](result, dict(zip(names, args, strict=False)) | kwargs)
             result.copy_(torch.as_tensor(typical))
         return result

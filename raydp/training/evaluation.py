@@ -1,5 +1,6 @@
 """Scores the model on held-out data, which is divided among the replicas so that each sample counts exactly once."""
 
+import copy
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
 from typing import cast
@@ -53,10 +54,13 @@ def untrained_score(
     A warm replica remembers it, so a sweep pays for one evaluation for each seed and per-device batch.
     """
     workload, settings = trainer.workload, trainer.settings
-    key = "untrained", settings.seed, settings.precision, settings.micro_batch or settings.local_batch
+    key = "untrained", settings.seed, settings.precision, settings.forward_batch
     if gather(trainer.collective, [key not in workload.remembered]).any():
         split = next(split for split in HELD_OUT if split in workload.loaders)
-        metrics = (yield from evaluate(trainer, keep_alive, [split])).metrics
+        untrained = copy.copy(trainer)  # with a model of its own, as a first forward pass may set parameters
+        untrained.workload = workload.examined(settings)
+        untrained.model = untrained.workload.new_model()
+        metrics = (yield from evaluate(untrained, keep_alive, [split])).metrics
         workload.remembered[key] = (
             None if started.quality(metrics) is None else metrics[started.deciding_metric(metrics) or ""]
         )

@@ -14,13 +14,14 @@ from raydp.core.equivalence import TOLERANCES, Cause
 from raydp.training.batches import MicroBatch
 from raydp.training.draws import WithoutDraws
 from raydp.training.metrics import weighted
-from raydp.training.tensors import as_numbers, distance
+from raydp.training.tensors import ComputedTypes, as_numbers, distance
 
 if TYPE_CHECKING:
     from raydp.training.loaded_workload import LoadedWorkload
 
 GRADIENT_VALUES = 4096  # that are kept of each parameter, as whole gradients would take several models' memory
 _SCORE_TOLERANCE = 1e-3
+_HALF_TOLERANCE = 5e-2  # for a model that computes in 16 bits whatever the job's precision
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,13 +39,24 @@ class _Pass:
 
 
 class BatchExperiments:
-    """Experiments on the samples `order[positions]`. Each pass starts from the buffers that the model has now."""
+    """Experiments on the samples `order[positions]`. Each pass starts from the buffers that the model has now.
 
-    def __init__(self, workload: "LoadedWorkload", model: nn.Module, order: torch.Tensor, positions: range) -> None:
+    Without `gradients`, they compare the losses alone, which takes far less time and memory.
+    """
+
+    def __init__(
+        self,
+        workload: "LoadedWorkload",
+        model: nn.Module,
+        order: torch.Tensor,
+        positions: range,
+        gradients: bool = True,
+    ) -> None:
+        self._gradients = gradients
         self._workload, self._model, self._order, self._whole = copy.copy(workload), model, order, positions
         self._workload.draws_are_off = False  # each pass says for itself whether they are
         cuts = {max(1, len(positions) // 3), len(positions) // 2}  # one cut may happen to change nothing
-        self._splits = [(positions[:cut], positions[cut:]) for cut in sorted(cuts) if 0 < cut < len(positions)]
+        self._splits = [(positions[:cut], positions[cut:]) for cut in sorted(cuts)[::-1] if 0 < cut < len(positions)]
         self._modules = nn.ModuleList([model, workload.loss_module])
         self._buffers = copy.deepcopy(dict(self._modules.named_buffers()))
         self._tolerance = TOLERANCES.get(workload.settings.precision, TOLERANCES["fp32"])
@@ -71,11 +83,18 @@ class BatchExperiments:
                 return self._cause(whole, parts)
         return None
 
+    def loss_is_a_sum(self) -> bool:
+        """Returns whether the loss of the whole batch is the sum of its parts' losses, and so grows with the batch."""
+        whole, first, second = (
+            self._pass(each, 0, without_draws=True).means for each in (self._whole, *self._splits[0])
+        )
+        return not self._differ(whole, first + second)
+
     def score_adds_up(self) -> bool:
         """Returns whether the score of the whole batch is that of its parts combined."""
         workload, score = self._workload, self._workload.score
         assert score
-        with workload.evaluating(self._model), WithoutDraws():
+        with workload.evaluating(self._model), WithoutDraws() as draws:
             batch = self._batch(self._whole)
             whole = workload.forward(self._model, batch), batch.targets
             # Cutting the outputs keeps the model's own rounding out of it, but needs a row for each sample.
@@ -92,6 +111,8 @@ class BatchExperiments:
 
             together = sum_and_weight(self._whole)
             apart = [sum_and_weight(first) + sum_and_weight(second) for first, second in self._splits]
+        if draws.gave_up:
+            raise RuntimeError("its random draws cannot be turned off")
         expected = together[0] / together[1]
         return not any(
             (expected - total / weight).abs() > _SCORE_TOLERANCE * expected.abs() + 1e-5 for total, weight in apart
@@ -126,18 +147,21 @@ class BatchExperiments:
         return batch
 
     def _pass(self, positions: range, seed: int, without_draws: bool) -> _Pass:
-        parameters = [parameter for parameter in self._modules.parameters() if parameter.requires_grad]
+        parameters = [each for each in self._modules.parameters() if each.requires_grad and self._gradients]
         self._modules.zero_grad()
         with torch.no_grad():
             for name, buffer in self._modules.named_buffers():
                 if name in self._buffers and buffer.shape == self._buffers[name].shape:
                     buffer.copy_(self._buffers[name])
         quiet = WithoutDraws() if without_draws else contextlib.nullcontext()
-        with quiet, _without_cudnn():
+        with quiet, _without_cudnn(), torch.set_grad_enabled(self._gradients or self._workload.facts.takes_gradients):
             batch = self._batch(positions, seed, augment=self._model.training and not without_draws)
-            result = self._workload.batch_loss(self._model, batch)
-            if result.loss_sum.requires_grad:
+            with ComputedTypes() as types:
+                result = self._workload.batch_loss(self._model, batch)
+            if parameters and result.loss_sum.requires_grad:
                 result.loss_sum.backward()
+        if types.returned & {torch.float16, torch.bfloat16}:
+            self._tolerance = _HALF_TOLERANCE
         gradients = (torch.zeros_like(each) if each.grad is None else each.grad.to_dense() for each in parameters)
         kept = [as_numbers(each.flatten()[:: 1 + each.numel() // GRADIENT_VALUES]).flatten() for each in gradients]
         self._modules.zero_grad()

@@ -67,14 +67,14 @@ class LoadedWorkload:
         return view
 
     def examined(self, settings: Settings) -> Self:
-        """Returns a view as `for_trial` does, with its `facts`. They are found for the first trial, and then kept."""
-        if "facts" not in self.remembered:
+        """Returns a view as `for_trial` does, with its `facts`. They are found once for each batch, and kept."""
+        if (key := ("facts", settings.forward_batch)) not in self.remembered:
             self.device.begin_trial(settings)
             with torch.compiler.set_stance("force_eager"):
-                self.remembered["facts"] = model_checks.examine(self.for_trial(settings))
+                self.remembered[key] = model_checks.examine(self.for_trial(settings))
         self.device.begin_trial(settings)
         view = self.for_trial(settings)
-        view.facts = self.remembered["facts"]
+        view.facts = self.remembered[key]
         return view
 
     def without_draws(self) -> Self:

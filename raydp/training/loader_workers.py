@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.data import Dataset
 
 from raydp.training.batches import seed_for, seed_numpy_and_random
@@ -88,9 +89,18 @@ class MicroBatches(Dataset[Loaded]):
 
     def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any], watch: WorkerWatch) -> None:
         self._dataset, self._collate, self._watch = dataset, collate, watch
+        self._has_started = False  # in this worker
 
     def __getitem__(self, request: tuple[int, list[int]]) -> Loaded:
-        (draws, indices), samples, began = request, [], time.perf_counter()
+        began = time.perf_counter()
+        with _disable_current_modes():  # a check may have turned the model's random draws off
+            batch = self._load(*request)
+        seconds = time.perf_counter() - began if self._has_started else 0.0  # the first may open files
+        self._has_started = True
+        return Loaded(batch, seconds)
+
+    def _load(self, draws: int, indices: list[int]) -> Any:
+        samples = []
         try:
             for index in indices:
                 self._watch.at(index)
@@ -103,7 +113,7 @@ class MicroBatches(Dataset[Loaded]):
         except Exception as error:  # which torch would bury under its own frames, and without the index
             batch = f"{_describe(index).capitalize()} failed: {explain(error)}"
         self._watch.at(_IDLE)
-        return Loaded(batch, time.perf_counter() - began)
+        return batch
 
 
 def _describe(index: int) -> str:

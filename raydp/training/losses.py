@@ -1,5 +1,6 @@
 """Handles a loss that is one of PyTorch's own class losses, or a module with parameters."""
 
+import copy
 import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,7 +26,8 @@ class ClassLoss(nn.Module):
 
     def __init__(self, loss: nn.CrossEntropyLoss | nn.NLLLoss) -> None:
         super().__init__()
-        self.loss, loss.reduction = loss, "sum"
+        self.loss = copy.copy(loss)  # a score may use the original
+        self.loss.reduction = "sum"
 
     def forward(self, outputs: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | float]:
         """Returns the summed loss, and the total weight of the targets that count."""
@@ -37,16 +39,19 @@ class ClassLoss(nn.Module):
 
 
 def exact(function: BatchFunction) -> BatchFunction:
-    """Returns a `ClassLoss` in place of PyTorch's own mean class loss, and any other function as it is.
-
-    It changes a module that it is given, so pass a copy.
-    """
+    """Returns a `ClassLoss` in place of PyTorch's own mean class loss, and any other function as it is."""
     plain = function if isinstance(function, functools.partial) else functools.partial(function)
     module = next((kind(**plain.keywords) for own, kind in _CLASS_LOSSES.items() if plain.func is own), function)
     is_pytorchs = any(type(module) is kind for kind in _CLASS_LOSSES.values())  # a subclass may compute anything
     if is_pytorchs and isinstance(module, nn.CrossEntropyLoss | nn.NLLLoss) and module.reduction == "mean":
         return ClassLoss(module)
     return function
+
+
+def trained_parameters(loss: nn.Module) -> list[nn.Parameter]:
+    """Returns the parameters of a loss to train. Those of a network in eval mode, such as a teacher, are left out."""
+    own = (parameter for module in loss.modules() if module.training for parameter in module.parameters(recurse=False))
+    return [parameter for parameter in dict.fromkeys(own) if parameter.requires_grad]
 
 
 class IgnoredLabels(torch.overrides.TorchFunctionMode):
@@ -63,12 +68,12 @@ class IgnoredLabels(torch.overrides.TorchFunctionMode):
 
 
 @contextmanager
-def lending_tensors(copy: nn.Module, original: nn.Module) -> Iterator[None]:
-    """Gives `original` the parameters and buffers of its `copy`, inside the block.
+def lending_tensors(duplicate: nn.Module, original: nn.Module) -> Iterator[None]:
+    """Gives `original` the parameters and buffers of its `duplicate`, inside the block.
 
     A trial trains a copy of the loss, but the workload's `score` and `optimizer` functions refer to the original.
     """
-    pairs = list(zip(copy.modules(), original.modules(), strict=True))
+    pairs = list(zip(duplicate.modules(), original.modules(), strict=True))
     own = [(module._parameters, module._buffers) for _, module in pairs]
     for lender, module in pairs:
         module._parameters, module._buffers = lender._parameters, lender._buffers

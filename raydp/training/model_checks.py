@@ -1,6 +1,7 @@
 """Runs a model on a few shuffled samples, to find out what reading the user's code cannot."""
 
 import dataclasses
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -10,10 +11,10 @@ from torch import nn
 
 from raydp.core.equivalence import Cause
 from raydp.core.errors import InputError
-from raydp.training.batches import BatchResult, sample_order
+from raydp.training.batches import sample_order
 from raydp.training.devices import HALF
 from raydp.training.experiments import BatchExperiments
-from raydp.training.losses import ClassLoss, IgnoredLabels
+from raydp.training.losses import ClassLoss, IgnoredLabels, trained_parameters
 from raydp.training.metrics import is_classification, weighted
 
 if TYPE_CHECKING:
@@ -25,21 +26,22 @@ _SPLITTING_NOTES = {
     "loss": "The loss is not a mean over samples, so training and test_loss depend on how batches are cut. "
     "For a sum, a token mean or class weights, return (sum, weight).",
     "batch_loss": "The loss looks at a batch as a whole, so training and test_loss depend on how batches are cut. "
-    "Set micro_batch to compare batch sizes or device counts by it.",
+    "It can compare batch sizes or device counts only at a fixed micro_batch.",
     "mixed_samples": "The model's output for a sample depends on the rest of its batch, so the scores depend on how "
-    "batches are cut. Set micro_batch to compare batch sizes or device counts by them.",
+    "batches are cut. They can compare batch sizes or device counts only at a fixed micro_batch.",
     "unknown": "Whether the loss depends on how batches are cut could not be checked.",
 }
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelFacts:
-    """What holds for a workload's model and loss in every trial."""
+    """What holds for a workload's model and loss in every trial with the same `forward_batch`."""
 
     takes_gradients: bool = False  # in its forward pass or its loss, so it cannot run under `no_grad`
     ignored_labels: frozenset[int] = frozenset()
     has_accuracy: bool = False
-    loss_depends_on_batch: bool = False
+    weight_per_sample: float = 1.0  # in the loss, such as its tokens or pixels; a power of 2, which divides exactly
+    loss_depends_on_batch: bool = False  # in its scale, which a weighted mean keeps
     notes: tuple[str, ...] = ()
 
 
@@ -48,19 +50,17 @@ def examine(workload: "LoadedWorkload") -> ModelFacts:
 
     It uses a model of its own, and so leaves no trace in a trial's.
     """
-    model, batch = workload.placed(workload.fresh_model()), workload.example(2)
+    model, trained = workload.placed(workload.fresh_model()), trained_parameters(workload.loss_module)
     modules = nn.ModuleList([model, workload.loss_module]).eval()
+    batch = workload.example(max(2, workload.settings.forward_batch))
     with IgnoredLabels() as ignored:
-        result = workload.batch_loss(model, batch.map(torch.clone))
-    try:
-        with torch.no_grad():
-            workload.batch_loss(model, batch)
-        takes_gradients = False
-    except RuntimeError:
-        takes_gradients = True
+        try:
+            with torch.no_grad():
+                result, takes_gradients = workload.batch_loss(model, batch.map(torch.clone)), False
+        except RuntimeError:
+            result, takes_gradients = workload.batch_loss(model, batch), True
 
     notes, has_accuracy = [], workload.score is None and is_classification(result.outputs, batch.targets)
-    trained = [parameter for parameter in workload.loss_module.parameters() if parameter.requires_grad]
     if trained:
         count = sum(parameter.numel() for parameter in trained)
         notes.append(
@@ -71,24 +71,28 @@ def examine(workload: "LoadedWorkload") -> ModelFacts:
         notes.append(
             "The loss treats the outputs as embeddings, not class scores, so there is no accuracy. Give a score."
         )
-    if set(map(id, _parameters_behind(result))) - set(map(id, modules.parameters())):
+    facts = ModelFacts(
+        takes_gradients=takes_gradients,
+        ignored_labels=frozenset(ignored.labels),
+        has_accuracy=has_accuracy,
+        weight_per_sample=2.0 ** math.floor(math.log2(max(1.0, float(result.weight) / batch.size))),
+    )
+    del result, batch  # and with them the activations
+    if set(map(id, _parameters_behind_the_loss(workload, model))) - set(map(id, modules.parameters())):
         notes.append(
             "The loss uses parameters that are in neither the model nor a loss module, so they are not trained. "
             "To train them, pass an nn.Module that holds them as the loss."
         )
-    del result  # and with it the activations
-    facts = ModelFacts(takes_gradients=takes_gradients, ignored_labels=frozenset(ignored.labels))
     workload.facts = facts  # which the experiments need
     try:
-        effect = _effect_of_splitting(workload, model)
+        effect, depends = _effect_of_splitting(workload, model)
         notes += [_SPLITTING_NOTES[effect]] if effect else []
     except InputError:
         raise
     except Exception as error:  # if training meets it too, it shows there with its traceback
-        effect = "unknown"
+        depends = False
         notes.append(_not_checked("loss or the score" if workload.score else "loss", error))
-    depends = effect in ("loss", "batch_loss")
-    return dataclasses.replace(facts, has_accuracy=has_accuracy, loss_depends_on_batch=depends, notes=tuple(notes))
+    return dataclasses.replace(facts, loss_depends_on_batch=depends, notes=tuple(notes))
 
 
 def trained_score_notes(workload: "LoadedWorkload", model: nn.Module) -> Iterator[str]:
@@ -110,27 +114,32 @@ def _not_checked(what: str, error: Exception) -> str:
     return f"Whether the {what} depends on how batches are cut could not be checked: {reason}"
 
 
-def _effect_of_splitting(workload: "LoadedWorkload", model: nn.Module) -> Cause | None:
-    """Returns why the loss depends on how a batch is cut, if it does. It raises `InputError` if the score does."""
+def _effect_of_splitting(workload: "LoadedWorkload", model: nn.Module) -> tuple[Cause | None, bool]:
+    """Returns why the loss depends on how a batch is cut, if it does, and whether that changes its scale.
+
+    It raises `InputError` if the score depends on it.
+    """
     if workload.settings.precision in (*HALF, "tf32"):  # whose rounding would look like such a dependence
         workload = workload.for_trial(dataclasses.replace(workload.settings, precision="fp32"))
         workload.loss_module.eval()
     workload.device.begin_trial(workload.settings)
     score_adds_up = _score_adds_up(workload, model)
     if score_adds_up and isinstance(workload.loss, ClassLoss):
-        return None
-    effect = _experiments(workload, model).effect_of_splitting()
+        return None, False
+    effect = (experiments := _experiments(workload, model)).effect_of_splitting()
+    if not effect and workload.settings.forward_batch > MAX_SAMPLES:  # a loss may keep the hardest 64 samples
+        effect = (experiments := _experiments(workload, model, full_size=True)).effect_of_splitting()
     if not score_adds_up and effect not in ("mixed_samples", "unknown"):  # which would not be the score's fault
         problem = "score of a batch is not the mean over its parts, so it would change with the device count."
         raise InputError(f"Workload: {problem} {_SCORE_REMEDY}")
-    return effect
+    return effect, experiments.loss_is_a_sum() if effect == "loss" else effect == "batch_loss"
 
 
-def _experiments(workload: "LoadedWorkload", model: nn.Module) -> BatchExperiments:
-    """Returns experiments on a batch that takes no more memory than a trial's does."""
-    settings, samples = workload.settings, workload.loaders["train"].samples
-    size = min(max(2, settings.micro_batch or settings.local_batch), MAX_SAMPLES, samples)
-    return BatchExperiments(workload, model, sample_order(samples, 0, 0), range(size))
+def _experiments(workload: "LoadedWorkload", model: nn.Module, full_size: bool = False) -> BatchExperiments:
+    """Returns experiments on a few samples, or without gradients on as many as a trial takes at once."""
+    samples = workload.loaders["train"].samples
+    size = min(max(2, workload.settings.forward_batch), samples, samples if full_size else MAX_SAMPLES)
+    return BatchExperiments(workload, model, sample_order(samples, 0, 0), range(size), gradients=not full_size)
 
 
 def _outputs_are_embeddings(workload: "LoadedWorkload", example: torch.Tensor) -> bool:
@@ -162,9 +171,12 @@ def _outputs_are_embeddings(workload: "LoadedWorkload", example: torch.Tensor) -
     return bool((other_columns - plain).abs() < 1e-3 * (other_labels - plain).abs())
 
 
-def _parameters_behind(result: BatchResult) -> Iterator[nn.Parameter]:
+def _parameters_behind_the_loss(workload: "LoadedWorkload", model: nn.Module) -> Iterator[nn.Parameter]:
     """Yields the parameters that backward would give a gradient."""
-    pending, seen = [result.loss_sum.grad_fn], set()
+    try:
+        pending, seen = [workload.batch_loss(model, workload.example(2)).loss_sum.grad_fn], set()
+    except Exception:  # no trial needs a pass on two samples, or one with gradients in eval mode
+        return
     while pending:
         if (node := pending.pop()) is not None and node not in seen:
             seen.add(node)

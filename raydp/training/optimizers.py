@@ -10,6 +10,7 @@ from torch import nn
 from raydp.core.errors import InputError
 from raydp.core.settings import OPTIMIZER_SETTINGS, Settings
 from raydp.training.loaded_workload import LoadedWorkload
+from raydp.training.losses import trained_parameters
 
 _SCHEDULE_REMEDY = "For a schedule, set the job's schedule and warmup_epochs."
 
@@ -17,16 +18,20 @@ _SCHEDULE_REMEDY = "For a schedule, set the job's schedule and warmup_epochs."
 def make_optimizer(model: nn.Module, workload: LoadedWorkload) -> torch.optim.Optimizer:
     """Returns the workload's own optimizer if it has one, or else the one that the settings name.
 
-    The parameters of the loss get a group of their own, unless the workload's optimizer has them already.
+    The parameters of the loss get a group of their own, unless the workload's optimizer has them already. Those that
+    it lacks and that are in eval mode are frozen.
     """
-    if not _trainable(model) + _trainable(workload.loss_module):
+    of_loss = trained_parameters(workload.loss_module)
+    if not _trainable(model) + of_loss:
         raise InputError("Workload: the model has no parameters to train.")
     if workload.definition.optimizer:
         optimizer = _own_optimizer(model, workload)
     else:
-        optimizer = _named_optimizer(_trainable(model) or _trainable(workload.loss_module), workload)
+        optimizer = _named_optimizer(_trainable(model) or of_loss, workload)
     held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-    if missing := [parameter for parameter in _trainable(workload.loss_module) if id(parameter) not in held]:
+    for parameter in workload.loss_module.parameters():
+        parameter.requires_grad &= id(parameter) in held or id(parameter) in map(id, of_loss)
+    if missing := [parameter for parameter in of_loss if id(parameter) not in held]:
         optimizer.add_param_group({"params": missing, "lr": max(_rates(optimizer))})
         if isinstance(optimizer, torch.optim.Adagrad):  # which in older versions of torch makes its state only once
             start = optimizer.defaults["initial_accumulator_value"]

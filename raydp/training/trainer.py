@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from raydp.collectives.protocol import Collective, copy_from_first
+from raydp.collectives.protocol import Collective, copy_from_first, gather
 from raydp.core.errors import InputError
 from raydp.core.settings import Settings
 from raydp.training.agreement import check_same_workload
@@ -44,7 +44,6 @@ class Trainer:
         )
         self.model = self.workload.new_model()
         self.modules = nn.ModuleList([self.model, self.workload.loss_module])  # all that training may change
-        self.parameters = [parameter for parameter in self.modules.parameters() if parameter.requires_grad]
         check_same_workload(self.workload, self.modules, collective)
         self._check_lone_samples()
         self.device.reset_peak_memory()
@@ -52,6 +51,8 @@ class Trainer:
 
         self.forward = _compiled(self.model) if settings.compile else self.model
         self.optimizer = make_optimizer(self.model, self.workload)
+        self.parameters = [parameter for parameter in self.modules.parameters() if parameter.requires_grad]
+        self._weight_per_sample = float(gather(collective, [self.workload.facts.weight_per_sample])[0])
         self.sync = sync(self.parameters, collective, self.device)
         self.statistics = PooledStatistics(self.modules, collective, enabled=settings.micro_batch is not None)
         self._peak_rates = [group["lr"] for group in self.optimizer.param_groups]
@@ -67,6 +68,7 @@ class Trainer:
         """Makes one update. Returns the global batch's loss sum and weight, and whether any rank set `flag`."""
         lap, samples = self.timer.lap, len(local.global_batch)
         totals = self._begin_step()
+        expected_weight = samples * self._weight_per_sample  # dividing by less would overflow fp16
         for positions in local.micro_batches:
             batch = next(data)
             lap("data")
@@ -75,11 +77,11 @@ class Trainer:
                 totals[0] += result.loss_sum.detach()
                 totals[1] += result.weight
                 lap("loss")
-                self._backward(result.loss_sum / samples, last=positions is local.micro_batches[-1])
+                self._backward(result.loss_sum / expected_weight, last=positions is local.micro_batches[-1])
             self.statistics.end_micro_batch(batch.size / samples)
             lap("backward")
         totals, flag = self.sync.wait(totals, flag)
-        self._average_gradients(samples, weight=totals[1])
+        self._average_gradients(expected_weight, weight=totals[1])
         self.statistics.end_step()
         lap("allreduce")
         self._update(local.step)
@@ -98,14 +100,14 @@ class Trainer:
         with self.profile.measuring() if profiled else contextlib.nullcontext():
             self.sync.backward(loss, last=last)
 
-    def _average_gradients(self, samples: int, weight: torch.Tensor) -> None:
-        """Turns gradients of `loss_sum / samples` into those of `loss_sum / weight`, which is known only now."""
+    def _average_gradients(self, expected: float, weight: torch.Tensor) -> None:
+        """Turns gradients of `loss_sum / expected` into those of `loss_sum / weight`, which is known only now."""
         for parameter in self.parameters:
             if parameter.grad is not None and parameter.grad.is_sparse:
                 parameter.grad = parameter.grad.to_dense()
         gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
-        if gradients and not (self.device.is_host and weight == samples):
-            torch._foreach_mul_(gradients, torch.where(weight != 0, samples / weight, 0.0))
+        if gradients and not (self.device.is_host and weight == expected):
+            torch._foreach_mul_(gradients, torch.where(weight != 0, expected / weight, 0.0))
 
     def _update(self, step: int) -> None:
         """Sets the step's learning rate, clips the gradients, and runs the optimizer."""

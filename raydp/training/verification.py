@@ -9,7 +9,6 @@ import copy
 import dataclasses
 import math
 from collections.abc import Generator, Iterator
-from typing import Any
 
 import torch
 
@@ -24,7 +23,7 @@ from raydp.training.experiments import BatchExperiments
 from raydp.training.loaded_workload import LoadedWorkload
 from raydp.training.modes import in_eval_mode
 from raydp.training.normalisation import batch_norms, running_statistics
-from raydp.training.tensors import distance, norm
+from raydp.training.tensors import ComputedTypes, distance, norm
 from raydp.training.trainer import Trainer
 
 # From equal gradients the update is the same code, but Adam blows up a gradient that is all rounding.
@@ -51,7 +50,21 @@ def verify(
                 unchecked = "its random draws could not be turned off, and they may hide another difference"
             causes = tuple(dict.fromkeys((*causes, *beyond.causes)))
             result = dataclasses.replace(result, verdict=Verdict(causes=causes, unchecked=unchecked))
+        if collective.rank == 0 and result.verdict.same_but_for_draws and wanted.largest_batch > settings.global_batch:
+            verdict = _with_largest_batch(result.verdict, workload, settings, wanted.largest_batch)
+            result = dataclasses.replace(result, verdict=verdict)
     yield result
+
+
+def _with_largest_batch(verdict: Verdict, workload: LoadedWorkload, settings: Settings, size: int) -> Verdict:
+    """Adds what shows only in a batch of `size`, such as a loss that keeps the hardest 64 samples."""
+    view = workload.examined(settings).without_draws()
+    samples = view.loaders["train"].samples
+    order, positions = sample_order(samples, settings.seed, 0), range(min(size, samples))
+    effect = BatchExperiments(view, view.new_model(), order, positions, gradients=False).effect_of_splitting()
+    if effect == "unknown":
+        return dataclasses.replace(verdict, unchecked=f"the loss of {len(positions)} samples could not be compared")
+    return dataclasses.replace(verdict, causes=(*verdict.causes, effect)) if effect else verdict
 
 
 def _compare(
@@ -131,23 +144,11 @@ def _runs_in_fp64(workload: LoadedWorkload, settings: Settings) -> bool:
     try:
         in_fp64 = workload.examined(settings).for_trial(dataclasses.replace(settings, precision="fp64"))
         model, batch = in_fp64.new_model().eval(), in_fp64.example(2)
-        with _NarrowFloats() as watcher:
+        with ComputedTypes() as types:  # which notices code that leaves fp64, as `x.float()` does
             in_fp64.batch_loss(model, batch)
-        return not watcher.seen
+        return bool(types.with_gradient <= {torch.float64, torch.complex128})
     except Exception:  # an error with another cause will show again in fp32
         return False
-
-
-class _NarrowFloats(torch.overrides.TorchFunctionMode):
-    """Notices code that leaves fp64 on its way to the loss, as `x.float()` does."""
-
-    seen = False
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = function(*args, **kwargs or {})
-        if torch.is_tensor(result) and result.requires_grad and result.dtype not in (torch.float64, torch.complex128):
-            self.seen = True
-        return result
 
 
 def _tensors(trainer: Trainer, totals: torch.Tensor) -> _TensorsByKind:

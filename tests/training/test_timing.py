@@ -19,6 +19,7 @@ from raydp.training.contention import core_usage, lost_seconds
 from raydp.training.devices import Device
 from raydp.training.gradient_sync import BucketedSync
 from raydp.training.loaded_workload import LoadedWorkload
+from raydp.training.loader_workers import MicroBatches, WorkerWatch
 from raydp.training.loop import train
 from raydp.training.timer import StepTimer
 from raydp.training.trainer import Trainer
@@ -138,6 +139,12 @@ def test_batches_that_were_prefetched_do_not_hide_a_slow_loader(loading, expecte
         timer.end_step(8, steady=step >= 4)
     window = timer.stop(SingleProcess())
     assert sum(window.seconds[4:]) == 4 * expected and window.parts[0][:2] == (4 * expected - 1, 1)
+
+
+def test_a_loader_workers_first_batch_is_its_warm_up():
+    batches = MicroBatches([1, 2], list, WorkerWatch(0))
+    first, second = batches[0, [0]], batches[0, [1]]
+    assert (first, second.batch) == (([1], 0), [2]) and second.seconds > 0
 
 
 def test_waiting_for_a_replicas_own_workers_is_no_contention():

@@ -85,6 +85,39 @@ def test_the_parameters_of_a_loss_are_trained_saved_and_resumed(optimizer):
     assert scores(alone(work, contract.last(events, Checkpointed).state)) == scores(events)
 
 
+@pytest.mark.parametrize("optimizer", [None, lambda model, lr: torch.optim.SGD(model.parameters(), lr)])
+def test_a_network_in_the_loss_that_is_in_eval_mode_is_not_trained(optimizer):
+    class Perceptual(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.features = nn.Linear(3, 4).eval()
+
+        def forward(self, outputs, targets):
+            return F.mse_loss(self.features(outputs), self.features(targets))
+
+    loss, data = Perceptual(), TensorDataset(torch.randn(24, 6), torch.randn(24, 3))
+    events = alone(contract.workload(data=data, loss=loss, optimizer=optimizer))
+    plain = trained_plainly(contract.workload(data=data, loss=loss.requires_grad_(False)))
+    torch.testing.assert_close(loaded(events[-1].weights), plain.state_dict())
+    assert not events[0].notes and not events[-1].files
+
+
+def test_a_score_may_use_the_module_that_is_the_loss():
+    class Negated(nn.Sequential):
+        def forward(self, outputs, labels):
+            return -self[0](outputs, labels)
+
+    loss = nn.CrossEntropyLoss()
+    found = scores(alone(contract.workload(loss=loss, score=Negated(loss))))
+    assert found["test_score"] == pytest.approx(-found["test_loss"])
+
+
+def test_a_mean_over_many_pixels_does_not_overflow_fp16():
+    images = torch.randn(16, 2, 64, 64)
+    work = contract.workload(lambda: nn.Conv2d(2, 2, 1), TensorDataset(images, images.argmax(1)))
+    assert scores(alone(work, precision="fp16")) == pytest.approx(scores(alone(work)), abs=1e-2)
+
+
 def test_an_embedding_has_no_accuracy_but_logits_under_a_learnt_temperature_do():
     class Tempered(nn.Module):
         def __init__(self):
@@ -136,6 +169,23 @@ def test_chance_without_an_accuracy_is_the_score_of_the_untrained_model():
     torch.manual_seed(0)
     assert events[-1].chance == pytest.approx(F.mse_loss(contract.mlp()(data.tensors[0]), data.tensors[1]).item())
     assert len([event for event in events if isinstance(event, Evaluated)]) == 2
+
+
+class SetsItself(nn.Linear):
+    """Takes its bias from the first batch that it sees, in either mode."""
+
+    ready = False
+
+    def forward(self, inputs):
+        if not self.ready:
+            self.bias.data, self.ready = inputs.mean(0)[:3], True
+        return super().forward(inputs)
+
+
+def test_finding_chance_leaves_no_trace_in_the_model():
+    data = TensorDataset(torch.randn(24, 6), torch.randn(24, 3))
+    work = contract.workload(lambda: SetsItself(6, 3), data, F.mse_loss)
+    torch.testing.assert_close(loaded(alone(work)[-1].weights), trained_plainly(work).state_dict())
 
 
 class FreezesItself(nn.Sequential):
@@ -255,6 +305,64 @@ def test_an_own_optimizer_is_described():
 def test_a_loss_that_depends_on_the_batch_gets_a_note_on_one_device_too(flaw, note):
     (found,) = alone(flawed.build(flaw), batch_size=16)[0].notes
     assert note in found
+
+
+@pytest.mark.parametrize(
+    ("flaw", "batch", "depends"),
+    [("loss", 16, True), ("token_mean", 16, False), ("hardest_50", 48, False), ("hardest_50", 100, True)],
+)
+def test_whether_the_scale_of_a_loss_depends_on_the_batch(flaw, batch, depends):
+    assert alone(flawed.build(flaw), batch_size=batch)[0].loss_depends_on_batch == depends
+
+
+class InHalfPrecision(nn.Sequential):
+    def forward(self, inputs):
+        with torch.autocast("cpu", torch.bfloat16):
+            return super().forward(inputs).float()
+
+
+def test_rounding_in_a_models_own_autocast_is_no_dependence_on_the_batch():
+    data = TensorDataset(torch.randn(32, 6), torch.randn(32, 3))
+    started = alone(contract.workload(lambda: InHalfPrecision(*contract.mlp()), data, F.mse_loss), batch_size=32)[0]
+    assert not started.notes and not started.loss_depends_on_batch
+
+
+class UsesNumPyToPredict(nn.Linear):
+    def forward(self, inputs):
+        outputs = super().forward(inputs)
+        return outputs if self.training else torch.from_numpy(outputs.numpy())
+
+
+def hardest_eight(outputs, labels):
+    return F.cross_entropy(outputs, labels, reduction="none").topk(8).values.mean()
+
+
+@pytest.mark.parametrize("members", [{"model": lambda: UsesNumPyToPredict(6, 3)}, {"loss": hardest_eight}])
+def test_a_model_need_not_survive_a_pass_that_no_trial_makes(members):
+    work = contract.workload(data=contract.classes(48), **members)
+    torch.testing.assert_close(loaded(alone(work)[-1].weights), trained_plainly(work).state_dict())
+
+
+def other_labels(labels):
+    others = labels.clone()
+    while (same := others == labels).any():
+        others[same] = torch.randint(3, (int(same.sum()),))
+    return others
+
+
+class WithNegatives(TensorDataset):
+    def __getitem__(self, index):
+        inputs, label = super().__getitem__(index)
+        return inputs, other_labels(label[None])[0]
+
+
+@pytest.mark.timeout(120)
+def test_code_that_draws_until_it_likes_the_result_ends():
+    in_loss = contract.workload(loss=lambda outputs, labels: F.cross_entropy(outputs, other_labels(labels)))
+    (note,) = alone(in_loss)[0].notes
+    assert "could not be checked" in note
+    in_data = contract.workload(data=WithNegatives(*contract.classes().tensors), loss=lambda *pair: F.nll_loss(*pair))
+    assert not next(train(Trainer(LoadedWorkload(in_data, Device(1), workers=0), SETTINGS, SingleProcess()))).notes
 
 
 def test_a_check_of_the_loss_that_cannot_run_says_so():

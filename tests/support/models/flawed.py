@@ -27,6 +27,7 @@ IN_TRAINING = {
     "numpy_noise": lambda hidden: hidden + torch.as_tensor(np.random.rand(*hidden.shape)).to(hidden),
     "unseeded": lambda hidden: hidden * UNSEEDED.uniform(0.5, 1.5),
     "functional_batch_norm": lambda hidden: F.batch_norm(hidden, None, None, training=True),
+    "capacity_50": lambda hidden: hidden * (torch.arange(len(hidden)) < 50)[:, None],
     "reads_the_batch_size": lambda hidden: hidden * len(hidden) ** 0.1,
 }
 
@@ -87,6 +88,7 @@ LOSSES = {
     "contrastive": contrastive,
     "dice": dice,
     "hardest_half": lambda out, y: F.cross_entropy(out, y, reduction="none").topk(-(-len(y) // 2)).values.mean(),
+    "hardest_50": lambda out, y: F.cross_entropy(out, y, reduction="none").topk(min(50, len(y))).values.mean(),
 }
 
 
