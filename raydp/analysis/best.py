@@ -29,13 +29,13 @@ def best_trial(records: Sequence[TrialRecord]) -> TrialRecord | None:
 def comparable(records: Sequence[TrialRecord]) -> list[TrialRecord]:
     """Returns the scored `records` without those whose loss is on another scale.
 
-    If the loss depends on the device count, only the fewest devices are left. If it depends on the batch, which
-    `micro_batch` rules out, only the largest batch is left of those.
+    If the loss depends on the device count, only the fewest devices are left. If it depends on the batch, only
+    those are left of them whose model sees the most samples at once.
     """
     fewest = min((record.trial.settings.devices for record in records), default=1)
     kept = [each for each in records if each.trial.settings.devices == fewest or not each.score_depends_on_devices]
     workloads = {data_key(each.trial.settings) for each in records if each.score_depends_on_batch}
     settings = {each.trial.key: each.trial.settings for each in kept if workloads}
-    batches = {key: s.global_batch for key, s in settings.items() if not s.micro_batch and data_key(s) in workloads}
+    batches = {key: s.forward_batch for key, s in settings.items() if data_key(s) in workloads}
     largest = max(batches.values(), default=0)
     return [each for each in kept if batches.get(each.trial.key, largest) == largest]

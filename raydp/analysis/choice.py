@@ -1,5 +1,6 @@
 """Chooses the configuration to recommend, and finds the others that are within the noise of it."""
 
+import itertools
 import math
 import statistics
 from collections import defaultdict
@@ -64,7 +65,8 @@ def _most_accurate(configurations: Sequence[Configuration]) -> Winner:
     while better := [each for each in ranked if _beats(each, best)]:
         best = _best_layout(better)
     outscored_by = None if best in equal else ranked[0]
-    rivals = _by_training(each for each in close if each.training is not best.training)
+    leaders = itertools.takewhile(set(close).__contains__, ranked)  # none ties that is below one that clearly lost
+    rivals = _by_training(each for each in leaders if each.training is not best.training)
     ties = [_best_layout(layouts) for layouts in rivals.values() if outscored_by not in layouts]
     return Winner(configuration=best, record=best.typical, ties=ties, outscored_by=outscored_by)
 

@@ -81,8 +81,7 @@ class Configuration:
         self.point = min(timed, key=lambda point: point.contended, default=None)
         reached = [(samples, record) for record in self.records if (samples := samples_to_target(record, target))]
         self.reached = [record for _, record in sorted(reached, key=lambda pair: pair[0])]  # the soonest first
-        self.failed = sum(record.status == "failed" for record in trials)
-        self.attempts = len(training.records) + training.diverged + self.failed
+        self.attempts = len(training.records) + training.diverged  # a failed trial says nothing of the training
         self.success_rate = len(training.samples) / (self.attempts or 1)
         self.seconds = None
         if self.point and self.reached:

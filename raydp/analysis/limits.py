@@ -4,7 +4,7 @@ import math
 import statistics
 from dataclasses import dataclass
 
-from raydp.analysis.scaling import Curve, ScalingPoint, distinct_counts
+from raydp.analysis.scaling import Curve, ScalingPoint
 
 MIN_EFFICIENCY = 0.7  # the efficiency below which more devices are not worth their price
 NEARLY_IDEAL = 0.98  # above this efficiency, too little time is lost to say where
@@ -33,7 +33,7 @@ def is_efficient(point: ScalingPoint | None) -> bool:
 
 def find_limit(curve: Curve) -> Limit | None:
     """Returns the limit of a curve, or None if it has fewer than two device counts to compare."""
-    points = distinct_counts([point for point in curve if point.scaling])
+    points = [point for point in curve if point.scaling]
     if len(points) < 2:
         return None
     efficient = max(filter(is_efficient, points), key=lambda point: point.samples_per_sec)

@@ -11,7 +11,7 @@ from typing import Any
 
 from raydp.analysis.configurations import Configuration
 from raydp.analysis.limits import LostTime, lost_times
-from raydp.analysis.scaling import Curve, ScalingPoint, distinct_counts
+from raydp.analysis.scaling import Curve, ScalingPoint
 from raydp.analysis.target import time_and_cost
 from raydp.core.identity import CANNOT_AFFECT_SPEED, trial_name
 from raydp.core.records import SweepInfo, TrialRecord
@@ -58,8 +58,7 @@ def make_rows(info: SweepInfo, configurations: Sequence[Configuration], curves: 
         )
 
     shown = {each.point for each in configurations}
-    counts = (distinct_counts(some) for curve in curves for some in (curve, [each for each in curve if each.scaling]))
-    others = [point for point in dict.fromkeys(point for points in counts for point in points) if point not in shown]
+    others = [point for curve in curves for point in curve if point not in shown]
     rows = [
         *(row(each.trials, each, each.point) for each in configurations),
         *(row(sorted(point.measured, key=lambda record: record.trial.key), None, point) for point in others),

@@ -43,15 +43,17 @@ class Scaling:
 class ScalingPoint:
     """Pools the trials that should all have the same speed into one point of a scaling curve.
 
-    A derived trial belongs to the point, but its speed is a copy and so is not pooled. If any trial timed whole epochs,
-    `pooled` has only those. `caveats` has the ones that bear on the pooled timing.
+    A derived trial belongs to the point, but its speed is a copy and so is not pooled. Nor is a contended timing,
+    unless there is no other. If any trial timed whole epochs, `pooled` has only those. `caveats` has the ones that bear
+    on the pooled timing.
 
     `step_ms` has the parts of a mean step on the busiest rank, and is empty on XLA.
     """
 
     def __init__(self, records: Sequence[TrialRecord]) -> None:
         self.keys = {record.trial.key for record in records}
-        self.measured = [record for record in records if not record.sources]
+        own = [record for record in records if not record.sources]
+        self.measured = [record for record in own if "contended" not in record.caveats] or own
         first = min(self.measured, key=lambda record: record.trial.key)
         self.settings, self.devices = first.trial.settings, first.trial.settings.devices
         self.epoch_samples = first.epoch_samples
@@ -71,7 +73,7 @@ class ScalingPoint:
         self.scaling: Scaling | None = None  # is set if the curve has a baseline to compare the point with
 
 
-Curve = Sequence[ScalingPoint]  # by rising device count; at the same count, a contended point comes second
+Curve = Sequence[ScalingPoint]  # by rising device count
 
 
 def scaling_curves(records: Sequence[TrialRecord]) -> list[Curve]:
@@ -80,23 +82,18 @@ def scaling_curves(records: Sequence[TrialRecord]) -> list[Curve]:
     Diverged trials are left out, as infinities and denormals are computed at another speed. A trial on mixed hardware
     is compared with no other. Replicas that share a device divide its threads, so theirs need not be equal.
     """
-    curves: dict[object, dict[tuple[int, bool], list[TrialRecord]]] = defaultdict(lambda: defaultdict(list))
+    curves: dict[object, dict[int, list[TrialRecord]]] = defaultdict(lambda: defaultdict(list))
     for record in records:
         if record.speed and record.status in ("finished", "pruned"):
             settings = record.trial.settings
             threads = None if settings.share_devices else record.ranks[0].threads
             mixed = record.ranks if len(record.hardware) > 1 else None
             conditions = speed_key(settings), record.hardware, mixed, threads, record.versions.get("torch")
-            curves[conditions][settings.devices, "contended" in record.caveats].append(record)
+            curves[conditions][settings.devices].append(record)
     by_count = (
         [groups[key] for key in sorted(groups)] for _, groups in sorted(curves.items(), key=lambda c: repr(c[0]))
     )
     return [curve for groups in by_count if (curve := _curve(groups))]
-
-
-def distinct_counts(curve: Curve) -> list[ScalingPoint]:
-    """Returns one point for each device count, which is a contended one only if there is no other."""
-    return [point for index, point in enumerate(curve) if index == 0 or point.devices != curve[index - 1].devices]
 
 
 def _curve(groups: Sequence[Sequence[TrialRecord]]) -> Curve:

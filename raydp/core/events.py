@@ -65,7 +65,7 @@ class TrialStarted:
     parameters: int | None = None
     gradient_bytes: int | None = None
     batch_norm: bool = False
-    loss_depends_on_batch: bool = False  # its value changes with the size of a micro-batch, even for the same model
+    loss_depends_on_batch: bool = False  # its scale changes with the size of a micro-batch, even for the same model
     uneven: bool = False  # some replicas get more of a batch than others
     data_feed: str | None = None
     channels_last: bool | None = None

@@ -116,9 +116,8 @@ class TrialRecord:
 
     @property
     def score_depends_on_batch(self) -> bool:
-        """Whether the trial is judged by a loss whose value changes with the batch size."""
-        alone = self.started and self.started.loss_depends_on_batch and not self.trial.settings.micro_batch
-        depends = alone or not {"loss", "batch_loss"}.isdisjoint(self.causes)
+        """Whether the trial is judged by a loss whose scale changes with the number of samples that it sees."""
+        depends = (self.started and self.started.loss_depends_on_batch) or "batch_loss" in self.causes
         return str(self.deciding_metric).endswith("_loss") and bool(depends)
 
     @property

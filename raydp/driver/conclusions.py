@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from raydp.analysis.best import best_trial
 from raydp.analysis.findings import POOLED_METRICS, Findings
-from raydp.analysis.scaling import Curve, ScalingPoint, distinct_counts
+from raydp.analysis.scaling import Curve, ScalingPoint
 from raydp.core.run_update import SWEEP, MetricPoint, Update
 from raydp.report.files import PAGE, answer_in_markdown
 from raydp.report.on_devices import curve_name
@@ -86,10 +86,10 @@ def _headline_curve(findings: Findings) -> Curve:
     """
     curve = findings.curve_of(findings.recommended)
     if not findings.choice:
-        return distinct_counts([point for point in curve if point.scaling])
+        return [point for point in curve if point.scaling]
     if not (own := findings.choice.recommended.configuration.point):
         return []
-    return [*distinct_counts([each for each in curve if each.scaling and each.devices < own.devices]), own]
+    return [*(each for each in curve if each.scaling and each.devices < own.devices), own]
 
 
 def _point_metrics(point: ScalingPoint) -> dict[str, float]:
@@ -101,7 +101,7 @@ def _curves(findings: Findings, headline: Curve) -> list[MetricPoint]:
     named, first = {"": headline}, findings.curve_of(findings.recommended)
     for curve in sorted(findings.curves, key=lambda curve: curve is not first)[:MAX_CURVES]:
         suffix = f"/{safe_name(curve_name(curve[0], findings.info).replace('=', ' '))}"
-        named.setdefault(suffix, distinct_counts([point for point in curve if point.scaling]))
+        named.setdefault(suffix, [point for point in curve if point.scaling])
     return [
         (name + suffix, value, point.devices)
         for suffix, curve in named.items()

@@ -9,6 +9,7 @@ import statistics
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
+from raydp.analysis.best import scored
 from raydp.analysis.findings import Findings
 from raydp.analysis.pruning import pruning_rule
 from raydp.core.errors import InputError
@@ -136,22 +137,26 @@ class SearchPlanner(Planner):
     def _best_layout(
         self, records: list[TrialRecord], points: Points, state: SweepState
     ) -> list[TrialSpec | TrialRecord]:
-        """Returns the next timing run that the best point needs, or else its record on a better device count."""
-        if not ((best := self._recommended(records)) and best.trains_as_one_device):
-            return []
+        """Returns the next timing run that the best point needs, or else its record on a better device count.
+
+        Every point competes on each device count at which its speed is known.
+        """
         timed = sorted((each for each in records if each.speed), key=lambda each: -len(each.caveats))
         sources = {(speed_key(each.trial.settings), each.trial.settings.devices): each for each in timed}
-        keys, candidates = {each.trial.key for each in records}, []
-        for count, (spec, timing) in points[best.trial.key].layouts.items():
-            source = sources.get((speed_key(spec.trial.settings), count))
-            if not source and not keys & {spec.key, timing.key}:
-                return [timing]
-            checked = source and (best.equivalence or source.equivalence)  # an earlier release made no check
-            if source and checked and spec.key not in keys and may_derive(best, source):
-                trial = derived(spec.trial)
-                candidates.append(state.records.get(trial.key) or derive(trial, best, source))
-        chosen = self._recommended([*records, *candidates])
-        return [each for each in candidates if each is chosen]
+        keys, candidates, missing = {each.trial.key for each in records}, [], dict[str, TrialSpec]()
+        for record in (each for each in scored(records) if each.trains_as_one_device and each.trial.key in points):
+            for count, (spec, timing) in points[record.trial.key].layouts.items():
+                source = sources.get((speed_key(spec.trial.settings), count))
+                if not source and not keys & {spec.key, timing.key}:
+                    missing.setdefault(record.trial.key, timing)
+                checked = source and (record.equivalence or source.equivalence)  # an earlier release made no check
+                if source and checked and spec.key not in keys and may_derive(record, source):
+                    trial = derived(spec.trial)
+                    candidates.append(state.records.get(trial.key) or derive(trial, record, source))
+        if not (chosen := self._recommended([*records, *candidates])):
+            return []
+        needed = missing.get((*chosen.sources, chosen.trial.key)[0])
+        return [needed] if needed else [each for each in candidates if each is chosen]
 
     def _recommended(self, records: list[TrialRecord]) -> TrialRecord | None:
         job = self.job

@@ -137,11 +137,14 @@ def _warnings(findings: Findings, choice: Choice) -> Iterator[str]:
     record, target = choice.recommended.record, findings.info.target
     best = choice.recommended.configuration if choice.for_target else choice.most_accurate.configuration
     row, training = findings.row(best), best.training
-    chance = f"A model that has learnt nothing scores {figure(row, 'chance')}"
+    guesser, floor = "A model that has learnt nothing", "chance"
+    if not training.metric.endswith("_accuracy"):  # the model may start with pretrained weights
+        guesser, floor = "Before any training, the model", "no training at all"
+    chance = f"{guesser} scores {figure(row, 'chance')}"
     if choice.for_target and target is not None and training.is_chance(target):
-        yield f"{chance}, so the target is no better than chance. Set a harder one."
+        yield f"{chance}, so the target is no better than {floor}. Set a harder one."
     elif not choice.for_target and training.is_chance(training.score):
-        yield f"{chance}, so this is no better than chance. Check the learning rate, the labels and the loss."
+        yield f"{chance}, so this is no better than {floor}. Check the learning rate, the labels and the loss."
     if findings.must_stop_at_target:
         weights = findings.recommended_weights()
         stored = f"The logged model and {weights[1]} have weights that reach it" if weights else None
@@ -157,7 +160,9 @@ def _no_winner(findings: Findings) -> str:
     synthetic = [point for curve in findings.curves for point in curve if point.settings.data == "synthetic"]
     shown = [row for row in findings.rows if row.point in synthetic]
     if not (top := max(shown, key=lambda row: row.figures["pooled_samples_per_sec"], default=None)) or not top.point:
-        return "No trial finished with a score, so there is nothing to recommend."
+        diverged = findings.trials and all(each.status == "diverged" for each in findings.trials)
+        why = " Every trial diverged, so try a lower lr." if diverged else ""
+        return f"No trial finished with a score, so there is nothing to recommend.{why}"
     pooled = f"pooled over {figure(top, 'pooled_timings')} timings" if len(top.point.pooled) > 1 else "timed once"
     return (
         "The data is synthetic, so there is no accuracy to recommend on. The highest throughput is "
@@ -167,10 +172,10 @@ def _no_winner(findings: Findings) -> str:
 
 
 def _beyond_the_edges(findings: Findings, winner: Winner) -> str:
-    """Returns what to try next, such as `a higher lr`. A tie that lies elsewhere shows that an edge is no better."""
+    """Returns what to try next, such as `a higher lr`. A close rival elsewhere shows that an edge is no better."""
     unranked = {record.trial.key for each in findings.configurations if not each.ranked for record in each.records}
     judged = (record for record in findings.trials if record.trial.key not in unranked)
     tried = [record.trial.settings for record in judged if record.status in ("finished", "pruned", "diverged")]
-    leaders = [winner.configuration, *winner.ties[:MAX_TIES]]
+    leaders = [winner.configuration, *[*winner.ties, *winner.unsettled][:MAX_TIES]]
     common = set.intersection(*(set(edges(findings.info, each.settings, tried).items()) for each in leaders))
     return ", and ".join(f"a {direction} {axis}" for axis, direction in sorted(common))

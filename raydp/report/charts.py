@@ -19,7 +19,7 @@ from matplotlib.ticker import LogLocator, NullFormatter
 from matplotlib.transforms import ScaledTranslation
 
 from raydp.analysis.findings import Findings
-from raydp.analysis.scaling import Curve, ScalingPoint, distinct_counts
+from raydp.analysis.scaling import Curve, ScalingPoint
 from raydp.analysis.target import dollars
 from raydp.core.events import STEP_PARTS
 from raydp.core.settings import number_text
@@ -84,7 +84,7 @@ def _named_curves(findings: Findings, compared: bool) -> list[tuple[str, Curve]]
     first, named = findings.curve_of(findings.recommended), list[tuple[str, Curve]]()
     places = {row.point: index for index, row in enumerate(findings.rows)}
     for curve in sorted(findings.curves, key=lambda curve: (curve is not first, places.get(curve[0], len(places)))):
-        points = distinct_counts([point for point in curve if point.scaling or not compared])
+        points = [point for point in curve if point.scaling or not compared]
         if len(points) > 1 or not compared:
             caveats = ", ".join(sorted({caveat for point in points for caveat in point.caveats}))
             named.append((curve_name(points[0], findings.info) + (f" ({caveats})" if caveats else ""), points))
@@ -235,7 +235,7 @@ def _draw_step_parts(findings: Findings, axes: Any) -> str | None:
     axes.set(xlabel="ms a step", ylim=(len(points) - 0.3, -0.7), position=(0.35, 0.11, 0.55, 0.77))
     axes.grid(False, axis="y")
     _legend(axes, 3)
-    timed = sum(bool(point.step_ms) for curve in findings.curves for point in distinct_counts(curve))
+    timed = sum(bool(point.step_ms) for curve in findings.curves for point in curve)
     some = f" These are {len(points)} of the {timed} pooled timings." if len(points) < timed else ""
     return f"Times are of the busiest rank. Allreduce time that overlaps with the backward pass is not shown.{some}"
 

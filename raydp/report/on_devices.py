@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from raydp.analysis.configurations import same_but_for_layout
 from raydp.analysis.findings import Findings
-from raydp.analysis.limits import Limit, find_limit
+from raydp.analysis.limits import Limit, find_limit, is_efficient
 from raydp.analysis.scaling import ScalingPoint
 from raydp.core.equivalence import CAUSES, Verdict, explanation, remedies
 from raydp.core.identity import CANNOT_AFFECT_SPEED, trial_name
@@ -37,8 +37,8 @@ def equivalence_paragraphs(findings: Findings) -> Iterator[str]:
     """Yields a paragraph if the device count changes the training, and one if that could not be checked."""
     ran = [each for each in findings.in_reading_order(findings.trials) if each.started]
     several = [each for each in ran if each.trial.settings.devices > 1]
-    batches = {each.trial.settings.global_batch for each in ran}
-    judges_no_batch = len(batches) > 1 and any(each.score_depends_on_batch for each in ran)
+    depends_on_batch = any(each.score_depends_on_batch for each in ran)
+    layouts = {(each.trial.settings.devices, each.trial.settings.forward_batch) for each in ran}
     if differing := [each for each in several if each.causes]:
         causes = tuple(cause for cause in CAUSES if any(cause in each.causes for each in differing))
         where = "" if len(differing) == len(several) else " of some configurations"
@@ -53,16 +53,19 @@ def equivalence_paragraphs(findings: Findings) -> Iterator[str]:
                 "The held-out loss depends on it too, and so cannot say which count is best. "
                 "Only the fewest devices are ranked."
             )
-        if judges_no_batch:
+        if depends_on_batch and len(layouts) > len(dict(layouts)):
             meaning = (
                 "The held-out loss depends on the device count and on the batch size, and so can judge neither. "
                 "Only the fewest devices at the largest batch are ranked."
             )
         why = explanation(Verdict(causes=causes), [each.trial.settings for each in differing])
         yield f"{opening} {meaning} {why}"
-    elif judges_no_batch:
+    elif depends_on_batch and len({size for _, size in layouts}) > 1:
         (remedy,) = remedies(["batch_loss"], (each.trial.settings for each in ran))
-        yield f"The held-out loss depends on the batch size, so only the largest batch is ranked. {remedy}"
+        yield (
+            "The held-out loss depends on how many samples the model sees at once, so only the trials with the most "
+            f"are ranked. {remedy}"
+        )
     if reasons := [each.equivalence.unchecked for each in several if each.equivalence and each.equivalence.unchecked]:
         yield (
             "It is not known whether the device count changes the training, so a gap between device counts may be "
@@ -74,13 +77,15 @@ def scaling_paragraph(findings: Findings) -> str:
     """Returns the paragraph on how far the recommended trial scales, on what limits it, and on the remedy."""
     curve = findings.curve_of(findings.recommended)
     if not (limit := find_limit(curve)):
-        return "Nothing is known of its scaling, which needs undisturbed timings at two device counts."
+        needs = "undisturbed timings at" if len(curve) > 1 else "timings at"
+        return f"Nothing is known of its scaling, which needs {needs} two device counts."
     point, row = limit.point, findings.row(limit.point)
     text = f"At {curve_name(point, findings.info)}, scaling" if len(findings.curves) > 1 else "Scaling"
     if point is limit.efficient:
         text += f" is still efficient at {point.devices} devices, the most that were timed: they are"
     else:
-        text += f" is inefficient beyond {counted(limit.efficient.devices, 'device')}: {point.devices} are"
+        verdict = "gains nothing" if is_efficient(point) else "is inefficient"
+        text += f" {verdict} beyond {counted(limit.efficient.devices, 'device')}: {point.devices} are"
     baseline = next(each for each in curve if each.scaling)
     pooled = "pooled timings" if len(point.pooled) + len(baseline.pooled) > 2 else "each timed once"
     text += f" {figure(row, 'speedup')}× as fast as {figure(row, 'baseline_devices')},"

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from raydp.analysis.findings import Findings
 from raydp.analysis.speed import is_straggler
+from raydp.analysis.target import lost_target
 from raydp.core.records import Caveat, TrialRecord
 from raydp.report.answer import answer, command
 from raydp.report.sweep_tables import SweepTable, configuration_table, trial_table
@@ -58,6 +59,8 @@ def _sweep_notes(findings: Findings, configurations: SweepTable) -> Iterator[str
             "A figure in parentheses is not ranked. Its configuration diverged or missed the target more often than "
             "another, or its loss is on another scale."
         )
+    if any(lost_target(record, findings.info.target) for record in findings.trials):
+        yield "did not hold: the trial reached the target, but ended short of it."
     compared = [point.scaling for point in findings.points.values() if point.scaling and point.scaling.interval]
     if compared:
         yield "The range after an efficiency is its 95% interval."

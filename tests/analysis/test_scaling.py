@@ -28,6 +28,11 @@ def test_trials_that_differ_in_lr_or_seed_are_pooled():
     assert result.baseline_keys == (records[0].trial.key, records[1].trial.key)
 
 
+def test_a_contended_timing_gives_way_to_an_undisturbed_one_of_the_same_speed():
+    disturbed = record(25, lr=0.1, caveats=("contended",))
+    assert efficiencies(disturbed, record(10), record(6.25, devices=2)) == [1, 1, 0.8]
+
+
 def test_weak_scaling_and_a_baseline_of_several_devices():
     assert efficiencies(record(8, devices=2, batch_per_device=8), record(2.5, devices=8, batch_per_device=8)) == [
         1,

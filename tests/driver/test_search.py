@@ -88,6 +88,14 @@ def test_a_search_takes_its_device_count_from_the_scaling_curve(sweep, client, e
     assert (again.trials, again.timings, again.answer) == (result.trials, result.timings, result.answer)
 
 
+def test_a_point_that_was_drawn_with_a_slow_device_count_can_still_win(sweep):
+    search, axes = {"trials": 2, "objective": "time_to_target"}, {"devices": [1, 2], "lr": [0.001, 0.002]}
+    result = sweep(executor=SlowOnTwo, seed=8, target_accuracy=0.3, search=search, sweep=axes)
+    *drawn, derived = ((each.params["devices"], each.params["lr"]) for each in result.trials)
+    assert (sorted(drawn), derived) == ([(1, 0.001), (2, 0.002)], (1, 0.002))
+    assert result.recommendation.run_id == result.trials[-1].run_id
+
+
 def test_a_search_derives_nothing_if_the_device_count_changes_the_training(sweep):
     result = sweep(executor=SlowOnTwo, args={"batch_norm": True}, search={"trials": 1}, sweep={"devices": [1, 2]})
     assert [each.params["devices"] for each in result.trials] == [2] and "Try devices=1." in " ".join(result.answer)

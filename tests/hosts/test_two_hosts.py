@@ -70,7 +70,7 @@ def test_replicas_on_two_hosts_follow_one_and_the_results_outlive_the_job(laptop
 
 
 def efficiency(result):
-    """Returns the efficiency on two hosts. On a busy machine the timings are contended, and none is recorded."""
+    """Returns the efficiency on two hosts. None is recorded if a busy machine has made the baseline contended."""
     one, two = result["trials"]
     measured = two["metrics"]["samples_per_sec"] / one["metrics"]["samples_per_sec"] / 2
     if "contended" not in one["caveats"]:

@@ -137,7 +137,8 @@ def test_a_search_for_accuracy_promises_the_final_score_and_so_does_not_stop_ear
 )
 def test_a_best_score_that_is_no_better_than_chance(metric, chance, score, flagged):
     found = findings(dataclasses.replace(judged_by(metric, trial([score])), chance=chance))
-    assert (f"scores {chance:.4f}, so this is no better than chance" in answer(found)[1]) == flagged
+    floor = "chance" if metric == "test_accuracy" else "no training at all"
+    assert (f"scores {chance:.4f}, so this is no better than {floor}" in answer(found)[1]) == flagged
 
 
 def test_a_target_that_is_no_better_than_chance():
@@ -199,3 +200,13 @@ def test_the_command_gives_that_very_trial(tmp_path):
     for settings in job.grid:
         _, _, reference, *overrides = shlex.split(rerun_command(*job.without_axes(), job.axes, settings))
         assert load_job(reference, overrides).grid == [settings]
+
+
+def test_a_noisy_configuration_does_not_tie_from_below_one_that_lost():
+    scores = {0.1: (0.90, 0.91), 0.2: (0.70, 0.71), 0.3: (0.30, 0.89)}
+    found = findings(*(trial([pair[seed]], lr=lr, seed=seed) for lr, pair in scores.items() for seed in (0, 1)))
+    assert "tie" not in answer(found)[0]
+
+
+def test_a_sweep_in_which_every_trial_diverged_says_what_to_try():
+    assert answer(findings(trial([0.1], status="diverged")))[0].endswith("Every trial diverged, so try a lower lr.")

@@ -127,3 +127,34 @@ def test_a_count_that_scales_badly_is_not_recommended_in_silence_and_its_baselin
 def test_a_dip_in_the_curve_does_not_contradict_the_recommendation():
     found = findings(*(checked(trial([0.9], seconds, devices=n)) for n, seconds in ((1, 80), (2, 70), (4, 22))))
     assert found.recommended.trial.settings.devices == 4 and "is still efficient at 4 devices" in said(found)
+
+
+@pytest.mark.parametrize(
+    ("easier", "harder"),
+    [
+        ({"micro_batch": 4}, {"micro_batch": 64}),
+        ({"micro_batch": 64, "batch_size": 8}, {"micro_batch": 64, "batch_size": 64}),
+        ({"devices": 2}, {}),
+    ],
+)
+def test_a_loss_that_sees_fewer_samples_wins_nothing_whatever_the_reason(easier, harder):
+    records = checked(trial([1.0], **easier), unchecked="No memory."), trial([2.0], **harder)
+    found = findings(*(judged_by("test_loss", each, loss_depends_on_batch=True) for each in records))
+    assert found.recommended.scores == {"test_loss": 2.0} and "only the trials with the most are ranked" in said(found)
+
+
+def test_a_weighted_mean_can_still_judge_the_batch_size():
+    records = [trial([size / 25], devices=devices, batch_size=size) for size in (50, 100) for devices in (1, 2)]
+    chosen = findings(*(judged_by("test_loss", checked(each, "loss")) for each in records)).recommended.trial.settings
+    assert (chosen.devices, chosen.batch_size) == (1, 50)
+
+
+def test_a_lost_trial_does_not_count_against_its_layout():
+    records = [trial([0.9], seed=0), trial([0.9], seed=1), trial([0.9], 4, devices=2, seed=0)]
+    found = findings(*map(checked, [*records, trial([], status="failed", devices=2, seed=1)]), target=0.8)
+    assert found.recommended.trial.settings.devices == 2 and "1 trial gave no result" in said(found)
+
+
+def test_a_count_that_is_efficient_but_no_faster_is_not_called_inefficient():
+    found = findings(*(checked(trial([0.9], seconds, devices=n)) for n, seconds in ((1, 90), (3, 30), (4, 31))))
+    assert "Scaling gains nothing beyond 3 devices" in said(found)
