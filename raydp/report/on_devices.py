@@ -127,14 +127,14 @@ def _why_another_count(findings: Findings, limit: Limit) -> str:
 def _remedy(part: str, point: ScalingPoint) -> str:
     """Returns what to do about the part of the step that loses the most time at `point`."""
     settings = point.settings
-    larger = f"It would scale better with a larger {'batch_per_device' if settings.batch_per_device else 'batch_size'}"
+    larger = f"The usual remedy is a larger {'batch_per_device' if settings.batch_per_device else 'batch_size'}"
     if part == "data":
         return "Keep the data in tensors, or give each replica more loader_workers and the cores to run them."
     if part == "optimizer":
         return f"Every replica updates all the parameters, however small its batch. {larger}, and so fewer updates."
     if part == "allreduce":
         shared_memory = settings.accelerator == "cpu" and settings.collective != "shm"
-        other = ", or on fewer nodes" if point.nodes > 1 else ", or with collective=shm" if shared_memory else ""
+        other = ", or fewer nodes" if point.nodes > 1 else ", or collective=shm" if shared_memory else ""
         return f"{larger}, which exchanges gradients less often{other}."
     if part == "straggler" and any("uneven" in each.caveats for each in point.pooled):
         return "Choose a batch size that divides evenly among the devices."
