@@ -85,6 +85,7 @@ def test_a_private_ray_connects_to_loopback_alone(private_sweep):
     assert addresses and addresses <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
 
 
+@pytest.mark.slow
 def test_every_trial_failing_exits_1(cluster):
     done = cli(
         "sweep",

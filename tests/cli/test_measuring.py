@@ -124,6 +124,7 @@ def test_files_need_no_ray_torch_or_store(tmp_path):
     assert "slower" in done.stdout and "leaves out the noise between runs" in done.stdout
 
 
+@pytest.mark.slow
 def test_sweeps_are_paired_by_settings(run_command, sweep):
     axes = {"epochs": 2, "sweep": {"devices": [1, 2], "seed": [0, 1, 2]}}
     before, after = (sweep(args={"slow_loss": delay}, **axes) for delay in (0.01, 0.05))

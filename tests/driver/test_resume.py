@@ -40,10 +40,8 @@ def statuses(client, name):
     return [run.info.status for run in runs]
 
 
-@pytest.mark.parametrize(
-    "number",
-    [signal.SIGTERM, *(pytest.param(each, marks=pytest.mark.slow) for each in (signal.SIGINT, signal.SIGKILL))],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])
 def test_a_grid_stopped_in_its_third_trial_and_resumed_twice(
     job, cluster, warm, client, tmp_path, request, capfd, number
 ):

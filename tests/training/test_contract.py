@@ -11,8 +11,13 @@ from tests.training.groups import LikeAGpu, Processes, on_replicas
 
 
 @pytest.mark.parametrize("name", contract.CHECKS)
-@pytest.mark.parametrize("size", [1, 2, 3, 4])
-@pytest.mark.parametrize("collective", ["gloo", "shm"])
+@pytest.mark.parametrize(
+    ("collective", "size"),
+    [
+        *(("gloo", 1), ("gloo", 2), ("shm", 1), ("shm", 2), ("shm", 4)),
+        *(pytest.param(*each, marks=pytest.mark.slow) for each in (("gloo", 3), ("gloo", 4), ("shm", 3))),
+    ],
+)
 def test_the_contract(pool, collective, size, name):
     assert not (failures := on_replicas(pool, size, collective, contract.check, name)), failures[0]
 
@@ -33,6 +38,7 @@ def test_gloo_with_buckets_sent_during_backward(pool, name):
     assert not (failures := on_replicas(pool, 3, "gloo", contract.check, name, device=LikeAGpu(1))), failures[0]
 
 
+@pytest.mark.slow
 def test_plain_processes_as_the_gpu_tests_use_them():
     with contextlib.closing(Processes("cpu", "gloo", [0, 0])) as processes:
         assert processes.call(contract.check, "nested") == []

@@ -53,6 +53,7 @@ def test_an_edited_sibling_reaches_warm_replicas(project, sweep, client):
     assert sizes == ["13", "31"]
 
 
+@pytest.mark.slow
 def test_the_best_model_opens_without_raydp_or_the_users_files(project, sweep, tmp_path_factory):
     result = sweep(workload=f"{project}/model.py:build")
     script = f"""
@@ -122,6 +123,7 @@ def test_the_example_in_the_docs(tmp_path, warm):
     assert len(trials) == 4 and all(trial.metrics["test_accuracy"] > 0.8 for trial in trials)
 
 
+@pytest.mark.slow
 def test_the_shipped_language_model_learns_the_same_on_two_devices(warm, client):
     one, two = raydp.sweep(raydp.Job.load("language-model", "lr=3e-3", "max_steps=30", "test_samples=64")).trials
     losses = list(history(client, one.run_id).values())
