@@ -27,7 +27,7 @@ class Training:
 
     def __init__(self, records: Sequence[TrialRecord], with_score: set[str], target: float | None) -> None:
         derived_first = sorted(records, key=lambda record: not record.sources)
-        distinct = {(*record.sources, record.trial.key)[0]: record for record in derived_first}.values()
+        distinct = {record.trained_key: record for record in derived_first}.values()
         self.records = [record for record in distinct if record.trial.key in with_score]
         self.diverged = sum(record.status == "diverged" for record in distinct)
         self.samples = [samples for record in self.records if (samples := samples_to_target(record, target))]
@@ -107,7 +107,8 @@ def group_trials(info: SweepInfo, trials: Sequence[TrialRecord], points: PointsB
     members: dict[object, list[TrialRecord]] = defaultdict(list)
     for key, group in groups.items():
         members[names[key]] += group
-    with_score, ranked = ({each.trial.key for each in some} for some in (scored(trials), comparable(scored(trials))))
+    finished = scored(trials)
+    with_score, ranked = {each.trial.key for each in finished}, {each.trial.key for each in comparable(finished)}
     trainings = {name: Training(records, with_score, info.target) for name, records in members.items()}
     configurations = []
     for key, group in groups.items():

@@ -87,7 +87,7 @@ class Findings:
 
     def trained(self, record: TrialRecord) -> TrialRecord:
         """Returns the trial that gave a derived trial its scores. Any other trial is returned as it is."""
-        return next((each for each in self.trials if each.trial.key in record.sources[:1]), record)
+        return next((each for each in self.trials if each.trial.key == record.trained_key), record)
 
     @property
     def must_stop_at_target(self) -> bool:

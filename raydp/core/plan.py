@@ -8,6 +8,8 @@ from raydp.core.records import Trial, TrialRecord
 from raydp.core.resources import ResourceRequest
 from raydp.core.spec import TrialSpec
 
+POINT_TAG = "raydp.point"  # on each searched trial's run: its number in the search, and its parameters
+
 
 @dataclass(kw_only=True)
 class SweepState:

@@ -96,6 +96,11 @@ class TrialRecord:
         return self.started.quality(self.scores) if self.started else None
 
     @property
+    def trained_key(self) -> str:
+        """The key of the trial that was trained for these scores. That is another trial if this one is derived."""
+        return self.sources[0] if self.sources else self.trial.key
+
+    @property
     def causes(self) -> tuple[Cause, ...]:
         """Why the trial's steps are not those of one device. A record with no check knows only of BatchNorm."""
         if self.equivalence and not self.equivalence.unchecked:

@@ -64,10 +64,9 @@ class EquivalenceChecks:
     def _compare(self, spec: TrialSpec, fp64: bool) -> Equivalence:
         small = dataclasses.replace(spec, settings=_small(spec.settings))
         steps = min(MAX_STEPS, -(-SAMPLES // small.settings.global_batch))
-        whole = [
-            each.forward_batch for each in (spec.settings, *self._grid) if _check_key(each) == _check_key(spec.settings)
-        ]
-        largest = 0 if spec.settings.micro_batch else max(whole)
+        key = _check_key(spec.settings)
+        batches = (each.forward_batch for each in (spec.settings, *self._grid) if _check_key(each) == key)
+        largest = 0 if spec.settings.micro_batch else max(batches)
         wanted = Comparison(steps=steps, short_batch=False, largest_batch=largest, fp64=fp64)
         per_node = spec.resources.devices_per_node
         two = dataclasses.replace(spec.resources, devices=2, devices_per_node=per_node and min(per_node, 2))

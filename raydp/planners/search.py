@@ -14,7 +14,7 @@ from raydp.analysis.findings import Findings
 from raydp.analysis.pruning import pruning_rule
 from raydp.core.errors import InputError
 from raydp.core.identity import derived, speed_key, training_key
-from raydp.core.plan import Plan, SweepState
+from raydp.core.plan import POINT_TAG, Plan, SweepState
 from raydp.core.records import SweepInfo, TrialRecord
 from raydp.core.spec import TrialSpec
 from raydp.job.schema import MAX_TRIALS
@@ -23,8 +23,6 @@ from raydp.planners.planner import Planner
 
 if TYPE_CHECKING:
     from raydp.planners.search_space import SearchSpace
-
-POINT_TAG = "raydp.point"  # on each searched trial's run: its number in the search, and its parameters
 
 Params = dict[str, Any]  # a point, as Optuna and MLflow store it: plain, short and free of secrets
 
@@ -155,7 +153,7 @@ class SearchPlanner(Planner):
                     candidates.append(state.records.get(trial.key) or derive(trial, record, source))
         if not (chosen := self._recommended([*records, *candidates])):
             return []
-        needed = missing.get((*chosen.sources, chosen.trial.key)[0])
+        needed = missing.get(chosen.trained_key)
         return [needed] if needed else [each for each in candidates if each is chosen]
 
     def _recommended(self, records: list[TrialRecord]) -> TrialRecord | None:

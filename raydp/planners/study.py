@@ -11,10 +11,10 @@ from optuna.trial import FrozenTrial, TrialState, create_trial
 
 from raydp.core.errors import StorageError
 from raydp.core.home import home
-from raydp.core.plan import Listener, Plan, SweepState
+from raydp.core.plan import POINT_TAG, Listener, Plan, SweepState
 from raydp.core.records import TrialRecord
 from raydp.job.job import JobSpec
-from raydp.planners.search import POINT_TAG, Params
+from raydp.planners.search import Params
 from raydp.planners.search_space import SearchSpace
 
 

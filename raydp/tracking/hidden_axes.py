@@ -11,10 +11,9 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from raydp.core.plan import POINT_TAG
 from raydp.core.records import SweepInfo, TrialRecord
 from raydp.core.secrets import HIDDEN
-
-_POINT_TAG = "raydp.point"
 
 Positions = dict[str, int]  # of a trial's value in each axis
 
@@ -34,8 +33,8 @@ def number_hidden_values(
         settings = record.trial.settings
         options = {axis: _matching(axis, values, record) for axis, values in axes.items()}
         options = {axis: matching for axis, matching in options.items() if len(matching) > 1}
-        if _POINT_TAG in tags:
-            point = json.loads(tags[_POINT_TAG])["params"]
+        if POINT_TAG in tags:
+            point = json.loads(tags[POINT_TAG])["params"]
             numbers = {axis: str(point.get(axis)).rpartition(" #")[2] for axis in options}
             positions = {axis: int(number) - 1 for axis, number in numbers.items() if number.isdecimal()}
         elif not info.objective:  # a search's timing run follows the trial that it was made for

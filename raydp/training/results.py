@@ -82,6 +82,7 @@ def _weights(module: nn.Module) -> _State:
     state, copies = module.state_dict(keep_vars=True), dict[int, torch.Tensor]()  # tied weights are saved once
     for name, value in list(state.items()):
         if torch.is_tensor(value):
-            copy = value.detach().cpu().clone(memory_format=torch.contiguous_format)
-            state[name] = copies.setdefault(id(value), copy)
+            if id(value) not in copies:
+                copies[id(value)] = value.detach().cpu().clone(memory_format=torch.contiguous_format)
+            state[name] = copies[id(value)]
     return state

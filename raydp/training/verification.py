@@ -58,7 +58,7 @@ def verify(
 
 def _with_largest_batch(verdict: Verdict, workload: LoadedWorkload, settings: Settings, size: int) -> Verdict:
     """Adds what shows only in a batch of `size`, such as a loss that keeps the hardest 64 samples."""
-    view = workload.examined(settings).without_draws()
+    view = workload.examined(settings)
     samples = view.loaders["train"].samples
     order, positions = sample_order(samples, settings.seed, 0), range(min(size, samples))
     effect = BatchExperiments(view, view.new_model(), order, positions, gradients=False).effect_of_splitting()
