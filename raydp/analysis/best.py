@@ -29,8 +29,8 @@ def best_trial(records: Sequence[TrialRecord]) -> TrialRecord | None:
 def comparable(records: Sequence[TrialRecord]) -> list[TrialRecord]:
     """Returns the scored `records` without those whose loss is on another scale.
 
-    If the loss depends on the device count, only the fewest devices are left. If it depends on the batch, only
-    those are left of them whose model sees the most samples at once.
+    If the loss depends on the device count, it keeps only the trials on the fewest devices. If it depends on the
+    batch, it keeps only the trials whose model sees the most samples at once.
     """
     fewest = min((record.trial.settings.devices for record in records), default=1)
     kept = [each for each in records if each.trial.settings.devices == fewest or not each.score_depends_on_devices]

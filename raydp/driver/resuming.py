@@ -19,7 +19,8 @@ from raydp.workloads.source import is_same_module
 def sweep_to_resume(store: Store, job: ResolvedJob, sweep_id: str | None) -> str:
     """Returns the id of the job's latest sweep, or else `sweep_id` after checking that it is one of this job's.
 
-    It passes over reruns of one configuration, as an answer suggests, if the sweep before them has the job's axes.
+    Following an answer's advice makes sweeps of one configuration. It passes over those, if the sweep before them has
+    the job's axes.
     """
     name = job.spec.name
     latest = store.find_sweep(name, sweep_id)

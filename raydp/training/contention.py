@@ -20,7 +20,7 @@ def core_usage(workers: Iterable[int]) -> Usage:
 def lost_seconds(before: Usage, after: Usage) -> float:
     """Returns the longest wait for a core in between that the replica's own processes cannot have caused.
 
-    They share a core fairly, so one waits for another no longer than the less busy of the two runs.
+    Two processes share a core fairly, so the wait that one causes the other is at most the shorter of their run times.
     """
     ran, waited = ({name: now[n] - before.get(name, (0, 0))[n] for name, now in after.items()} for n in (0, 1))
     own = {name: sum(min(ran[name], ran[other]) for other in ran if other != name) for name in ran}

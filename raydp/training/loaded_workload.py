@@ -67,7 +67,7 @@ class LoadedWorkload:
         return view
 
     def examined(self, settings: Settings) -> Self:
-        """Returns a view as `for_trial` does, with its `facts`. They are found once for each batch, and kept."""
+        """Returns a view as `for_trial` does, with its `facts`. They are found once for each batch size."""
         if (key := ("facts", settings.forward_batch)) not in self.remembered:
             self.device.begin_trial(settings)
             with torch.compiler.set_stance("force_eager"):
