@@ -29,17 +29,17 @@ def survives_channels_last(workload: "LoadedWorkload", model: nn.Module) -> bool
     example = workload.example(2)
 
     def outputs_of(candidate: nn.Module) -> torch.Tensor:
-        with workload.evaluating(candidate):
+        # Each pass has an autocast block of its own, as a block keeps its first casts of the weights.
+        with workload.evaluating(candidate), workload.device.autocast(workload.settings.precision):
             outputs = workload.batch_loss(candidate, batch := example.map(torch.clone)).outputs
             if workload.score:
                 workload.score(outputs, batch.targets)
         return torch.cat([leaf.detach().flatten().float() for leaf in tree_leaves(outputs) if torch.is_tensor(leaf)])
 
     try:
-        with workload.device.autocast(workload.settings.precision):
-            candidate = copy.deepcopy(model)
-            before, after = outputs_of(candidate), outputs_of(to_channels_last(candidate))
-            workload.batch_loss(candidate, example.map(torch.clone)).loss_sum.backward()
+        candidate = copy.deepcopy(model)
+        before, after = outputs_of(candidate), outputs_of(to_channels_last(candidate))
+        workload.batch_loss(candidate, example.map(torch.clone)).loss_sum.backward()
         return bool((after - before).norm() <= 0.05 * before.norm())
     except Exception:  # an error with another cause shows again in the first step
         return False

@@ -359,6 +359,15 @@ def check_half_precision(collective, device):
         assert trainer.scaler.is_enabled() == (precision == "fp16")
 
 
+def check_a_view_of_a_convolution_in_half_precision(collective, device):
+    for precision, tolerance in HALF_TOLERANCE.items():
+        torch.manual_seed(1)
+        work = dataclasses.replace(strided(), model=Viewing)
+        settings = dataclasses.replace(NESTEROV, batch_size=9, precision=precision, max_steps=1)
+        expected, _ = next(plain_steps(work, settings))
+        assert_close(losses_of(run(collective, device, work, settings)[1])[0], expected, tolerance, precision)
+
+
 def check_overflow_is_skipped_everywhere(collective, device):
     torch.manual_seed(1)
     work = workload(loss=lambda outputs, targets: 300 * F.cross_entropy(outputs, targets))
