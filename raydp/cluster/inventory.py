@@ -129,6 +129,8 @@ class Inventory:
         """Returns the resources that a trial with these settings needs on this cluster."""
         accelerator = self.accelerator(settings)
         on_tpu = accelerator == "xla" and (self.has("TPU") or settings.collective == "xla")
+        # torch sets this itself, but only in a replica that has trained before. Ranks that disagree on it would hang.
+        repeatable = {"NCCL_ALGO": "^NVLS"} if accelerator == "cuda" and settings.deterministic else {}
         return ResourceRequest(
             accelerator=accelerator,
             resource="GPU" if accelerator == "cuda" else "TPU" if on_tpu else "CPU",
@@ -136,7 +138,7 @@ class Inventory:
             cpus_per_device=settings.cpus_per_device,
             devices_per_node=settings.devices_per_node,
             may_share=settings.share_devices,
-            env=tuple(sorted(settings.env.items())),
+            env=tuple(sorted({**repeatable, **settings.env}.items())),
         )
 
     def shortfall(self, request: ResourceRequest) -> str | None:

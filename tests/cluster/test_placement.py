@@ -72,6 +72,17 @@ def test_auto_counts_the_nodes_that_can_be_started(monkeypatch):
         Inventory(AutoscalerLimits(unknown=True)).request(Settings())
 
 
+def test_deterministic_gpu_replicas_all_start_with_the_same_nccl_algorithms(monkeypatch):
+    monkeypatch.setattr(inventory, "live_nodes", lambda: [gpus("a", 4)])
+
+    def algorithms(**settings):
+        return dict(Inventory(AutoscalerLimits()).request(Settings(**settings)).env).get("NCCL_ALGO")
+
+    assert (algorithms(), algorithms(deterministic=True)) == (None, "^NVLS")
+    assert algorithms(deterministic=True, env={"NCCL_ALGO": "Ring"}) == "Ring"
+    assert algorithms(deterministic=True, accelerator="cpu") is None
+
+
 def test_each_tpu_count_is_a_mesh_of_its_own():
     node = Node(id="a", host="a", resources={"CPU": 16, "TPU": 4})
     two, four = (
