@@ -14,6 +14,7 @@ PARTS = {  # its columns, how it is run, and its turns, if it takes any
     "tune": (PEERS, sweeps.against_tune, 3),
     "answers": (PEERS, sweeps.quick_answers, 11),
     "allreduce": ((), allreduce.main, 7),
+    "gpu": (PEERS, steps.on_one_gpu, 5),
     "factored": (("", "factored", "full", "ratio"), factored.main, 3),
     "equivalence": (("job", "found", "first check", "median"), equivalence.main, 3),
     "prediction": (("model", "link", "predicted", "measured", "ratio"), partial(hosts.in_namespaces, "prediction"), 4),

@@ -1,12 +1,14 @@
-"""Three plain PyTorch loops, with no Ray and no metrics. Each request times some steps of one.
+"""Plain PyTorch loops, with no Ray and no metrics. Each request times some steps of one.
 
-stock: DistributedDataParallel and a DataLoader, as PyTorch's tutorial sets them up.
-ddp:   DistributedDataParallel with raydp's resident data, memory layout and allocator.
-bare:  the same, with no communication at all.
+stock:    DistributedDataParallel and a DataLoader, as PyTorch's tutorial sets them up.
+ddp:      DistributedDataParallel with raydp's resident data, memory layout and allocator.
+bare:     the same, with no communication at all.
+defaults: the bare loop with TF32 convolutions, which PyTorch has unless it is told otherwise.
 """
 
 import functools
 import gc
+import inspect
 import itertools
 import os
 import time
@@ -26,7 +28,8 @@ from raydp.workloads.lenet import lenet_model
 from raydp.workloads.resnet import resnet18_model
 
 BatchSampler = Iterator[tuple[torch.Tensor, torch.Tensor]]
-
+_DDP_OPTIONS = inspect.signature(DistributedDataParallel).parameters
+SYNC_BUFFERS = "forward_sync_buffers" if "forward_sync_buffers" in _DDP_OPTIONS else "broadcast_buffers"  # older torch
 
 training_set = functools.cache(FashionMnist)
 
@@ -43,7 +46,9 @@ def resident(share: int, place: torch.device) -> BatchSampler:
         yield images[rows] / 255, labels[rows]
 
 
-def seconds_a_step(loop: str, workload: str, batch_size: int, max_steps: int, lr: float) -> float:
+def seconds_a_step(
+    loop: str, workload: str, batch_size: int, max_steps: int, lr: float, precision: str = "fp32"
+) -> float:
     """On the slowest rank. A process that has run another loop cannot run `stock`, as its allocator is tuned."""
     on_gpu = os.environ["ACCELERATOR"] == "cuda"
     device = open_device("cuda" if on_gpu else "cpu", 1, dist.get_rank())
@@ -52,11 +57,13 @@ def seconds_a_step(loop: str, workload: str, batch_size: int, max_steps: int, lr
     if loop == "stock":
         model = DistributedDataParallel(model)
     else:
-        device.begin_trial(Settings())
-        if device.prefers_channels_last("fp32"):
+        device.begin_trial(Settings(precision=precision))
+        if loop == "defaults":
+            torch.backends.cudnn.allow_tf32 = True
+        if device.prefers_channels_last(precision):
             model = model.to(memory_format=torch.channels_last)
         if loop == "ddp":
-            model = DistributedDataParallel(model, forward_sync_buffers=False, gradient_as_bucket_view=True)
+            model = DistributedDataParallel(model, gradient_as_bucket_view=True, **{SYNC_BUFFERS: False})
     optimizer = torch.optim.SGD(model.parameters(), lr=lr, fused=(on_gpu and loop != "stock") or None)
     batches = (loaded if loop == "stock" else resident)(batch_size // dist.get_world_size(), device.target)
     warmup = min(10, max_steps // 4)  # as raydp has it
@@ -65,7 +72,9 @@ def seconds_a_step(loop: str, workload: str, batch_size: int, max_steps: int, lr
         began = time.perf_counter()
         for images, labels in itertools.islice(batches, count):
             optimizer.zero_grad()
-            F.cross_entropy(model(images), labels).backward()
+            with device.autocast(precision):
+                loss = F.cross_entropy(model(images), labels)
+            loss.backward()
             optimizer.step()
         device.synchronize()
     seconds = torch.tensor((time.perf_counter() - began) / count, device=device.target)
