@@ -2,15 +2,20 @@
 
 import contextlib
 import os
+import warnings
 
 import pytest
 import torch
+from torch import nn
+from torch.utils.data import TensorDataset
 
 from raydp.analysis.speed import measure_speed
 from raydp.collectives.protocol import SingleProcess
-from raydp.core.events import Evaluated, StepTimings
+from raydp.core.events import Checkpointed, Evaluated, StepTimings
 from raydp.core.settings import Settings
 from raydp.training.devices import Cuda
+from raydp.training.loaded_workload import LoadedWorkload
+from raydp.training.trainer import Trainer
 from tests.training import contract
 from tests.training.groups import Processes
 
@@ -21,6 +26,7 @@ GROUPS = {
     "one GPU": ("gloo", [0]),
     "NCCL on one GPU": ("nccl", [0]),
     "3 sharing a GPU": ("gloo", [0, 0, 0]),
+    "NCCL on 2 sharing a GPU": ("nccl", [0, 0]),
     "NCCL on 2": ("nccl", [0, 1]),
     "NCCL on 4": ("nccl", [0, 1, 2, 3]),
 }
@@ -71,31 +77,57 @@ def test_deterministic_runs_repeat():
     assert torch.equal(first, second)
 
 
-def test_a_step_does_not_wait_for_the_gpu():
-    from raydp.training.loaded_workload import LoadedWorkload
-    from raydp.training.trainer import Trainer
+class Recurrent(nn.Module):
+    def __init__(self, dropout):
+        super().__init__()
+        self.lstm, self.head = nn.LSTM(6, 8, 2, batch_first=True, dropout=dropout), nn.Linear(8, 3)
 
-    trainer = Trainer(
-        LoadedWorkload(contract.workload(), Cuda(1)),
-        Settings(batch_size=4, momentum=0.9, grad_clip=1.0),
-        SingleProcess(),
-    )
-    try:
+    def forward(self, sequences):
+        return self.head(self.lstm(sequences)[0][:, -1])
+
+
+def recurrent(dropout):
+    data = TensorDataset(torch.randn(47, 5, 6), torch.randint(3, (47,)))
+    return contract.workload(lambda: Recurrent(dropout), data)
+
+
+STEPS = {
+    "momentum and clipping": (contract.workload, {"momentum": 0.9, "grad_clip": 1.0}),
+    "fp16": (contract.workload, {"precision": "fp16"}),
+    "fp16 with AdamW and clipping": (contract.workload, {"precision": "fp16", "optimizer": "adamw", "grad_clip": 1.0}),
+    "fp16 with momentum": (contract.workload, {"precision": "fp16", "momentum": 0.9}),
+    "micro-batches with BatchNorm": (lambda: contract.workload(contract.normalised), {"micro_batch": 2}),
+    "an LSTM": (lambda: recurrent(0.0), {}),
+    "an LSTM with dropout": (lambda: recurrent(0.5), {}),
+}
+
+
+def steps_without_waiting(collective, device, name):
+    torch.manual_seed(1)
+    build, options = STEPS[name]
+    trainer = Trainer(LoadedWorkload(build(), device), Settings(batch_size=8, **options), collective)
+    with contextlib.closing(trainer), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
         for local, data in trainer.local_batches(range(5)):
             totals, _ = trainer.step(local, data)
-            torch.cuda.set_sync_debug_mode("error")
-    finally:
+            torch.cuda.set_sync_debug_mode("warn")
         torch.cuda.set_sync_debug_mode("default")
-    assert totals[1] == 4
+    waits = [f"{each.filename}:{each.lineno}" for each in caught if "called a synchronizing" in str(each.message)]
+    assert totals[1] == 8 and not waits, waits
 
 
-def test_a_sweep_through_ray(tmp_path):
-    pytest.importorskip("ray")
-    import json
+@pytest.mark.parametrize("options", [{}, {"deterministic": True}, {"micro_batch": 4}], ids=str)
+def test_an_lstms_dropout_repeats_and_where_promised_resumes(options):
+    torch.manual_seed(1)
+    work, settings = recurrent(0.5), Settings(batch_size=8, epochs=2, **options)
+    first, again = (contract.run(SingleProcess(), Cuda(1), work, settings)[1] for _ in range(2))
+    assert torch.equal(contract.losses_of(first), contract.losses_of(again))
+    resumed = contract.run(SingleProcess(), Cuda(1), work, settings, contract.last(first, Checkpointed).state)[1]
+    assert torch.equal(contract.losses_of(resumed), contract.losses_of(first)[6:]) == bool(options)
 
-    from tests.support.helpers import TOY, cli
 
-    words = [f"workload={TOY}", "batch_size=16", "lr=0.1", f"share_devices={torch.cuda.device_count() < 2}", "--json"]
-    one, two = json.loads(cli("sweep", "lenet", *words, RAYDP_HOME=tmp_path).stdout)["trials"]
-    assert two["params"]["accelerator"] == "cuda" and "scaling_efficiency" in two["metrics"]
-    assert two["metrics"]["test_loss"] == pytest.approx(one["metrics"]["test_loss"], abs=1e-4)
+@pytest.mark.parametrize("name", STEPS)
+def test_a_step_does_not_wait_for_the_gpu(group, name):
+    if group.collective == "gloo" and group.size > 1:
+        pytest.skip("Gloo takes the gradients through the host")
+    assert not (failures := group.call(steps_without_waiting, name)), failures[0]

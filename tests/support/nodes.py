@@ -1,15 +1,22 @@
 """A Ray cluster of several nodes on loopback, run by a process of its own so that the caller's Ray is untouched."""
 
+import os
 import signal
 import subprocess
 import sys
+import uuid
 from pathlib import Path
 
 
-class Nodes:
-    """A head with no CPUs, and `count` workers with `cpus` each."""
+def as_its_own_host():
+    """Returns variables that make NCCL use sockets, and accept a rank on a GPU that another rank has too."""
+    return {"NCCL_HOSTID": uuid.uuid4().hex, "NCCL_SOCKET_IFNAME": "=lo", "NCCL_NET": "Socket"}
 
-    def __init__(self, count, cpus=1):
+
+class Nodes:
+    """A head with no CPUs, and `count` workers with `cpus` each. With `gpus=1`, all offer this machine's first GPU."""
+
+    def __init__(self, count, cpus=1, gpus=0):
         words = [sys.executable, "-m", "tests.support.nodes"]
         self._process = subprocess.Popen(
             words, cwd=Path(__file__).parents[2], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
@@ -18,10 +25,10 @@ class Nodes:
         self.address = self._ask("address")
         self.ids = []
         for _ in range(count):
-            self.add(cpus)
+            self.add(cpus, gpus)
 
-    def add(self, cpus=1):
-        self.ids.append(self._ask(f"add {cpus}"))
+    def add(self, cpus=1, gpus=0):
+        self.ids.append(self._ask(f"add {cpus} {gpus}"))
 
     def kill(self, node_id):
         self._ask(node_id)
@@ -46,13 +53,15 @@ def serve():
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the end of stdin is what ends this
     with loopback_only():
-        small = {"num_gpus": 0, "object_store_memory": 200 * 2**20}
-        head = {"num_cpus": 0, "_system_config": dict(PRIVATE_RAY_CONFIG), **small}
+        small = {"object_store_memory": 200 * 2**20}
+        head = {"num_cpus": 0, "num_gpus": 0, "_system_config": dict(PRIVATE_RAY_CONFIG), **small}
         cluster, nodes = Cluster(initialize_head=True, head_node_args=head), {}
         for line in map(str.strip, sys.stdin):
             answer = cluster.address
             if line.startswith("add "):
-                node = cluster.add_node(num_cpus=int(line.split()[1]), **small)
+                cpus, gpus = map(int, line.split()[1:])
+                os.environ.update(as_its_own_host() if gpus else {})
+                node = cluster.add_node(num_cpus=cpus, num_gpus=gpus, **small)
                 nodes[answer := node.node_id] = node
             elif line in nodes:
                 cluster.remove_node(nodes.pop(line), allow_graceful=False)

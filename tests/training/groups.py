@@ -1,6 +1,7 @@
 """Groups to run the contract on: Ray's replicas, or plain processes that need torch alone."""
 
 import multiprocessing
+import os
 import tempfile
 import traceback
 import uuid
@@ -10,6 +11,7 @@ from raydp.collectives.protocol import SingleProcess, self_test
 from raydp.collectives.rendezvous import Rendezvous
 from raydp.collectives.shared_memory import SharedMemory
 from raydp.training.devices import Device, open_device
+from tests.support.nodes import as_its_own_host
 
 
 class LikeAGpu(Device):
@@ -66,7 +68,8 @@ def on_replicas(pool, size, collective, function, *arguments, device=None, accel
         return list(filter(None, ray.get(calls)))
 
 
-def _serve(connection, rendezvous, accelerator, gpu):
+def _serve(connection, rendezvous, accelerator, gpu, variables):
+    os.environ.update(variables)
     device = open_device(accelerator, 1, gpu)
     if rendezvous.size == 1:
         group = SingleProcess()
@@ -87,7 +90,7 @@ class Processes:
             uuid.uuid4().hex,
             tempfile.TemporaryDirectory(),
         )
-        self._members = []
+        self.collective, self.size, self._members = collective, len(gpus), []
         for rank, gpu in enumerate(gpus):
             ours, theirs = context.Pipe()
             rendezvous = Rendezvous(
@@ -99,7 +102,8 @@ class Processes:
                 store=self._folder.name,
                 timeout_seconds=timeout,
             )
-            process = context.Process(target=_serve, args=(theirs, rendezvous, accelerator, gpu))
+            variables = as_its_own_host() if collective == "nccl" and gpus.count(gpu) > 1 else {}
+            process = context.Process(target=_serve, args=(theirs, rendezvous, accelerator, gpu, variables))
             process.start()
             theirs.close()
             self._members.append((process, ours))

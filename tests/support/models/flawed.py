@@ -27,7 +27,7 @@ IN_TRAINING = {
     "numpy_noise": lambda hidden: hidden + torch.as_tensor(np.random.rand(*hidden.shape)).to(hidden),
     "unseeded": lambda hidden: hidden * UNSEEDED.uniform(0.5, 1.5),
     "functional_batch_norm": lambda hidden: F.batch_norm(hidden, None, None, training=True),
-    "capacity_50": lambda hidden: hidden * (torch.arange(len(hidden)) < 50)[:, None],
+    "capacity_50": lambda hidden: hidden * (torch.arange(len(hidden), device=hidden.device) < 50)[:, None],
     "reads_the_batch_size": lambda hidden: hidden * len(hidden) ** 0.1,
 }
 
@@ -63,7 +63,8 @@ class Net(nn.Module):
 
 def contrastive(outputs, _):
     embeddings, temperature = outputs
-    return F.cross_entropy(embeddings @ embeddings.tanh().T / temperature, torch.arange(len(embeddings)))
+    own = torch.arange(len(embeddings), device=embeddings.device)
+    return F.cross_entropy(embeddings @ embeddings.tanh().T / temperature, own)
 
 
 def dice(outputs, labels):

@@ -1,5 +1,6 @@
 """A classifier that trains in milliseconds, and misbehaves on request."""
 
+import contextlib
 import os
 import signal
 import time
@@ -19,6 +20,16 @@ def rank():
     if torch.distributed.is_initialized():  # under Ray Train
         return torch.distributed.get_rank()
     return next((group.rank for group in collective._group_mgr._name_group_map.values()), 0)
+
+
+def fill_the_gpu():
+    """Runs out of memory as a large model does: with all of it taken."""
+    taken = []
+    for size in (2**30, 2**25):
+        with contextlib.suppress(torch.OutOfMemoryError):
+            while True:
+                taken.append(torch.empty(size, dtype=torch.uint8, device="cuda"))
+    torch.empty(2**30, dtype=torch.uint8, device="cuda")
 
 
 class Net(nn.Module):
@@ -50,6 +61,8 @@ class Net(nn.Module):
             raise ValueError("the toy broke")
         if fault == "memory":
             torch.empty(2**60, dtype=torch.uint8)
+        if fault == "full_gpu":
+            fill_the_gpu()
         if fault == "exit":
             os._exit(3)
         if fault == "hang":
@@ -57,9 +70,11 @@ class Net(nn.Module):
         os.kill(os.getpid(), {"kill": signal.SIGKILL, "stop": signal.SIGSTOP}[fault])
 
 
-def build(width=16, samples=160, slow_loss=0, validation=False, **options):
+def build(width=16, samples=160, slow_loss=0, validation=False, bad_label=None, **options):
     inputs = torch.randn(samples + 120, 8)
     labels = (inputs @ torch.randn(8, 3)).argmax(1)
+    if bad_label is not None:
+        labels[bad_label] = 3
 
     def loss(outputs, targets):
         time.sleep(slow_loss)

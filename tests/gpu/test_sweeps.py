@@ -1,0 +1,103 @@
+"""Whole commands on a GPU. Two Ray nodes offer the same one, so NCCL runs, and no timing means anything."""
+
+import contextlib
+import functools
+import json
+
+import pytest
+import torch
+
+import raydp
+from tests.support.helpers import ROOT, TOY, cli, history
+from tests.support.nodes import Nodes
+
+pytest.importorskip("ray")
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
+
+FLAWED = f"{ROOT}/tests/support/models/flawed.py:build"
+
+
+@pytest.fixture(scope="module")
+def pool(home):
+    from raydp.cluster.pool import open_pool
+    from tests.support.warm_pool import WarmPool
+
+    with contextlib.closing(Nodes(2, cpus=2, gpus=1)) as nodes, open_pool(nodes.address) as opened:
+        yield WarmPool(opened.inventory)
+
+
+@pytest.fixture
+def sweep(sweep):
+    return functools.partial(sweep, accelerator="auto", timeout_seconds=60)
+
+
+def outcomes(result):
+    return [(trial.status, trial.metrics["restarts"]) for trial in result.trials]
+
+
+def test_two_ranks_train_as_one_does(sweep):
+    one, two = sweep(sweep={"devices": [1, 2]}, momentum=0.9, epochs=3).trials
+    assert (two.params["accelerator"], two.params["collective"]) == ("cuda", "nccl")
+    assert two.metrics["test_loss"] == pytest.approx(one.metrics["test_loss"], abs=1e-5)
+    assert "not_equivalent" not in two.caveats and "scaling_efficiency" in two.metrics
+
+
+@pytest.mark.parametrize(
+    ("flaw", "status", "words"),
+    [
+        ("with_its_weight", 0, "to rounding"),
+        ("fp32_only", 0, "to rounding"),
+        ("batch_norm", 1, "BatchNorm"),
+        ("attention_dropout", 1, "Random"),
+        ("class_weights", 1, "(sum, weight)"),
+    ],
+)
+def test_verify_finds_what_it_finds_on_a_cpu(warm, run_command, flaw, status, words):
+    overrides = [f"workload={FLAWED}", f"args.flaw={flaw}", "batch_size=8"]
+    assert words in run_command("verify", "lenet", *overrides, status=status)
+
+
+def test_the_allreduce_benchmark_gets_every_value_right(warm, run_command):
+    result = json.dumps(run_command("allreduce", "-b", "8", "-e", "2M", "-f", "64", "--json"))
+    assert '"nccl devices=2"' in result and result.count('"wrong": 0') == result.count('"wrong"') == 8
+
+
+@pytest.mark.parametrize(("fault", "extra"), [("kill", {}), ("hang", {"timeout_seconds": 10})], ids=["kill", "hang"])
+def test_a_lost_rank_is_named_and_changes_no_loss(sweep, client, tmp_path, capfd, fault, extra):
+    keys = {"devices": 2, "epochs": 3, "momentum": 0.9, "deterministic": True}
+    model = {"dropout": 0.2, "batch_norm": True}
+    (calm,) = sweep(args=model, **keys).trials
+    options = {"fault": fault, "on_rank": 1, "at_step": 14, "once": str(tmp_path / "once")}
+    result = sweep(args=model | options, **keys, **extra)
+    assert outcomes(result) == [("finished", 1)]
+    assert history(client, result.trials[0].run_id) == history(client, calm.run_id)
+    messages = capfd.readouterr().err
+    assert "rank 1 on" in messages and "rank 0 on" not in messages
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_a_label_out_of_range_fails_its_trial_alone_and_is_not_retried(sweep, devices):
+    result = sweep(devices=devices, sweep={"args.bad_label": [150, None]}, max_restarts=1)
+    assert outcomes(result) == [("failed", 0), ("finished", 0)], result.trials[0].reason
+    assert "device-side assert" in result.trials[0].reason
+
+
+def test_a_full_gpu_does_not_fail_the_next_trial(sweep, pool):
+    sweep(devices=2, timeout_seconds=59)  # with another timeout, so that the last trial has to form a new group
+    (failed,) = sweep(devices=1, args={"fault": "full_gpu"}).trials
+    assert failed.status == "failed" and "Set micro_batch: 8" in failed.reason
+    result = sweep(devices=2, max_restarts=0)
+    assert outcomes(result) == [("finished", 0)], result.trials[0].reason
+
+
+def test_ray_train_gives_the_loss_of_a_sweep(sweep, tmp_path):
+    (trial,) = sweep(devices=1, epochs=2).trials
+    job = raydp.Job(workload=TOY, accelerator="cuda", devices=1, epochs=2, batch_size=16, lr=0.1, storage=str(tmp_path))
+    assert raydp.torch_trainer(job).fit().metrics["test_loss"] == pytest.approx(trial.metrics["test_loss"], abs=1e-5)
+
+
+def test_replicas_share_a_gpu_in_the_private_ray(tmp_path):
+    words = [f"workload={TOY}", "batch_size=16", "lr=0.1", f"share_devices={torch.cuda.device_count() < 2}", "--json"]
+    one, two = json.loads(cli("sweep", "lenet", *words, RAYDP_HOME=tmp_path).stdout)["trials"]
+    assert two["params"]["accelerator"] == "cuda" and "scaling_efficiency" in two["metrics"]
+    assert two["metrics"]["test_loss"] == pytest.approx(one["metrics"]["test_loss"], abs=1e-4)
