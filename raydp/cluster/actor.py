@@ -36,19 +36,20 @@ class ReplicaActor:
         """Yields what `work(replica, *arguments)` yields, and last a `ReplicaError` if it raises."""
         from raydp.cluster.replica import Replica, as_replica_error
 
-        self._thread = threading.get_ident()
+        self._thread, failed = threading.get_ident(), False
         try:
             self._replica = self._replica or Replica(self._config)
             for item in work(self._replica, *arguments):  # noqa: UP028  (Ray sends values in)
                 yield item
         except (Exception, SystemExit) as error:
+            failed = True
             yield as_replica_error(error)  # before leaving the group, which makes the other ranks fail too
-        else:
-            return
         finally:
             self._thread = None
         if self._replica:
-            self._replica.leave_group()
+            if failed:
+                self._replica.leave_group()
+            self._replica.device.release_memory()  # only here has the error let go of the tensors in its frames
 
     @ray.method(concurrency_group="control")
     def stack(self) -> Stack:

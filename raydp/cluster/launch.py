@@ -43,6 +43,9 @@ def environment(config: ReplicaConfig) -> dict[str, str]:
     }
     if config.accelerator == "cuda":
         variables["RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES"] = "1"
+        variables["TORCH_NCCL_RETHROW_CUDA_ERRORS"] = "0"  # or a failed kernel ends the process before it can say so
+        # Or one NCCL error leaves a mark in the store, which ends the replicas of later groups after eight minutes.
+        variables["TORCH_NCCL_DUMP_ON_TIMEOUT"] = "0"
     elif config.mesh:
         variables |= {"PJRT_DEVICE": "TPU", "RAY_EXPERIMENTAL_NOSET_TPU_VISIBLE_CHIPS": "1"}
         variables["ENABLE_RUNTIME_UPTIME_TELEMETRY"] = "0"

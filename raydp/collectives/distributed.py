@@ -49,9 +49,9 @@ def call_on_peers(call: Callable[[], Any], peer_error: type[Exception] = Runtime
     """Returns the result of `call`, which depends on other ranks. A `peer_error` becomes a `CollectiveError`."""
     try:
         return call()
-    except torch.OutOfMemoryError:
-        raise
     except peer_error as error:
+        if isinstance(error, torch.OutOfMemoryError | torch.AcceleratorError) or "ncclUnhandledCudaError" in str(error):
+            raise  # the fault is on this rank's own GPU
         raise CollectiveError(str(error).partition("\n")[0]) from None
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import os
 import platform
 import re
@@ -48,6 +49,9 @@ class Device:
             _GLIBC.mallopt(_M_MMAP_MAX, 0)
             _GLIBC.mallopt(_M_TRIM_THRESHOLD, -1)
             _GLIBC.mallopt(_M_TOP_PAD, 16 * 2**20)
+
+    def release_memory(self) -> None:
+        """Gives up the device memory that this process keeps for reuse. On a CPU, the next trial does that."""
 
     def reset_peak_memory(self) -> None:
         """Makes `peak_memory` count from now on."""
@@ -119,6 +123,7 @@ class Cuda(Device):
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # read once, and needed for `deterministic`
         self.target = self.data_target = torch.device("cuda", index)
         torch.cuda.set_device(self.target)
+        self._repeats_every_draw = True
 
     @property
     def name(self) -> str:
@@ -134,6 +139,14 @@ class Cuda(Device):
         torch.backends.cudnn.deterministic = settings.deterministic
         torch.use_deterministic_algorithms(settings.deterministic)
         torch.cuda.empty_cache()
+        torch.cuda.manual_seed(settings.seed)
+        self._repeats_every_draw = settings.deterministic or settings.micro_batch is not None
+
+    def release_memory(self) -> None:
+        """Empties torch's cache, which neither NCCL nor another replica on this GPU can allocate from."""
+        gc.collect()
+        with contextlib.suppress(torch.AcceleratorError):  # after a failed kernel, this process is about to be ended
+            torch.cuda.empty_cache()
 
     def reset_peak_memory(self) -> None:
         """Resets the statistics of torch's GPU allocator."""
@@ -156,9 +169,14 @@ class Cuda(Device):
         return tensor.pin_memory().to(self.target, non_blocking=True) if tensor.is_cpu else tensor
 
     def seed(self, seed: int) -> None:
-        """Seeds the generators of the host and of the GPU."""
+        """Seeds the generators of the host and of the GPU.
+
+        Seeding the GPU's default generator makes cuDNN rebuild the dropout state of recurrent layers, which is slow and
+        waits for the GPU. Seeding a second generator with the same state does not, so it is used where it is enough.
+        """
         super().seed(seed)
-        torch.cuda.manual_seed(seed)
+        default = torch.cuda.default_generators[self.target.index]
+        (default if self._repeats_every_draw else default.graphsafe_get_state()).manual_seed(seed)
 
     def mark(self) -> Any:
         """Returns a CUDA event that is recorded after the work queued so far."""
