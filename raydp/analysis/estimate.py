@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from raydp.core.identity import speed_key
 from raydp.core.records import TrialRecord
 from raydp.core.settings import Settings
-from raydp.core.spec import timing_steps
+from raydp.core.spec import SCRIPT_TIMING_STEPS, timing_steps
 
 
 class Estimator:
@@ -32,17 +32,38 @@ class Estimator:
         records = [record for record in records if record.hardware == records[0].hardware]
         if not (records and (started := records[0].started)):
             return None
+        if settings.command:
+            return self._script_seconds(settings, records, timing)
         if started.train_samples and started.steps_per_epoch:
-            steps = settings.steps(started.train_samples)
+            steps = settings.total_steps(started.train_samples)
             evaluations = min(steps, math.ceil(steps * settings.evals_per_epoch / started.steps_per_epoch))
         else:
-            steps, evaluations = settings.max_steps or started.total_steps, len(records[0].evaluations)
+            steps, evaluations = settings.max_steps or started.total_steps or 0, len(records[0].evaluations)
         samples = settings.samples_by(timing_steps(steps) if timing else steps, started.train_samples)
         evaluation_seconds = [each.seconds for record in records for each in record.evaluations if not timing]
         startup = statistics.median([_startup_seconds(record) for record in records if not record.restarts] or [0])
         self.hardware.update(records[0].hardware)
         training = statistics.fmean(_training_seconds(record, samples) for record in records)
         return startup + training + evaluations * statistics.median(evaluation_seconds or [0])
+
+    def _script_seconds(self, settings: Settings, records: Sequence[TrialRecord], timing: bool) -> float | None:
+        """Returns the wall time of a script's trial, if its length is given or an earlier trial has shown it."""
+        latest = records[0]
+        per_epoch = latest.started.steps_per_epoch if latest.started else None
+        alike = (
+            each
+            for each in records
+            if (each.trial.settings.epochs, each.trial.settings.steps) == (settings.epochs, settings.steps)
+        )
+        whole = next((each.steps for each in alike if each.script and not each.script.stopped), settings.steps)
+        whole = whole or (per_epoch and settings.decides("epochs") and per_epoch * settings.epochs)
+        limits = [whole, settings.max_steps, SCRIPT_TIMING_STEPS if timing else None]
+        if not (any(limits) and latest.script and latest.speed and latest.wall_seconds):
+            return None
+        self.hardware.update(latest.hardware)
+        pauses = (latest.script.evaluation_seconds or 0) + (latest.script.saving_seconds or 0)
+        running = _training_seconds(latest, latest.samples_by(latest.steps)) + pauses
+        return max(0, latest.wall_seconds - running) + running * min(filter(None, limits)) / latest.steps
 
 
 def _key(settings: Settings) -> object:

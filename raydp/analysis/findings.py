@@ -6,6 +6,7 @@ from typing import Any
 
 from raydp.analysis.choice import Choice
 from raydp.analysis.configurations import Configuration, group_trials
+from raydp.analysis.limits import find_limit
 from raydp.analysis.rows import Row, make_rows
 from raydp.analysis.scaling import Curve, Scaling, ScalingPoint, scaling_curves
 from raydp.analysis.target import dollars, lost_target, steps_at_target, target_metrics
@@ -85,6 +86,19 @@ class Findings:
         holding = [curve for curve in self.curves if point in curve] or self.curves
         return max(holding, key=lambda curve: max(point.samples_per_sec for point in curve), default=())
 
+    @property
+    def to_take(self) -> TrialRecord | None:
+        """The recommended trial, or for a script that has no metric, the fastest one that scales efficiently."""
+        if self.recommended or any(
+            not each.trial.settings.command or (each.started and each.started.metrics) for each in self.trials
+        ):
+            return self.recommended
+        curve = self.curve_of(None)
+        point = limit.efficient if (limit := find_limit(curve)) else next(iter(curve), None)
+        return next(
+            (each for each in self.in_reading_order(self.trials) if point and each.trial.key in point.keys), None
+        )
+
     def trained(self, record: TrialRecord) -> TrialRecord:
         """Returns the trial that gave a derived trial its scores. Any other trial is returned as it is."""
         return next((each for each in self.trials if each.trial.key == record.trained_key), record)
@@ -97,7 +111,7 @@ class Findings:
 
     def recommended_weights(self) -> tuple[TrialRecord, str] | None:
         """Returns the trial and the name of its file whose weights deliver what the answer promises, if any do."""
-        if not self.recommended:
+        if not self.recommended or self.recommended.script:
             return None
         trained = self.trained(self.recommended)
         if not self.must_stop_at_target:

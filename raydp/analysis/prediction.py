@@ -76,7 +76,7 @@ def from_sweep(findings: Findings, record: TrialRecord | None, scenario: Scenari
         raise InputError(f"{record.trial.name} has no timing to predict from.")
     if not (curve := _reliable(findings.curve_of(record))):
         raise InputError("This sweep has no timing to predict from, or only ones on shared devices.")
-    base, settings = curve[0], curve[0].settings
+    base, settings = curve[0], curve[0].ran_with
     if not base.gradient_bytes:
         raise InputError("This sweep did not record the size of its gradients, so its allreduce cannot be predicted.")
     points = [point for other in findings.curves for point in _reliable(other) if _model_key(point) == _model_key(base)]
@@ -130,7 +130,7 @@ def _model_key(point: ScalingPoint) -> object:
 
 def _assumptions(base: ScalingPoint, model: StepModel, scenario: Scenario) -> Iterator[str]:
     """Yields what a prediction from a sweep takes for granted, as sentences."""
-    settings, network, per_node = base.settings, scenario.network, scenario.devices_per_node
+    settings, network, per_node = base.ran_with, scenario.network, scenario.devices_per_node
     kind = "per-device" if settings.batch_per_device else "global"
     batch = settings.batch_per_device or settings.global_batch
     yield (

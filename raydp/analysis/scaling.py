@@ -4,11 +4,10 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from scipy.special import stdtrit
 
-from raydp.core.events import STEP_PARTS
 from raydp.core.identity import speed_key
 from raydp.core.records import Speed, TrialRecord
 
@@ -56,6 +55,8 @@ class ScalingPoint:
         self.measured = [record for record in own if "contended" not in record.caveats] or own
         first = min(self.measured, key=lambda record: record.trial.key)
         self.settings, self.devices = first.trial.settings, first.trial.settings.devices
+        self.ran_with = first.ran_with
+        self.has_own_batch = "batch_mismatch" in first.caveats or not self.settings.decides("batch_size")
         self.epoch_samples = first.epoch_samples
         self.nodes = len({rank.node_id for rank in first.ranks})
         self.gradient_bytes = (first.started and first.started.gradient_bytes) or 0
@@ -69,7 +70,7 @@ class ScalingPoint:
         self.timing = _pool(speeds)
         self.samples_per_sec = 1 / self.timing.seconds_per_sample
         steps = [speed.step_ms[speed.busiest_rank] for speed in speeds if speed.step_ms]
-        self.step_ms = {part: statistics.fmean(step[part] for step in steps) for part in STEP_PARTS if steps}
+        self.step_ms = {part: statistics.fmean(step.get(part, 0) for step in steps) for part in next(iter(steps), ())}
         self.scaling: Scaling | None = None  # is set if the curve has a baseline to compare the point with
 
 
@@ -102,6 +103,10 @@ def _curve(groups: Sequence[Sequence[TrialRecord]]) -> Curve:
     A baseline of several devices needs a larger count beside it. Compared only with itself, it would look perfect.
     """
     points = [ScalingPoint(group) for group in groups if not all(record.sources for record in group)]
+    if len(points) == 1 or len({point.ran_with.global_batch for point in points}) > 1:
+        for point in points if any(each.has_own_batch for each in points) else ():
+            # The script has a batch of its own, which grows with the devices, or is taken to as in most scripts.
+            point.ran_with = replace(point.ran_with, batch_size=None, batch_per_device=point.ran_with.local_batch)
     baseline = next((point for point in points if not point.contended), None)
     if baseline and (baseline.devices == 1 or baseline.devices < points[-1].devices):
         for point in points[points.index(baseline) :]:

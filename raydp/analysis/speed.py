@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from raydp.core.events import STEP_PARTS, Bucket, StepTimings, TrialStarted
+from raydp.core.events import Bucket, StepTimings, TrialStarted
 from raydp.core.records import Speed
 
 MIN_REPEATS = 3  # with fewer whole epochs than this, blocks of steps show how the speed varies
@@ -30,7 +30,7 @@ def measure_speed(
         return None
     columns = [(w.seconds, w.samples, w.steady, w.first_step + np.arange(len(w.seconds))) for w in windows]
     seconds, samples, steady, steps = map(np.concatenate, zip(*columns, strict=True))
-    full = steady & (samples == samples.max())
+    full = steady & (samples >= max(1, np.sort(samples)[len(samples) // 2]))  # a script's batches may vary in size
     if not full.any():
         return None
 
@@ -43,12 +43,13 @@ def measure_speed(
     unit = started.train_samples or 1  # the samples in an epoch, or else one sample
     unit_seconds = statistics.fmean(epoch_seconds) if epoch_seconds else float(adjusted.sum() / samples.sum() * unit)
 
-    def block_means(count: int) -> list[float]:
-        return [float(block.mean()) for block in np.array_split(seconds[full], min(count, full.sum()))]
+    def block_rates(count: int) -> list[float]:
+        blocks = np.array_split(np.flatnonzero(full), min(count, full.sum()))
+        return [float(samples[block].sum() / seconds[block].sum()) for block in blocks]
 
-    by_block = [float(unit_seconds * mean / seconds[full].mean()) for mean in block_means(BLOCKS)]
+    by_block = [unit_seconds * block_rates(1)[0] / rate for rate in block_rates(BLOCKS)]
     totals = np.sum([window.parts for window in windows], axis=0) * 1000 / steady.sum()
-    step_ms = tuple(dict(zip(STEP_PARTS, rank, strict=True)) for rank in totals.tolist())
+    step_ms = tuple(dict(zip(windows[0].part_names, rank, strict=True)) for rank in totals.tolist())
     computing = [sum(parts.values()) - parts["allreduce"] for parts in step_ms] or [0.0]
     busiest = int(np.argmax(computing))
     others = computing[:busiest] + computing[busiest + 1 :]
@@ -61,7 +62,7 @@ def measure_speed(
         step_ms=step_ms,
         busiest_rank=busiest,
         straggler_ms=computing[busiest] - statistics.median(others or computing),
-        block_rates=tuple(float(samples.max() / mean) for mean in block_means(100)),
+        block_rates=tuple(block_rates(100)),
         buckets=buckets,
     )
 

@@ -44,10 +44,10 @@ class MeasuredStep:
     """Splits the step of a scaling point into the seconds of compute and of exposed allreduce."""
 
     def __init__(self, point: ScalingPoint) -> None:
-        seconds, speed = point.settings.global_batch / point.samples_per_sec, point.measured[0].speed
+        seconds, speed = point.ran_with.global_batch / point.samples_per_sec, point.measured[0].speed
         fractions = {part: ms / sum(point.step_ms.values()) for part, ms in point.step_ms.items()}
         exposed = fractions.get("allreduce", 0) if point.devices > 1 else 0
-        self.point, self.batch = point, local_batch_on(point.settings, point.devices)
+        self.point, self.batch = point, local_batch_on(point.ran_with, point.devices)
         self.compute, self.allreduce = seconds * (1 - exposed), seconds * exposed
         self.backward_fraction = fractions.get("backward", 0) / (1 - exposed)  # of `compute`, as is the next
         self.optimizer_fraction = fractions.get("optimizer", 0) / (1 - exposed)

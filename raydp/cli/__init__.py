@@ -12,7 +12,7 @@ import raydp
 from raydp.cli import allreduce, compare, doctor, import_, predict, report, sweep, ui, verify
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command()(sweep.sweep)
+app.command(cls=sweep.WithScript)(sweep.sweep)
 app.command()(report.report)
 app.command()(predict.predict)
 app.command()(verify.verify)

@@ -1,15 +1,33 @@
 """Defines the arguments and the exit status of `raydp sweep`."""
 
 import dataclasses
-from typing import Annotated
+import re
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
-from raydp.cli.common import Address, AsJson, JobArgument, Overrides, load_resolved_job, show, working
+from raydp.cli.common import Address, AsJson, Overrides, show, working
+from raydp.core.errors import InputError
+from raydp.driver.resolved_job import resolve_job
+from raydp.job.job import JobSpec, load_job, script_job
+
+
+class WithScript(TyperCommand):
+    """Keeps the words after `--` apart, as the script's command. The parser would mix them with the overrides."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Parses the arguments before `--`."""
+        if "--" in args:
+            args, ctx.meta["script"] = args[: args.index("--")], args[args.index("--") + 1 :]
+        return super().parse_args(ctx, args)
 
 
 def sweep(
-    job: JobArgument,
+    context: typer.Context,
+    job: Annotated[
+        str | None, typer.Argument(metavar="[JOB]", help="A job file, or a built-in job such as lenet.")
+    ] = None,
     overrides: Overrides = None,
     resume: Annotated[
         bool, typer.Option("--resume", help="Continue this job's latest sweep, or the one whose id follows.")
@@ -18,11 +36,16 @@ def sweep(
     address: Address = None,
     as_json: AsJson = False,
 ) -> None:
-    """Train every trial of a job, and record accuracy, speed and scaling in MLflow."""
-    words = overrides or []
+    """Train every trial of a job, and record accuracy, speed and scaling in MLflow.
+
+    To sweep your own script, end with its command: raydp sweep devices=1,2 lr=0.1,0.3 -- train.py --lr {lr}
+    """
+    words, script = overrides or [], context.meta.get("script")
+    if script is not None and job and ("=" in job or re.fullmatch("[0-9a-f]{32}", job)):  # a script needs no job file
+        words, job = [job, *words], None
     sweep_id = next((word for word in words if resume and "=" not in word), None)
     with working():
-        resolved = load_resolved_job(job, [word for word in words if word != sweep_id], address)
+        resolved = resolve_job(_job(job, [word for word in words if word != sweep_id], script), address)
     if dry_run:
         with working():
             from raydp.commands import dry_run as command
@@ -45,3 +68,11 @@ def sweep(
         drop_closed_output()
     show(as_json, dataclasses.asdict(result), ["", *lines])
     raise typer.Exit(status or int(any(trial.status == "failed" for trial in result.trials)))
+
+
+def _job(reference: str | None, overrides: list[str], script: list[str] | None) -> JobSpec:
+    if script:
+        return script_job(reference, overrides, script)
+    if reference is None or script is not None:
+        raise InputError("Give a job file, a built-in job such as lenet, or a script's command after `--`.")
+    return load_job(reference, overrides)

@@ -34,22 +34,19 @@ class ReplicaActor:
 
     def stream(self, work: Callable[..., Iterable[Any]], *arguments: Any) -> Iterator[Any]:
         """Yields what `work(replica, *arguments)` yields, and last a `ReplicaError` if it raises."""
-        from raydp.cluster.replica import Replica, as_replica_error
-
+        kind = _host_class(self._config)
         self._thread, failed = threading.get_ident(), False
         try:
-            self._replica = self._replica or Replica(self._config)
+            self._replica = self._replica or kind(self._config)
             for item in work(self._replica, *arguments):  # noqa: UP028  (Ray sends values in)
                 yield item
         except (Exception, SystemExit) as error:
             failed = True
-            yield as_replica_error(error)  # before leaving the group, which makes the other ranks fail too
+            yield kind.as_error(error)  # before leaving the group, which makes the other ranks fail too
         finally:
             self._thread = None
         if self._replica:
-            if failed:
-                self._replica.leave_group()
-            self._replica.device.release_memory()  # only here has the error let go of the tensors in its frames
+            self._replica.after_call(failed)  # only here has an error let go of the tensors in its frames
 
     @ray.method(concurrency_group="control")
     def stack(self) -> Stack:
@@ -61,6 +58,17 @@ class ReplicaActor:
         waits_for_loader = any(frame.filename.endswith("torch/utils/data/dataloader.py") for frame in frames)
         report = self._replica.loader_report() if waits_for_loader else ""
         return Stack(text=report or "".join(traceback.format_list(shown[-6:])).rstrip(), waiting=is_waiting_for_peers())
+
+
+def _host_class(config: ReplicaConfig) -> Any:
+    """Returns the class of what the actor holds. It imports only that one, as a script's actor has no use for torch."""
+    if config.runs_script:
+        from raydp.cluster.script_host import ScriptHost
+
+        return ScriptHost
+    from raydp.cluster.replica import Replica
+
+    return Replica
 
 
 RemoteReplica: Any = ray.remote(concurrency_groups={"control": 1})(ReplicaActor)  # type: ignore[call-overload]

@@ -139,6 +139,7 @@ class Inventory:
             devices_per_node=settings.devices_per_node,
             may_share=settings.share_devices,
             env=tuple(sorted({**repeatable, **settings.env}.items())),
+            runs_script=settings.command is not None,
         )
 
     def shortfall(self, request: ResourceRequest) -> str | None:

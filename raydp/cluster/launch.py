@@ -34,6 +34,8 @@ def start(node: Node, config: ReplicaConfig) -> ReplicaHandle:
 
 def environment(config: ReplicaConfig) -> dict[str, str]:
     """Returns the environment variables of a replica's process. The job's own `env` overrides the others."""
+    if config.runs_script:  # the script inherits them, and gets its own from `torchrun.py`
+        return NO_CALLS_HOME | dict(config.env)
     variables = {
         **NO_CALLS_HOME,
         **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(config.threads)),

@@ -14,6 +14,7 @@ class ReplicaConfig:
     threads: int
     bundle: tuple[tuple[str, float], ...] = ()
     env: tuple[tuple[str, str], ...] = ()
+    runs_script: bool = False  # the actor starts a script's rank, and does not train by itself
     mesh: tuple[int, int, int] | None = None  # on TPUs: local rank, chips on this host, and hosts
 
 

@@ -263,6 +263,7 @@ def _configs(request: ResourceRequest, placement: Placement) -> list[ReplicaConf
             threads=max(1, request.cpus(node) // (1 if request.resource == "CPU" else placement.sharing)),
             bundle=tuple(sorted(request.bundle(node, placement.sharing).items())),
             env=request.env,
+            runs_script=request.runs_script,
             mesh=(local_rank, size, len(sizes)) if request.resource == "TPU" else None,
         )
         for node, size in sizes.items()

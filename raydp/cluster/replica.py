@@ -3,18 +3,17 @@
 import contextlib
 import gc
 import os
-import socket
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
-import psutil
 import ray
 import torch
 
 from raydp.cluster import backend, diagnostics
 from raydp.cluster.messages import NodeFacts, ReplicaConfig, ReplicaError
 from raydp.cluster.node_data import share_on_node
+from raydp.cluster.this_node import rank_info, session_folder
 from raydp.collectives.distributed import StoreServer
 from raydp.collectives.protocol import Collective, CollectiveError, SingleProcess
 from raydp.collectives.rendezvous import Rendezvous
@@ -22,6 +21,7 @@ from raydp.collectives.request import BenchmarkRequest
 from raydp.core.equivalence import Comparison, Equivalence
 from raydp.core.errors import InputError
 from raydp.core.events import Event, Progress, RankInfo
+from raydp.core.hardware import interface_of
 from raydp.core.identity import data_key
 from raydp.core.settings import Settings
 from raydp.core.spec import TrialSpec
@@ -44,7 +44,7 @@ class Replica:
         if config.mesh:
             tpu.join_mesh(*config.mesh)
         self.device = open_device(config.accelerator, config.threads, _own_gpu() if config.accelerator == "cuda" else 0)
-        self._store = StoreServer(self._address, _session_folder())
+        self._store = StoreServer(self._address, session_folder())
         self._group: tuple[str, Collective] | None = None
         self._workload: tuple[object, LoadedWorkload] | None = None
         self._load_seconds = 0.0
@@ -54,15 +54,7 @@ class Replica:
 
     def rank_info(self) -> tuple[RankInfo, str | tuple[str, int]]:
         """Returns where this replica runs, and the rendezvous store for the groups in which it is rank 0."""
-        info = RankInfo(
-            host=socket.gethostname(),
-            address=self._address,
-            node_id=ray.get_runtime_context().get_node_id(),
-            device=self.device.name,
-            threads=self.device.threads,
-            cores=len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1,
-        )
-        return info, self._store.location
+        return rank_info(self.device.name, self.device.threads), self._store.location
 
     def load(self, spec: TrialSpec) -> float:
         """Loads the trial's workload, and returns how many seconds that took, even if it was for an earlier trial."""
@@ -113,7 +105,7 @@ class Replica:
         if self._workload is None or self._workload[0] != key:
             self._workload, began = None, time.monotonic()  # frees the old data before the new is loaded
             workload = load_workload(spec.source, spec.settings, spec.data)
-            share_on_node(workload, Path(_session_folder()))
+            share_on_node(workload, Path(session_folder()))
             self._workload = key, LoadedWorkload(workload, self.device, spec.settings.loader_workers)
             self._load_seconds = time.monotonic() - began
         gc.collect()  # frees the last trial's model, before this one's memory is measured
@@ -134,30 +126,25 @@ class Replica:
         if group:
             group[1].close()
 
+    def after_call(self, failed: bool) -> None:
+        """Leaves the group after a failure, which ends the other ranks' waits, and gives up the device's memory."""
+        if failed:
+            self.leave_group()
+        self.device.release_memory()
 
-def as_replica_error(error: BaseException) -> ReplicaError:
-    """Returns the cause and the text of an exception, in a form that can be sent to the driver."""
-    if isinstance(error, CollectiveError):
-        return ReplicaError(cause="peer", text=str(error))
-    if isinstance(error, LoaderError):
-        return ReplicaError(cause="workload", text=str(error))
-    if isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
-        phrase in str(error)
-        for phrase in ("can't allocate memory", "out of memory", "ALLOC_FAILED", "RESOURCE_EXHAUSTED")
-    ):
-        return ReplicaError(cause="memory", text=str(error).partition("\n")[0][:300])
-    return ReplicaError(cause="input" if isinstance(error, InputError) else "workload", text=explain(error))
-
-
-def interface_of(address: str) -> str | None:
-    """Returns the name of the network interface that has `address`, if any does."""
-    interfaces = psutil.net_if_addrs().items()
-    return next((str(name) for name, entries in interfaces if any(each.address == address for each in entries)), None)
-
-
-def _session_folder() -> str:
-    context = ray.get_runtime_context()
-    return f"{context.get_temp_dir()}/{context.get_session_name()}"
+    @staticmethod
+    def as_error(error: BaseException) -> ReplicaError:
+        """Returns the cause and the text of an exception, in a form that can be sent to the driver."""
+        if isinstance(error, CollectiveError):
+            return ReplicaError(cause="peer", text=str(error))
+        if isinstance(error, LoaderError):
+            return ReplicaError(cause="workload", text=str(error))
+        if isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
+            phrase in str(error)
+            for phrase in ("can't allocate memory", "out of memory", "ALLOC_FAILED", "RESOURCE_EXHAUSTED")
+        ):
+            return ReplicaError(cause="memory", text=str(error).partition("\n")[0][:300])
+        return ReplicaError(cause="input" if isinstance(error, InputError) else "workload", text=explain(error))
 
 
 def _own_gpu() -> int:

@@ -91,7 +91,7 @@ def _check_node(pool: ReplicaPool, node: Node, has_peers: bool, spec: TrialSpec 
             yield Diagnosis(where=node.host, check="versions", found=versions)
             (facts,) = group.call(lambda replica: replica.facts())
             yield from _check_facts(node, group.ranks[0], facts, has_peers)
-            if spec:
+            if spec and not spec.settings.command:  # a script could only be checked by running it
                 yield _check_workload(group, spec, node.host)
     except _GROUP_ERRORS as error:
         yield Diagnosis(where=node.host, check="replica", found=str(error), fix="")

@@ -4,6 +4,7 @@ It has to start at once, so nothing that it imports at the top may import NumPy.
 """
 
 import itertools
+import shlex
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,7 +18,7 @@ from raydp.core.settings import Settings
 from raydp.core.spec import Source
 from raydp.driver.resolved_job import ResolvedJob, too_few_micro_batches
 from raydp.job.job import JobSpec
-from raydp.report.table import device_time, duration, table
+from raydp.report.table import device_time, duration, in_bytes, table
 from raydp.tracking.location import require_results
 
 EARLIER_SWEEPS = 5
@@ -40,6 +41,13 @@ def dry_run(resolved: ResolvedJob) -> tuple[dict[str, Any], list[str]]:
         heading = f"{job.name}: {counted(len(grid), 'trial')} of {job.workload}{order}"
         lines = [heading, *table([_row(each, job, estimator) for each in grid], left=["length", "needs", "notes"])]
         listed, total = grid, _total(_factored_work(runnable, estimator) if job.planner == "factored" else work)
+    if script := resolved.source.script:
+        size = in_bytes(sum(len(content) for content, _ in script.folder.files.values()))
+        first = shlex.join(grid[0].command_words(nodes=1, output_dir="OUTPUT_DIR"))
+        lines += [
+            f"The first trial runs: {first}",
+            f"The nodes get {counted(len(script.folder.files), 'file')}, {size}.",
+        ]
     estimate = None
     if total:
         seconds, device_seconds = total
@@ -119,10 +127,11 @@ def _search_lines(job: JobSpec) -> list[str]:
 def _row(settings: Settings, job: JobSpec, estimator: Estimator) -> dict[str, str]:
     seconds, reason = estimator.seconds(settings), too_few_micro_batches(settings)
     limit = f", at most {settings.max_steps} steps" if settings.max_steps else ""
+    length = counted(settings.epochs, "epoch") if settings.decides("epochs") else "the script's own"
     return settings.labels(job.axes) | {
-        "per device": str(settings.local_batch),
+        "per device": str(settings.local_batch) if settings.decides("batch_size") else "",
         "effective lr": f"{settings.effective_lr:g}" if settings.lr_scaling != "none" else "",
-        "length": counted(settings.epochs, "epoch") + limit,
+        "length": (counted(settings.steps, "step") if settings.steps else length) + limit,
         "estimate": duration(seconds) if seconds else "",
         "needs": _needs(settings),
         "notes": f"skipped: micro_batch {reason}" if reason else "",

@@ -81,6 +81,8 @@ def cases(job: ResolvedJob) -> list[Settings]:
 
 def run_verify(job: ResolvedJob, address: str | None, steps: int) -> list[Check]:
     """Compares `steps` steps of each of the job's cases with those of one replica."""
+    if job.spec.command:
+        raise job.spec.error("command", "verify takes raydp's own loop through single steps, and so needs a workload.")
     checks = []
     with interruptible(), open_pool(address) as pool:
         for settings in cases(job):

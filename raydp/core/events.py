@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from raydp.core.equivalence import Cause
+from raydp.core.run_update import MetricPoint
+from raydp.core.script_facts import ScriptFacts
 
 STEP_PARTS = ("data", "forward", "loss", "backward", "allreduce", "optimizer")
 
@@ -53,11 +55,15 @@ class ReplicasDiffer:
 
 @dataclass(frozen=True, kw_only=True)
 class TrialStarted:
-    """The trial has its model and its data. A fact that the executor cannot know is None."""
+    """The trial has its model and its data. A fact that the executor cannot know is None.
 
-    total_steps: int
+    An executor that learns its facts only as the trial runs sends this again at the end.
+    """
+
+    total_steps: int | None
     metrics: tuple[str, ...] = ()  # that may judge the trial; the first one that an evaluation has decides
     higher_is_better: bool = True  # for those metrics, except that a name ending in `_loss` is better when lower
+    metric_is_named: bool = False  # by the job, so its name makes no such exception, and a target applies to a loss too
     train_samples: int | None = None  # None, as is the next, for data that has no epochs
     steps_per_epoch: int | None = None
     test_samples: int | None = None
@@ -82,14 +88,18 @@ class TrialStarted:
         name = self.deciding_metric(scores)
         if name is None or not math.isfinite(scores[name]):
             return None
-        return scores[name] if self.higher_is_better and not name.endswith("_loss") else -scores[name]
+        return scores[name] if self.higher_is_better and not self._is_a_fallback(name) else -scores[name]
 
     def reaches(self, scores: Mapping[str, float], target: float | None) -> bool:
-        """Returns whether the deciding metric is as good as `target`. A target never applies to a loss."""
+        """Returns whether the deciding metric is as good as `target`."""
         quality = self.quality(scores)
-        if target is None or quality is None or str(self.deciding_metric(scores)).endswith("_loss"):
+        if target is None or quality is None or self._is_a_fallback(str(self.deciding_metric(scores))):
             return False
         return quality >= (target if self.higher_is_better else -target)
+
+    def _is_a_fallback(self, name: str) -> bool:
+        """Returns whether the metric is a loss that judges only for lack of the score that the job speaks of."""
+        return name.endswith("_loss") and not self.metric_is_named
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,7 +119,8 @@ class StepTimings:
     seconds: tuple[float, ...]  # of each step, on the slowest rank
     samples: tuple[int, ...]  # of each step, over all ranks
     steady: tuple[bool, ...]  # False for steps of warm-up or compilation
-    parts: tuple[tuple[float, ...], ...] = ()  # for each rank, the steady steps' seconds in each of STEP_PARTS
+    parts: tuple[tuple[float, ...], ...] = ()  # for each rank, the steady steps' seconds in each of the parts
+    part_names: tuple[str, ...] = STEP_PARTS
     lost_seconds: float = 0.0  # for which other processes kept a rank off its cores, on the worst rank
 
 
@@ -119,6 +130,17 @@ class Evaluated:
 
     step: int
     metrics: dict[str, float]
+    samples: int | None = None  # that have been trained on, if the settings do not tell
+
+
+@dataclass(frozen=True, kw_only=True)
+class Logged:
+    """Things to store with the trial's run that raydp does not use itself, such as a script's output."""
+
+    params: dict[str, str] = field(default_factory=dict)
+    tags: dict[str, str] = field(default_factory=dict)
+    points: list[MetricPoint] = field(default_factory=list)
+    files: dict[str, bytes] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -144,6 +166,7 @@ class TrialFinished:
     peak_memory_bytes: int | None = None
     compilations: int | None = None
     buckets: tuple[Bucket, ...] = ()
+    script: ScriptFacts | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -154,5 +177,5 @@ class TrialFailed:
     retryable: bool = False
 
 
-_Training = TrialStarted | Progress | StepTimings | Evaluated | Checkpointed | TrialFinished
+_Training = TrialStarted | Progress | StepTimings | Evaluated | Logged | Checkpointed | TrialFinished
 Event = RanksPlaced | Contended | ReplicasDiffer | _Training | TrialFailed

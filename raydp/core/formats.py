@@ -16,6 +16,7 @@ from raydp.core import comparable, equivalence, events, records
 from raydp.core.errors import InputError
 from raydp.core.history import History
 from raydp.core.run_update import Update
+from raydp.core.script_facts import ScriptFacts
 from raydp.core.series import Series
 from raydp.core.settings import Settings
 
@@ -27,18 +28,22 @@ VERSIONS = {records.TrialRecord: 2, records.SweepInfo: 1, comparable.ComparableR
 # The stored keys of each class. A leading minus marks a field that is not stored.
 SCHEMAS: dict[type, str] = {
     records.TrialRecord: """trial status reason started seats:ranks steps evaluations speed wall_seconds
-        peak_memory_bytes compilations restarts caveats versions sources equivalence chance target_weights_step""",
+        peak_memory_bytes compilations restarts caveats versions sources equivalence chance target_weights_step
+        script""",
+    ScriptFacts: """batch_size micro_batches lr faults names_seen stopped startup_seconds evaluation_seconds
+        saving_seconds""",
     equivalence.Verdict: "causes unchecked",
     records.Trial: "key name settings timing",
     Settings: " ".join(vars(Settings())),  # the job file's keys, which never change either
     events.TrialStarted: """train_samples test_samples steps_per_epoch total_steps parameters gradient_bytes batch_norm
         uneven higher_is_better data_feed channels_last threads notes validation_samples metrics own_settings
-        loss_depends_on_batch""",
+        loss_depends_on_batch metric_is_named""",
     events.RankInfo: "host address node_id device threads cores",
-    records.Evaluation: "step metrics seconds",
+    records.Evaluation: "step metrics seconds samples",
     records.Speed: """samples_per_sec sec_per_epoch epoch_seconds repeats warmup_seconds step_ms busiest_rank
         straggler_ms pace:block_rates buckets""",
-    records.SweepInfo: "name workload code_digest axes ranges target price objective command job_keys keys ended",
+    records.SweepInfo: """name workload code_digest axes ranges target price objective command job_keys keys ended
+        script_folder""",
     comparable.ComparableRun: """name kind ranks losses epoch_starts rates rate_unit warm rows operation curves metrics
         facts caveats notes failure""",
     comparable.CollectiveResult: "bytes count type redop out_of_place in_place",
@@ -46,7 +51,7 @@ SCHEMAS: dict[type, str] = {
     History: """steps progress stretches:timing_windows first_attempt_steps evaluations seats:ranks simulated contended
         differences wall_seconds restarts -versions -started -paused_at -outcome""",
     events.Progress: "first_step losses learning_rates",
-    events.StepTimings: "first_step seconds samples steady parts lost_seconds",
+    events.StepTimings: "first_step seconds samples steady parts part_names lost_seconds",
     Update: "run name params tags points figures:metrics status links withdrawn time_ms",
 }
 

@@ -9,6 +9,7 @@ import json
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, TypeVar
 
+from raydp.core.command import shown_command
 from raydp.core.records import Trial
 from raydp.core.secrets import HIDDEN, redacted, redacted_apart, redacted_by_first_rule
 from raydp.core.settings import Affects, Settings
@@ -132,6 +133,7 @@ def _hiding(
 ) -> dict[str, Any]:
     """Returns the settings by name, after `varied` has hidden the secrets on `axes`, and `fixed` all the others."""
     values = vars(settings) | {"data": (varied if "data" in axes else fixed)(settings.data, "data")}
+    values["command"] = settings.command and shown_command(settings.command)
     for group in ("args", "env"):
         values[group] = {
             name: (varied if group in axes or f"{group}.{name}" in axes else fixed)(value, name)

@@ -1,14 +1,18 @@
 """What is known about a trial and a sweep once they have run. `formats.py` says how these are stored."""
 
-from dataclasses import dataclass, field
+import functools
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from raydp.core.equivalence import Cause, Verdict
 from raydp.core.events import Bucket, RankInfo, TrialStarted
+from raydp.core.script_facts import ScriptFacts
 from raydp.core.settings import Settings
 
 Status = Literal["finished", "diverged", "pruned", "failed", "skipped", "interrupted"]
-Caveat = Literal["extrapolated", "derived", "simulated", "contended", "uneven", "restarted", "not_equivalent"]
+Caveat = Literal[
+    "extrapolated", "derived", "simulated", "contended", "uneven", "restarted", "not_equivalent", "batch_mismatch"
+]
 Objective = Literal["accuracy", "time_to_target", "cost_to_target"]
 
 WEIGHTS_FILE = "weights.pt"  # on the run of each trial that trained to its end
@@ -33,6 +37,7 @@ class Evaluation:
     step: int
     metrics: dict[str, float]
     seconds: float = 0.0
+    samples: int | None = None  # that had been trained on, where they were counted
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,6 +84,15 @@ class TrialRecord:
     equivalence: Verdict | None = None  # None on one device, and where no check was made
     chance: float | None = None  # the value of the deciding metric for a model that has learnt nothing
     target_weights_step: int | None = None  # the step that the run's `weights_at_target.pt` is from, if it has one
+    script: ScriptFacts | None = None  # for a trial of the user's own script
+
+    @property
+    def ran_with(self) -> Settings:
+        """The trial's settings, with the batch that a script really had, and with its own lr if the job set none."""
+        settings, facts = self.trial.settings, self.script or ScriptFacts()
+        if facts.batch_size and not (settings.decides("batch_size") and facts.batch_size == settings.global_batch):
+            settings = replace(settings, batch_size=facts.batch_size, batch_per_device=None)
+        return replace(settings, lr=facts.lr) if facts.lr and not settings.decides("lr") else settings
 
     @property
     def scores(self) -> dict[str, float]:
@@ -112,6 +126,8 @@ class TrialRecord:
     @property
     def trains_as_one_device(self) -> bool:
         """Whether the trial is taken to be the training of one device, up to rounding and random draws."""
+        if self.trial.settings.command:  # no check can tell that of a script
+            return self.trial.settings.devices == 1
         return self.equivalence.same_but_for_draws if self.equivalence else not self.causes
 
     @property
@@ -142,7 +158,13 @@ class TrialRecord:
 
     def samples_by(self, step: int) -> int:
         """Returns the number of samples that the trial had trained on by `step`."""
-        return self.trial.settings.samples_by(step, self.epoch_samples)
+        if self.script and (counted := self._counted_samples.get(step)):
+            return counted
+        return self.ran_with.samples_by(step, self.epoch_samples)
+
+    @functools.cached_property
+    def _counted_samples(self) -> dict[int, int | None]:
+        return {each.step: each.samples for each in self.evaluations}
 
     def params(self) -> dict[str, Any]:
         """Returns the settings that ran, under their command-line names. A workload may have chosen some itself."""
@@ -154,6 +176,9 @@ class TrialRecord:
         metrics |= {"peak_memory_bytes": self.peak_memory_bytes, "compilations": self.compilations}
         if self.started:
             metrics |= {"effective_lr": self.trial.settings.effective_lr, "restarts": self.restarts}
+        if facts := self.script:
+            metrics |= {"steps": self.steps or None, "measured_batch_size": facts.batch_size, "effective_lr": facts.lr}
+            metrics |= {name: value for name, value in vars(facts).items() if name.endswith("_seconds")}
         if speed := self.speed:
             metrics |= {"sec_per_epoch": speed.sec_per_epoch, "samples_per_sec": speed.samples_per_sec}
             metrics["warmup_seconds"] = speed.warmup_seconds
@@ -180,3 +205,4 @@ class SweepInfo:
     job_keys: dict[str, Any] = field(default_factory=dict)  # of a job made in Python, without the axes
     keys: tuple[str, ...] | None = None  # of its trials, once known; an edited job leaves other trials behind
     ended: bool = False
+    script_folder: str | None = None  # where a script starts, seen from where the sweep was started

@@ -46,6 +46,7 @@ class ResourceRequest:
     devices_per_node: int | None = None
     may_share: bool = False
     env: tuple[tuple[str, str], ...] = ()
+    runs_script: bool = False
     only_on: frozenset[str] | None = None  # node ids
 
     def cpus(self, node: Node) -> int:

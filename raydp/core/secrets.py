@@ -4,10 +4,11 @@ import functools
 import hashlib
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 HIDDEN = "***"
+MIN_SECRET_LENGTH = 6  # in free text; hiding a value such as `1` or `true` everywhere would ruin it
 
 # These are matched against a name's words, in lower case and with a space between them.
 _PASSWORD_NAME = re.compile(r"(passw(or)?d|passphrase|\bpwd)$")
@@ -57,11 +58,23 @@ def redacted_apart(value: Any, name: str = "") -> Any:
     return _replace_secrets(value, name, lambda secret, shown: f"{shown} ({_mark(secret)})")
 
 
-def has_placeholder(value: Any, name: str) -> bool:
-    """Returns whether `value` has, in the place of a secret, the stars that were printed for it."""
+def secrets_in(value: Any, name: str = "") -> list[str]:
+    """Returns the values that `redacted` would hide, in whole or in part."""
     secrets: list[str] = []
     _replace_secrets(value, name, lambda secret, _: secrets.append(secret))
-    return HIDDEN in secrets or bool(_PLACEHOLDER.search(json.dumps(value)))
+    return secrets
+
+
+def without_secrets(text: str, secrets: Iterable[str]) -> str:
+    """Returns free text with the known `secrets` hidden, and the tokens and URIs' passwords that show as such."""
+    for secret in sorted((each for each in secrets if len(each) >= MIN_SECRET_LENGTH), key=len, reverse=True):
+        text = text.replace(secret, HIDDEN)
+    return without_passwords(_ISSUED.sub(HIDDEN, text))
+
+
+def has_placeholder(value: Any, name: str) -> bool:
+    """Returns whether `value` has, in the place of a secret, the stars that were printed for it."""
+    return HIDDEN in secrets_in(value, name) or bool(_PLACEHOLDER.search(json.dumps(value)))
 
 
 def redacted_by_first_rule(value: Any, name: str = "") -> Any:

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
+from raydp.core.command import filled, placeholders_in
 from raydp.core.secrets import HIDDEN
 
 Accelerator = Literal["cpu", "cuda", "xla"]
@@ -17,6 +18,12 @@ Precision = Literal["fp32", "tf32", "fp64", "bf16", "fp16"]
 
 BUILT_IN_DATA = ("fashion-mnist", "mnist", "cifar10", "synthetic")
 OPTIMIZER_SETTINGS = ("optimizer", "momentum", "nesterov", "weight_decay")  # a workload's own optimizer replaces them
+# All that a job with a `command` may set. Those in the first line reach the script only through a placeholder.
+SCRIPT_SETTINGS = (
+    *("batch_size", "batch_per_device", "lr", "lr_scaling", "base_batch_size", "seed", "epochs", "steps", "args"),
+    *("command", "accelerator", "devices", "cpus_per_device", "devices_per_node", "share_devices", "env", "max_steps"),
+    *("target_accuracy", "stop_at_target", "price_per_device_hour", "timeout_seconds", "max_restarts"),
+)
 DEFAULT_DATA = {"lenet": "fashion-mnist", "resnet18": "fashion-mnist", "resnet50": "synthetic"}
 
 
@@ -43,6 +50,7 @@ class Settings:
     or changing its default would make a resumed sweep train everything again.
     """
 
+    command: Annotated[str | None, _BOTH | Affects.DATA] = None
     args: Annotated[dict[str, Any], _BOTH | Affects.DATA] = field(default_factory=dict)
     data: Annotated[str | None, _BOTH | Affects.DATA] = None
     train_samples: Annotated[int | None, _BOTH | Affects.DATA] = None
@@ -78,6 +86,7 @@ class Settings:
     compile: Annotated[bool, _BOTH] = False
 
     epochs: Annotated[int, _TRAINING] = 1
+    steps: Annotated[int | None, _TRAINING] = None
     max_steps: Annotated[int | None, _TRAINING] = None
     seed: Annotated[int, _TRAINING] = 0
     evals_per_epoch: Annotated[int, _TRAINING] = 1
@@ -112,7 +121,7 @@ class Settings:
         exponent = {"none": 0.0, "linear": 1.0, "sqrt": 0.5}[self.lr_scaling]
         return float(self.lr * (self.global_batch / (self.base_batch_size or self.global_batch)) ** exponent)
 
-    def steps(self, train_samples: int) -> int:
+    def total_steps(self, train_samples: int) -> int:
         """Returns the number of optimizer steps that the trial takes on a training set of that size."""
         whole = self.epochs * math.ceil(train_samples / self.global_batch)
         return min(whole, self.max_steps or whole)
@@ -124,17 +133,40 @@ class Settings:
         epochs, within = divmod(step, math.ceil(train_samples / self.global_batch))
         return epochs * train_samples + within * self.global_batch
 
+    def decides(self, name: str) -> bool:
+        """Returns whether the setting applies. What a command has no placeholder for is the script's own business."""
+        if self.command is None:
+            return True
+        if name == "batch_size":
+            return bool(self.batch_size or self.batch_per_device)
+        if name in ("lr", "lr_scaling", "seed", "epochs"):
+            return name.removesuffix("_scaling") in placeholders_in(self.command)
+        return name in SCRIPT_SETTINGS
+
+    @property
+    def script_threads(self) -> int | None:
+        """The threads of a script's rank, where the job decides them. A CPU device is one core unless it says more."""
+        return self.cpus_per_device or (1 if self.accelerator == "cpu" else None)
+
+    def command_words(self, nodes: int, output_dir: str) -> list[str]:
+        """Returns the words of the trial's command, with its placeholders filled in."""
+        values = self.params() | {"batch_per_device": self.local_batch, "lr": self.effective_lr}
+        values |= {"nodes": nodes, "output_dir": output_dir}
+        return filled(self.command or "", {name: _argument(value) for name, value in values.items()})
+
     def params(self) -> dict[str, Any]:
-        """Returns the settings under their command-line names, with `batch_size` always the global batch."""
-        flat = {name: value for name, value in vars(self).items() if value is not None}
+        """Returns the settings that apply, under their command-line names. `batch_size` is always the global batch."""
+        values: dict[str, Any] = vars(self) | {"batch_size": self.global_batch}
+        flat = {name: value for name, value in values.items() if value is not None and self.decides(name)}
         for group in ("args", "env"):
             flat |= {f"{group}.{name}": value for name, value in flat.pop(group).items()}
-        return flat | {"batch_size": self.global_batch}
+        return flat
 
     def labels(self, axes: Iterable[str]) -> dict[str, str]:
         """Returns the devices, batch, learning rate and other `axes` as short text, for names and tables."""
         values = vars(self) | self.params()
-        chosen: dict[str, Any] = {"devices": self.devices, "batch": self.global_batch, "lr": self.lr}
+        chosen: dict[str, Any] = {"devices": self.devices}
+        chosen |= {label: values[name] for label, name in (("batch", "batch_size"), ("lr", "lr")) if self.decides(name)}
         chosen |= {axis: values.get(axis) for axis in axes if axis not in ("batch_size", *chosen)}
         return {name: _label(value) for name, value in chosen.items()}
 
@@ -145,6 +177,13 @@ def number_text(value: float) -> str:
         return json.dumps(value)
     short = min(repr(value), f"{decimal.Decimal(repr(value)).normalize():e}", key=len)
     return re.sub(r"e\+?(-?)0*", r"e\1", short)
+
+
+def _argument(value: Any) -> str:
+    """Returns a value as a word of a command. `True` and `None` are spelt as in Python, and lists as in JSON."""
+    if isinstance(value, float):
+        return number_text(value)
+    return json.dumps(value) if isinstance(value, list | dict) else str(value)
 
 
 def _label(value: Any) -> str:

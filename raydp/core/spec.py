@@ -3,9 +3,12 @@
 import math
 from dataclasses import dataclass, field
 
+from raydp.core.metric import Metric
 from raydp.core.records import Trial
 from raydp.core.resources import ResourceRequest
 from raydp.core.settings import Settings
+
+SCRIPT_TIMING_STEPS = 60  # in a script's timing run, as nothing tells how long its trial is
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,8 +20,27 @@ class SourceFile:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ScriptFolder:
+    """A snapshot of the files that a script needs. Its paths start from `root`, a folder on the driver's machine."""
+
+    root: str
+    start: str  # the folder in which the command starts
+    script: str | None  # seen from there; None for a module
+    files: dict[str, tuple[bytes, bool]]  # the content of each, and whether it is executable
+    links: tuple[str, ...]  # what is left out, and is linked to on the nodes that have it
+
+
+@dataclass(frozen=True, kw_only=True)
+class Script:
+    """A user's own script, with the metric to look for in its output."""
+
+    folder: ScriptFolder
+    metric: Metric | None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Source:
-    """The function that makes the workload, with a snapshot of the user's modules for the replicas."""
+    """The function that makes the workload, with a snapshot of the user's modules for the replicas, or a script."""
 
     module: str
     function: str
@@ -26,6 +48,7 @@ class Source:
     shares_digest: bool = False  # with the other modules of its package, or with one that imports it in turn
     folder: str | None = None
     files: dict[str, SourceFile] = field(default_factory=dict, compare=False)  # by module name
+    script: Script | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +58,10 @@ class StopRule:
     timing: bool = False  # run only `timing_steps`, with no evaluation, checkpoint or weights
     thresholds: tuple[tuple[float, float], ...] = ()  # from so many epochs (or else samples) on, prune below this
     seconds: float = math.inf  # prune after training for this long, unless the target has been reached
+
+    def prunes(self, best: float, progress: float, seconds: float) -> bool:
+        """Returns whether a trial whose `best` quality is that, after so many epochs and seconds, is too far behind."""
+        return seconds > self.seconds or any(best < quality for due, quality in self.thresholds if progress >= due)
 
 
 def timing_steps(trial_steps: int) -> int:

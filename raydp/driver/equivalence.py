@@ -24,7 +24,8 @@ class EquivalenceChecks:
 
     def __init__(self, job: ResolvedJob, pool: ReplicaPool) -> None:
         self._pool, self._grid = pool, job.spec.grid
-        self._wanted = len(job.spec.axes.get("devices", ())) > 1 or job.spec.planner == "factored"
+        compares = len(job.spec.axes.get("devices", ())) > 1 or job.spec.planner == "factored"
+        self._wanted = compares and not job.spec.command  # a script cannot be taken through single steps
         self._verdicts: dict[object, Verdict] = {}
         self._lock = threading.Lock()
 

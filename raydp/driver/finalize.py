@@ -3,10 +3,9 @@
 import contextlib
 import dataclasses
 import math
-import shlex
 
 from raydp.analysis.findings import Findings
-from raydp.core.errors import StorageError
+from raydp.core.errors import InputError, StorageError
 from raydp.core.formats import encode
 from raydp.core.messages import logger
 from raydp.driver.conclusions import conclusions
@@ -44,10 +43,9 @@ def abandon(job: ResolvedJob, loop: SweepLoop, log: SweepLog, error: BaseExcepti
     """Closes the run of a sweep that `error` has stopped, and says how to resume it."""
     with contextlib.suppress(StorageError):
         log.end("KILLED" if isinstance(error, KeyboardInterrupt) else "FAILED")
-    resume = f"raydp.sweep(job, resume={log.sweep_id!r})"
-    if reference := job.spec.reference:
-        resume = shlex.join(["raydp", "sweep", reference, *job.spec.shown_overrides(), "--resume", log.sweep_id])
-    logger.warning(f"Stopped. To go on: {resume}")
+    resume = job.spec.command_line("--resume", log.sweep_id) or f"raydp.sweep(job, resume={log.sweep_id!r})"
+    if not isinstance(error, InputError):  # which says what to change first
+        logger.warning(f"Stopped. To go on: {resume}")
     log.close(CLOSING_SECONDS)
     if isinstance(error, Interrupted):
         error.outcome = sweep_outcome(_findings(job, loop, ended=False), log.as_opened, log.store.uri, None, log.run_id)

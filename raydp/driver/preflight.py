@@ -1,4 +1,4 @@
-"""Finds the errors in a job that show only on the cluster, before anything is trained or recorded."""
+"""Finds the errors in a job that show only on the cluster, before they have cost more than they must."""
 
 from collections.abc import Container, Sequence
 
@@ -9,11 +9,13 @@ from raydp.core.equivalence import DRAWS
 from raydp.core.errors import InputError
 from raydp.core.identity import data_key, group_by_training
 from raydp.core.messages import logger
+from raydp.core.plan import Listener, Plan, SweepState
 from raydp.core.secrets import without_passwords
 from raydp.core.spec import TrialSpec
 from raydp.driver.equivalence import EquivalenceChecks
 from raydp.driver.resolved_job import ResolvedJob
 from raydp.driver.resolver import resolve_trial
+from raydp.report.on_scripts import metric_never_seen
 
 
 def resolve_grid(job: ResolvedJob, inventory: Inventory) -> list[TrialSpec]:
@@ -70,3 +72,12 @@ def _check_factored(job: ResolvedJob, grid: Sequence[TrialSpec], checks: Equival
 
 def _workload_key(spec: TrialSpec, *also: str) -> str:
     return data_key(spec.settings, also=("accelerator", "env", *also))
+
+
+class MetricCheck(Listener):
+    """Stops a sweep whose script does not print the metric, which shows only when a trial has run."""
+
+    def on_plan(self, plan: Plan, state: SweepState) -> None:
+        """Raises `InputError` if there are trials to come, and the ones so far never showed the metric."""
+        if plan.pending_resources(state) and (problem := metric_never_seen(plan.records(state))):
+            raise InputError(f"metric: {problem} The other trials were not run.")

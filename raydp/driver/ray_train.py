@@ -27,6 +27,8 @@ def torch_trainer(job: Job | str | PathLike[str]) -> TorchTrainer:
     If Ray is not connected yet, this connects as `sweep` would, and stays connected for `fit()`.
     """
     spec = as_spec(job)
+    if spec.command:
+        raise spec.error("command", "a TorchTrainer runs raydp's own loop, and so needs a workload.")
     if len(spec.grid) != 1:
         raise spec.error("sweep", f"makes {len(spec.grid)} trials, and a TorchTrainer is one. Fix each axis.")
     resolved = resolve_job(spec)

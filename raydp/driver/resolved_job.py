@@ -5,13 +5,14 @@ import os
 import sys
 from dataclasses import dataclass, field
 
+from raydp.core.command import secrets_of_command
 from raydp.core.errors import InputError, did_you_mean
 from raydp.core.identity import EarlierTrials, data_key
 from raydp.core.messages import counted
 from raydp.core.records import SweepInfo
-from raydp.core.secrets import has_placeholder
+from raydp.core.secrets import HIDDEN, has_placeholder
 from raydp.core.settings import BUILT_IN_DATA, Settings
-from raydp.core.spec import Source
+from raydp.core.spec import Script, Source
 from raydp.job.job import JobSpec
 from raydp.workloads.source import BUILT_IN, argument_error, find_source
 
@@ -38,11 +39,17 @@ class ResolvedJob:
             objective=spec.search.objective if spec.search else None,
             command=command,
             job_keys=job_keys,
+            script_folder=os.path.relpath(spec.folder) if spec.command else None,
         )
 
 
 def resolve_job(spec: JobSpec, address: str | None = None) -> ResolvedJob:
     """Finds the job's workload, and raises `InputError` if the job's arguments, data or target do not suit it."""
+    for name, value in (*spec.axes.items(), *spec.grid[0].params().items()):
+        if has_placeholder(value, name) or (name == "command" and HIDDEN in secrets_of_command(str(value))):
+            raise spec.error(name, "*** is what raydp prints in place of a hidden value. Give the real value.")
+    if spec.command:
+        return ResolvedJob(spec=spec, source=_script_source(spec, spec.command))
     try:
         source = find_source(spec.workload, spec.folder)
     except InputError as error:
@@ -51,9 +58,6 @@ def resolve_job(spec: JobSpec, address: str | None = None) -> ResolvedJob:
     elsewhere = (address or os.environ.get("RAY_ADDRESS") or "local") != "local" or (ray and ray.is_initialized())
     if built_in and spec.target is not None and not 0 < spec.target <= 1:
         raise spec.error("target_accuracy", f"{spec.target:g} is not between 0 and 1. Write 80% as 0.8.")
-    for name, value in (*spec.axes.items(), *spec.grid[0].params().items()):
-        if has_placeholder(value, name):
-            raise spec.error(name, "*** is what raydp prints in place of a hidden value. Give the real value.")
     for settings in {data_key(settings): settings for settings in spec.grid}.values():
         data = settings.data or ""
         if "data" in settings.args and data:
@@ -63,6 +67,19 @@ def resolve_job(spec: JobSpec, address: str | None = None) -> ResolvedJob:
         if built_in and not elsewhere and data not in BUILT_IN_DATA and not os.path.isdir(spec.path(data)):
             raise spec.error("data", f"{data!r} is neither built in nor a folder. {did_you_mean(data, BUILT_IN_DATA)}")
     return ResolvedJob(spec=spec, source=source)
+
+
+def _script_source(spec: JobSpec, command: str) -> Source:
+    """Returns a snapshot of the script. The metric takes the function's place in a trial's key, as only it is kept."""
+    from raydp.workloads.script_folder import digest_of, snapshot
+
+    try:
+        folder = snapshot(command, spec.folder)
+    except InputError as error:
+        raise spec.error("command", str(error)) from None
+    metric = spec.metric and f"{spec.metric.name} {spec.metric.pattern} {spec.metric.higher_is_better}"
+    script, digest = Script(folder=folder, metric=spec.metric), digest_of(folder, spec.file)
+    return Source(module=spec.workload, function=metric or "", digest=digest, folder=str(spec.folder), script=script)
 
 
 def too_few_micro_batches(settings: Settings) -> str | None:

@@ -143,15 +143,16 @@ def _trial(record: TrialRecord, findings: Findings, run_id: RunIds) -> TrialResu
 
 
 def _recommendation(findings: Findings, run_id: RunIds) -> Recommendation | None:
-    if not ((choice := findings.choice) and findings.info.ended):  # the trials that are missing may be the best
+    if not ((record := findings.to_take) and findings.info.ended):  # the trials that are missing may be the best
         return None
+    choice = findings.choice
     weights = findings.recommended_weights()
     holder = weights and run_id(weights[0].trial.key)
     return Recommendation(
-        run_id=run_id(choice.recommended.record.trial.key),
+        run_id=run_id(record.trial.key),
         command=command(findings),
-        tied_run_ids=_run_ids((each.typical for each in choice.recommended.ties), run_id),
-        fastest_run_id=run_id(choice.fastest.record.trial.key) if choice.fastest else None,
-        cheapest_run_id=run_id(choice.cheapest.record.trial.key) if choice.cheapest else None,
+        tied_run_ids=_run_ids((each.typical for each in choice.recommended.ties), run_id) if choice else [],
+        fastest_run_id=run_id(choice.fastest.record.trial.key) if choice and choice.fastest else None,
+        cheapest_run_id=run_id(choice.cheapest.record.trial.key) if choice and choice.cheapest else None,
         weights=f"runs:/{holder}/{weights[1]}" if weights and holder else None,
     )

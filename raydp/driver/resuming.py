@@ -7,6 +7,7 @@ from pathlib import Path
 
 from raydp.core.errors import InputError
 from raydp.core.identity import derived, with_shown_values
+from raydp.core.messages import logger
 from raydp.core.plan import SweepState
 from raydp.core.records import RESULTS, SweepInfo, TrialRecord
 from raydp.core.spec import TrialSpec
@@ -69,6 +70,12 @@ def take_over(job: ResolvedJob, log: SweepLog) -> tuple[ResolvedJob, SweepState]
     Trials that failed or were interrupted will run again.
     """
     stored = log.store.trials(log.as_opened)
+    if (
+        job.spec.command
+        and stored
+        and all(each.tags.get("code_digest") != job.source.digest for each in stored.values())
+    ):
+        logger.warning("A file in the script's folder has changed since that sweep, so every trial runs anew.")
     workloads = {each.tags.get("workload", "") for each in stored.values()}
     ours = {workload for workload in workloads if is_same_module(workload, job.source, job.spec.folder)}
     earlier = {

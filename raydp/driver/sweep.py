@@ -16,7 +16,7 @@ from raydp.driver.finalize import CLOSING_SECONDS, abandon, finish
 from raydp.driver.interruption import interruptible
 from raydp.driver.logged_models import LoggedModels
 from raydp.driver.loop import SweepLoop
-from raydp.driver.preflight import check_workload, resolve_grid
+from raydp.driver.preflight import MetricCheck, check_workload, resolve_grid
 from raydp.driver.provenance import provenance_tags, sweep_files, sweep_tags
 from raydp.driver.resolved_job import ResolvedJob, resolve_job
 from raydp.driver.resolver import resolve_trial
@@ -24,6 +24,7 @@ from raydp.driver.result import Outcome, SweepResult
 from raydp.driver.resuming import sweep_to_resume, take_over, update_shown_values
 from raydp.executors import TrialExecutor
 from raydp.executors.loop import HEADLINE_METRICS, LoopExecutor
+from raydp.executors.script import ScriptExecutor
 from raydp.job.job import Job, as_spec
 from raydp.planners import PLANNERS
 from raydp.planners.planner import Planner
@@ -46,7 +47,7 @@ def run_sweep(
     job: ResolvedJob,
     address: str | None = None,
     resume: bool | str = False,
-    executor: Callable[[ReplicaPool], TrialExecutor] = LoopExecutor,
+    executor: Callable[[ReplicaPool], TrialExecutor] | None = None,
 ) -> Outcome:
     """Runs a sweep, and returns its result and the lines that sum it up."""
     show_messages()
@@ -66,10 +67,11 @@ def run_sweep(
             earlier = planner.ask(state).records(state)
             state.seconds = sum(record.wall_seconds or 0 for record in earlier) / job.spec.max_concurrent
             plan = planner.ask(state)
-            if plan.pending_resources(state) or any(isinstance(each, TrialRecord) for each in plan.waiting(state)):
+            waits = plan.pending_resources(state) or any(isinstance(each, TrialRecord) for each in plan.waiting(state))
+            if waits and not job.spec.command:
                 check_workload(job, planner.grid, state.records, pool, checks)
             log = log or SweepLog.begin(store, job.spec.name)
-            log.describe(sweep_tags(job), sweep_files(job, pool.inventory), list(job.spec.axes), HEADLINE_METRICS)
+            log.describe(sweep_tags(job), sweep_files(job, pool.inventory), list(job.spec.axes), _headlines(job))
         except BaseException:
             if log:
                 with contextlib.suppress(StorageError):
@@ -83,7 +85,7 @@ def run_sweep(
             planner=planner,
             plan=plan,
             state=state,
-            executor=executor(pool),
+            executor=(executor or (ScriptExecutor if job.spec.command else LoopExecutor))(pool),
             pool=pool,
             checks=checks,
             checkpoints=checkpoints,
@@ -93,7 +95,8 @@ def run_sweep(
         try:
             display.announce(log.sweep_id, plan, state, resumed=bool(resume))
             loop.run()
-            models.save(loop, log)
+            if not job.spec.command:  # a script saves its own
+                models.save(loop, log)
             pool.close()  # devices cost money, and MLflow may be slow
             outcome = finish(job, loop, log)
         except BaseException as error:
@@ -109,10 +112,18 @@ def _planner(job: ResolvedJob, pool: ReplicaPool) -> Planner:
     return PLANNERS[job.spec.planner](job=job.spec, grid=grid, resolve=resolve, resolve_timing=resolve_timing)
 
 
+def _headlines(job: ResolvedJob) -> tuple[str, ...]:
+    """Returns the metrics that MLflow's table of trials shows."""
+    if not job.spec.command:
+        return HEADLINE_METRICS
+    return (*([job.spec.metric.name] if job.spec.metric else []), "samples_per_sec", "measured_batch_size")
+
+
 def _optional_listeners(job: ResolvedJob, log: SweepLog) -> list[Listener]:
     """Returns the listeners that only some jobs have."""
-    if not job.spec.search:
-        return []
-    from raydp.planners.study import StudyWriter  # only a search imports Optuna
+    listeners: list[Listener] = [MetricCheck()] if job.spec.metric else []
+    if job.spec.search:
+        from raydp.planners.study import StudyWriter  # only a search imports Optuna
 
-    return [StudyWriter(job.spec, log.sweep_id)]
+        listeners.append(StudyWriter(job.spec, log.sweep_id))
+    return listeners

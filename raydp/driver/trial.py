@@ -14,6 +14,7 @@ from raydp.core.messages import logger
 from raydp.core.plan import Listener
 from raydp.core.records import Caveat, Evaluation, Status, TrialRecord
 from raydp.core.resources import ResourceRequest
+from raydp.core.script_facts import NOT_DATA_PARALLEL, ScriptFacts
 from raydp.core.secrets import without_passwords
 from raydp.core.spec import TrialSpec
 from raydp.driver.checkpoints import Checkpoint, Checkpoints
@@ -105,7 +106,12 @@ class TrialRun:
         finished = outcome if isinstance(outcome, TrialFinished) else TrialFinished(step=history.steps)
         status, reason = _status(outcome, self._spec.settings.max_restarts)
         speed = None
-        if history.started and status != "diverged":  # infinities and denormals compute at another speed
+        # Infinities and denormals compute at another speed, and a script's timings need the facts from its end.
+        if (
+            history.started
+            and status != "diverged"
+            and (not self._spec.settings.command or (finished.script and finished.step))
+        ):
             speed = measure_speed(
                 history.timing_windows, history.started, history.first_attempt_steps, finished.buckets
             )
@@ -115,13 +121,15 @@ class TrialRun:
             verdict = dataclasses.replace(known, causes=tuple(dict.fromkeys((*known.causes, *history.differences))))
         started = history.started
         started = started and dataclasses.replace(started, notes=(*started.notes, *finished.notes))
+        settings, script = self._spec.settings, finished.script or ScriptFacts()
         caveats: dict[Caveat, object] = {
             "extrapolated": speed and speed.sec_per_epoch and not speed.epoch_seconds,
             "simulated": history.simulated,
             "contended": history.contended or (lost_its_cores(history.timing_windows) and not history.simulated),
             "uneven": history.started and history.started.uneven,
             "restarted": history.restarts,
-            "not_equivalent": verdict and verdict.causes,
+            "not_equivalent": (verdict and verdict.causes) or NOT_DATA_PARALLEL.intersection(script.faults),
+            "batch_mismatch": settings.decides("batch_size") and script.batch_size not in (None, settings.global_batch),
         }
         return TrialRecord(
             trial=self._spec.trial,
@@ -141,12 +149,13 @@ class TrialRun:
             equivalence=verdict,
             chance=finished.chance,
             target_weights_step=finished.target_weights_step,
+            script=finished.script,
         )
 
 
 def as_events(evaluations: Sequence[Evaluation]) -> list[Evaluated]:
     """Returns stored evaluations as the events that they came from, for listeners that have not seen those."""
-    return [Evaluated(step=each.step, metrics=each.metrics) for each in evaluations]
+    return [Evaluated(step=each.step, metrics=each.metrics, samples=each.samples) for each in evaluations]
 
 
 def _status(outcome: TrialFinished | TrialFailed | None, max_restarts: int) -> tuple[Status, str | None]:

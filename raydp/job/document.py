@@ -24,7 +24,7 @@ Key = tuple[str | int, ...]  # the path to a value, such as ("sweep", "lr")
 _INTEGER = re.compile(r"[-+]?\d+(_\d+)*", re.ASCII)
 _FLOAT = re.compile(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-_TEXT_KEYS = ("name", "workload", "data", "storage")
+_TEXT_KEYS = ("name", "workload", "command", "metric", "data", "storage")
 _HINTS = {  # for a syntax error that is on, or just after, a line with this pattern
     "\t": " Indent with spaces, not tabs.",
     "\xa0": " There is a no-break space here: type a plain one.",

@@ -3,19 +3,23 @@
 import itertools
 import math
 import os
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from raydp.core.command import joined, shown_command
 from raydp.core.errors import InputError, SettingError
+from raydp.core.metric import Metric
 from raydp.core.secrets import redacted, redacted_apart
 from raydp.core.settings import DEFAULT_DATA, Settings
 from raydp.job import schema
 from raydp.job.document import Document, Key, read_document, write_document
 from raydp.job.overrides import overridden, without_secrets
 from raydp.job.schema import MAX_TRIALS
+from raydp.job.script_rules import checked_metric, key_conflict
 from raydp.job.search import DEFAULT_TRIALS, Search, is_range
 
 
@@ -43,8 +47,11 @@ class Job:
 class JobSpec:
     """A job whose keys have been checked. Unlike the public `Job` that wraps it, it may change between releases."""
 
-    def __init__(self, document: Document, folder: Path, reference: str | None = None) -> None:
+    def __init__(
+        self, document: Document, folder: Path, file: Path | None = None, reference: str | None = None
+    ) -> None:
         self._origins = document.origins
+        self.file = file
         self._overrides = document.overrides
         self.folder = folder  # where relative paths start
         self.reference = reference  # how the command line names this job
@@ -55,16 +62,20 @@ class JobSpec:
             with self._located(key):
                 if str(key).startswith("search."):
                     raise SettingError(key, "goes under `search:`, without the prefix.")
-                self._keys[key] = schema.checked(key, value)
+                if key == "target" and "target_accuracy" in document.content:
+                    raise SettingError(key, "is another name for target_accuracy. Keep one of them.")
+                self._keys[_stored_key(key)] = schema.checked(_stored_key(key), value)
         for key, values in self._keys.pop("sweep", {}).items():
             with self._located("sweep", key):
                 if is_range(values):
                     values, self.ranges[key] = schema.checked_range(key, values)
-                self.axes[key] = schema.checked_axis(key, values)
-        if "workload" not in self._keys:
-            raise self.error("workload", "is missing. Name a built-in one, such as lenet, or my_model.py:build.")
-        self.workload: str = self._keys["workload"]
-        self.name: str = self._keys.get("name") or Path(reference or self.workload.partition(":")[0]).stem
+                self.axes[key] = schema.checked_axis(_stored_key(key), values)
+        self.command: str | None = self._keys.get("command")
+        self.workload, self.metric = self._workload(), self._metric()
+        first, *rest = shlex.split(self.command) if self.command else [self.workload.partition(":")[0]]
+        self.name: str = self._keys.get("name") or (
+            rest[0] if first == "-m" and not file else Path(reference or first).stem
+        )
         self.max_concurrent: int = self._keys.get("max_concurrent", 1)
         self.storage: str | None = self._keys.get("storage")
         self.target: float | None = self._keys.get("target_accuracy")
@@ -75,6 +86,30 @@ class JobSpec:
             raise self.error("sweep", f"makes {count:,} trials, and the most is {MAX_TRIALS:,}. Shorten an axis.")
         # For a search, the grid is the corners of its space. They are checked before any point inside is drawn.
         self.grid = [self.settings(point) for point in itertools.islice(self._points(), MAX_TRIALS)]
+
+    def _workload(self) -> str:
+        """Returns the job's workload, or else its command without secrets, once that suits the job's other keys."""
+        if not self.command:
+            if "workload" not in self._keys:
+                advice = "Name a built-in one, such as lenet, or my_model.py:build. For a script, give its command."
+                raise self.error("workload", f"is missing. {advice}")
+            return str(self._keys["workload"])
+        if "workload" in self._keys:
+            raise self.error("command", "takes the place of workload. Keep one of them.")
+        given = [key for key, value in (self._keys | self.axes).items() if value is not None]
+        if conflict := key_conflict(self.command, given, judged="metric" in given):
+            raise self.error(conflict.setting, conflict.problem)
+        return shown_command(self.command)
+
+    def _metric(self) -> Metric | None:
+        """Returns the metric to look for in the script's output. Without one, the job studies speed alone."""
+        for key in ("metric", "higher_is_better"):
+            if not self.command and self._keys.get(key) is not None:
+                raise self.error(key, "is for a script's command. A Workload has its own score and higher_is_better.")
+        if self._keys.get("metric") is None:
+            return None
+        with self._located("metric"):
+            return checked_metric(self._keys["metric"], self._keys.get("higher_is_better"))
 
     def _search(self) -> Search | None:
         """Returns the job's search. It is None if there is none, or if overrides have fixed every axis but the seed."""
@@ -92,7 +127,7 @@ class JobSpec:
         if (plan := self._keys.get("plan", "full")) != "full":
             raise self.error("plan", f"{plan} fills in a grid, and a search has none. Keep one of them.")
         if search.objective != "accuracy" and self.target is None:
-            raise self.error("search.objective", f"{search.objective} needs target_accuracy.")
+            raise self.error("search.objective", f"{search.objective} needs a target.")
         if all(len(values) == 1 for axis, values in self.axes.items() if axis != "seed" or axis in self.ranges):
             return None
         if len(self.axes.get("seed", ())) > 1:
@@ -133,12 +168,27 @@ class JobSpec:
 
     def resolved(self) -> dict[str, Any]:
         """Returns the keys of a job that runs this one again, with defaults written out and secrets hidden."""
-        fixed = {key: value for key, value in vars(Settings()).items() if value is not None} | self._keys
+        defaults = {key: value for key, value in vars(Settings()).items() if self.grid[0].decides(key)}
+        fixed = {key: value for key, value in defaults.items() if value is not None} | self._shown_keys()
         fixed = {key: value for key, value in fixed.items() if key not in self.axes or key in ("args", "env")}
         axes: dict[str, Any] = self.shown_axes()
         for key, log in self.ranges.items():
             axes[key] = {"low": axes[key][0], "high": axes[key][1], "log": log}
-        return dict(redacted({"name": self.name, "workload": self.workload} | fixed) | {"sweep": axes})
+        return dict(
+            redacted({"name": self.name, "command" if self.command else "workload": self.workload} | fixed)
+            | {"sweep": axes}
+        )
+
+    def _shown_keys(self) -> dict[str, Any]:
+        return self._keys | ({"command": self.workload} if self.command else {})
+
+    def command_line(self, *flags: str) -> str | None:
+        """Returns the `raydp sweep` line that gave this job, with `flags` added, or None if it was made in Python."""
+        if not (self.reference or self._overrides):
+            return None
+        overrides = [word for word in self.shown_overrides() if not word.startswith("command=")]
+        line = shlex.join(["raydp", "sweep", *filter(None, [self.reference]), *overrides, *flags])
+        return line if len(overrides) == len(self._overrides) else f"{line} -- {self.workload}"
 
     def shown_axes(self) -> dict[str, list[Any]]:
         """Returns the values of each axis, with secrets hidden but told apart."""
@@ -151,7 +201,9 @@ class JobSpec:
         The other item of the pair is empty.
         """
         if self.reference is None:
-            return (), redacted({key: value for key, value in self._keys.items() if key not in ("search", "plan")})
+            return (), redacted(
+                {key: value for key, value in self._shown_keys().items() if key not in ("search", "plan")}
+            )
         names = (word.partition("=")[0].removeprefix("sweep.") for word in self.shown_overrides())
         fixed = (name not in self.axes and name.partition(".")[0] not in ("search", "plan") for name in names)
         return (self.reference, *itertools.compress(self.shown_overrides(), fixed)), {}
@@ -166,6 +218,7 @@ class JobSpec:
 
     def error(self, setting: str, problem: str) -> InputError:
         """Returns an error that names the file and the line where `setting` was written."""
+        setting = "target" if setting == "target_accuracy" and ("target",) in self._origins else setting
         return self._error(("sweep", setting) if setting in self.axes else tuple(setting.split(".", 1)), problem)
 
     def _error(self, key: Key, problem: str) -> InputError:
@@ -181,16 +234,35 @@ class JobSpec:
             raise self._error(key, error.problem) from None
 
 
+def _stored_key(key: str) -> str:
+    """Returns the name under which a key is kept. Stored trials know `target` as `target_accuracy`."""
+    return "target_accuracy" if key == "target" else key
+
+
+def script_job(reference: str | None, overrides: Sequence[str], words: Sequence[str]) -> JobSpec:
+    """Returns the job whose command is the `words` after `--`. Without a job file, it starts where raydp did."""
+    overrides = [*overrides, f"command={joined(list(words))}"]
+    if reference:
+        return load_job(reference, overrides)
+    return JobSpec(overridden(Document({}, {(): "command line"}), overrides), Path.cwd())
+
+
 def load_job(reference: str | PathLike[str], overrides: Sequence[str] = ()) -> JobSpec:
     """Returns the job in the file `reference`, or else the built-in job of that name, with `overrides` applied."""
     path, package = Path(os.path.expanduser(reference)), Path(__file__).parents[1]
+    if path.suffix == ".py":
+        raise InputError(
+            f"{reference} is Python, and not a job file. To sweep a training script, put its command after `--`:\n"
+            f"  raydp sweep devices=1,2 lr=1e-3,3e-3 metric='val loss' -- {shlex.quote(str(reference))} --lr {{lr}}\n"
+            f"For a function that returns a raydp.Workload, write: raydp sweep lenet workload={reference}:build"
+        )
     if not os.path.isfile(path):
         folder = package / "jobs" if (package / "jobs").is_dir() else package.parent / "jobs"  # a wheel, or a checkout
         built_in = {file.stem: file for file in folder.glob("*.yaml")}
         if str(reference) not in built_in:
             raise InputError(f"{reference}: no such job file. The built-in jobs are {', '.join(sorted(built_in))}.")
         path = built_in[str(reference)]
-    return JobSpec(overridden(read_document(path), overrides), path.absolute().parent, str(reference))
+    return JobSpec(overridden(read_document(path), overrides), path.absolute().parent, path.absolute(), str(reference))
 
 
 def as_spec(job: Job | str | PathLike[str]) -> JobSpec:

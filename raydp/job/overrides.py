@@ -7,6 +7,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from raydp.core.command import shown_command
 from raydp.core.errors import InputError
 from raydp.core.secrets import redacted, without_passwords
 from raydp.core.settings import BUILT_IN_DATA
@@ -14,6 +15,7 @@ from raydp.job.document import Document, Key, parse, parse_scalar
 from raydp.job.search import is_range
 
 _REPLACES = {"batch_size": "batch_per_device", "batch_per_device": "batch_size"}
+_REPLACES |= {"target": "target_accuracy", "target_accuracy": "target"}
 
 
 def overridden(document: Document, overrides: Sequence[str]) -> Document:
@@ -45,6 +47,8 @@ def overridden(document: Document, overrides: Sequence[str]) -> Document:
 def without_secrets(override: str) -> str:
     """Returns an override as it was typed, or else with the secrets among its values hidden."""
     name, _, text = override.partition("=")
+    if name == "command":
+        return f"command={shown_command(text)}"
     values = _parse_values(name.removeprefix("sweep."), text)
     if (shown := redacted(values, name)) == values:
         # A comma in a URI's password cuts it into two values, of which neither looks like one.
@@ -73,6 +77,8 @@ def _set(content: dict[str, Any], name: str, values: list[Any]) -> Key:
 
 def _parse_values(name: str, text: str) -> list[Any]:
     """Returns the values in the text after `name=`."""
+    if name == "command":  # its commas and quotes are its own
+        return [text]
     if re.fullmatch(r"\d+,0\d\d", text):
         raise InputError(f"command line: {name}: write {text} without the comma, which separates an axis's values.")
     values = []

@@ -3,9 +3,11 @@
 import json
 import re
 import shlex
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from raydp.core.events import RankInfo
 from raydp.core.settings import Settings, number_text
 from raydp.job.document import parse_scalar
 
@@ -22,6 +24,25 @@ def rerun_command(words: Sequence[str], keys: Mapping[str, Any], axes: Iterable[
     groups = {axis.partition(".")[0] for axis in axes}
     chosen = {**keys, **{name: value for name, value in vars(settings).items() if name in groups}}
     return f"raydp.sweep(raydp.Job({', '.join(f'{name}={value!r}' for name, value in chosen.items() if value != {})}))"
+
+
+def torchrun_command(settings: Settings, ranks: Sequence[RankInfo], folder: str) -> str:
+    """Returns the shell command that runs a script's trial without raydp. With several nodes, each of them runs it."""
+    per_node = Counter(rank.node_id for rank in ranks)
+    flags = ["--nproc-per-node", str(max(per_node.values()))]
+    if len(per_node) > 1:
+        flags += [
+            "--nnodes",
+            str(len(per_node)),
+            "--rdzv-backend",
+            "c10d",
+            "--rdzv-endpoint",
+            f"{ranks[0].address}:29400",
+        ]
+    variables = {"OMP_NUM_THREADS": str(settings.script_threads)} if settings.script_threads else {}
+    prefix = "".join(f"{name}={shlex.quote(value)} " for name, value in (variables | settings.env).items())
+    line = prefix + shlex.join(["torchrun", *flags, *settings.command_words(len(per_node), "output")])
+    return line if folder == "." else f"cd {shlex.quote(folder)} && {line}"
 
 
 def _override(axis: str, value: Any) -> str:

@@ -10,6 +10,7 @@ from raydp.core.errors import SettingError, did_you_mean
 from raydp.core.identity import settings_that_affect
 from raydp.core.secrets import redacted
 from raydp.core.settings import Affects, Settings
+from raydp.job.script_rules import checked_command, script_conflict
 from raydp.job.search import Search
 
 MAX_TRIALS = 10_000
@@ -64,10 +65,13 @@ _TRIAL_RULES: dict[str, Any] = {
     "timeout_seconds": _real(ge=1, le=10**6),
     **dict.fromkeys(("train_samples", "test_samples", "cpus_per_device", "devices_per_node"), _COUNT | None),
     **dict.fromkeys(("batch_size", "batch_per_device", "micro_batch", "base_batch_size", "max_steps"), _COUNT | None),
+    "steps": _COUNT | None,
 }
 _JOB_RULES: dict[str, Any] = {
     "name": Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f]*$")],
     "workload": _TEXT,
+    "metric": _TEXT | dict[str, Any] | None,
+    "higher_is_better": bool | None,
     "sweep": dict[str, Any],
     "max_concurrent": _integer(ge=1, le=1024),
     "storage": _TEXT | None,
@@ -87,7 +91,7 @@ _SYNONYMS = {
     "model": "workload",
     "dataset": "data",
     "batch": "batch_size",
-    "steps": "max_steps",
+    "script": "command",
     **dict.fromkeys(("eval_every", "eval_steps", "eval_interval"), "evals_per_epoch"),
     **dict.fromkeys(("gpus", "num_gpus", "num_workers", "workers", "replicas", "world_size"), "devices"),
 }
@@ -112,6 +116,8 @@ def checked(setting: str, value: Any) -> Any:
         raise SettingError(setting, f"{problem}. {advice}")
     if value is None and setting in ("args", "env", "sweep"):
         return {}
+    if setting == "command" and value is not None:
+        return checked_command(value)
     try:
         return _adapter(setting).validate_python(value)
     except ValidationError as error:
@@ -130,7 +136,7 @@ def checked(setting: str, value: Any) -> Any:
 
 def checked_axis(setting: str, values: Any) -> list[Any]:
     """Returns the values of an axis, each in the type that `setting` takes. A single value is an axis of one."""
-    if setting in _JOB_RULES or setting in _SEARCH_RULES or setting in settings_that_affect(Affects.JUDGING):
+    if setting in (*_JOB_RULES, *_SEARCH_RULES, *settings_that_affect(Affects.JUDGING), "command"):
         raise SettingError(setting, "holds for the whole sweep, so it cannot be an axis.")
     if isinstance(values, dict):
         member = next(iter(values), "NAME")
@@ -187,8 +193,10 @@ def find_conflict(settings: Settings) -> SettingError | None:
     if settings.warmup_epochs > settings.epochs:
         return SettingError("warmup_epochs", f"{settings.warmup_epochs:g} is more than epochs ({settings.epochs}).")
     if settings.stop_at_target and settings.target_accuracy is None:
-        return SettingError("stop_at_target", "needs target_accuracy.")
-    return accelerator_conflict(settings)
+        return SettingError("stop_at_target", "needs a target.")
+    if settings.steps and not settings.command:
+        return SettingError("steps", "fills {steps} in a script's command. Did you mean max_steps?")
+    return (script_conflict(settings) if settings.command else None) or accelerator_conflict(settings)
 
 
 def accelerator_conflict(settings: Settings) -> SettingError | None:
@@ -197,6 +205,10 @@ def accelerator_conflict(settings: Settings) -> SettingError | None:
     needed = {"nccl": "cuda", "xla": "xla", "shm": "cpu"}.get(collective, accelerator)
     if accelerator not in ("auto", needed):
         return SettingError("collective", f"{collective} needs accelerator {needed}, not {accelerator}. Use auto.")
+    if settings.command and accelerator == "xla":
+        return SettingError("accelerator", "a script can run on cuda or cpu, and not on xla.")
+    if settings.command and accelerator == "cuda" and settings.share_devices:
+        return SettingError("share_devices", "a script expects a GPU of its own for each rank. Remove it.")
     if accelerator == "xla" and settings.precision in ("fp16", "fp64", "tf32"):
         return SettingError("precision", f"{settings.precision} is not available on xla. Use fp32 or bf16.")
     if accelerator == "cpu" and settings.precision == "tf32":

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from typing import Any
 
 from raydp.core.identity import derived, group_by_training
 from raydp.core.plan import Plan, SweepState
@@ -70,6 +71,9 @@ def may_derive(training: TrialRecord, timing: TrialRecord) -> bool:
     """
     if training.trial.settings.devices == timing.trial.settings.devices:
         return True
+    if training.trial.settings.command:  # for a script it is an assumption, which another batch would refute
+        alike = training.ran_with.global_batch == timing.ran_with.global_batch
+        return alike and all(each.speed and "not_equivalent" not in each.caveats for each in (training, timing))
     return all(each.equivalence is None or each.equivalence.same_but_for_draws for each in (training, timing))
 
 
@@ -79,12 +83,16 @@ def derive(trial: Trial, training: TrialRecord, timing: TrialRecord) -> TrialRec
         reason = f"{broken.trial.name} gave no result. {broken.reason}"
         return TrialRecord(trial=trial, status="failed", reason=reason, caveats=("derived",))
     assert training.started and timing.started
+    judged: dict[str, Any] = {
+        "metrics": training.started.metrics,
+        "higher_is_better": training.started.higher_is_better,
+    }
     return dataclasses.replace(
         timing,
         trial=trial,
         status=training.status,
         reason=training.reason,
-        started=dataclasses.replace(timing.started, total_steps=training.started.total_steps),
+        started=dataclasses.replace(timing.started, total_steps=training.started.total_steps, **judged),
         steps=training.steps,
         evaluations=training.evaluations,
         speed=timing.speed if training.status == "finished" else None,

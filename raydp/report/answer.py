@@ -12,10 +12,11 @@ from raydp.analysis.edges import edges
 from raydp.analysis.findings import Findings
 from raydp.analysis.target import steps_at_target
 from raydp.core.messages import counted
-from raydp.job.rerun import rerun_command
+from raydp.job.rerun import rerun_command, torchrun_command
 from raydp.report.doubts import doubts
 from raydp.report.figures import figure, score_text, share, time_text, with_spread
 from raydp.report.on_devices import curve_name, equivalence_paragraphs, scaling_paragraph
+from raydp.report.on_scripts import fault_paragraphs, off_the_clock
 from raydp.report.table import money
 
 MAX_TIES = 20  # that are checked for lying at the same edge
@@ -26,9 +27,10 @@ def answer(findings: Findings) -> list[str]:
     choice, info = findings.choice, findings.info
     paragraphs = [] if info.ended else ["This sweep has not ended, so this answer covers only its trials so far."]
     paragraphs += _winners(findings, choice) if choice else [_no_winner(findings)]
-    paragraphs += equivalence_paragraphs(findings)
+    paragraphs += [*fault_paragraphs(findings), *equivalence_paragraphs(findings)]
     if findings.curves:
         paragraphs.append(scaling_paragraph(findings))
+    paragraphs += off_the_clock(findings)
     if choice and (advice := _beyond_the_edges(findings, choice.recommended)):
         space = "search space" if info.objective else "grid"
         paragraphs.append(f"The choice lies at the edge of the {space}, so try {advice}.")
@@ -42,8 +44,10 @@ def answer(findings: Findings) -> list[str]:
 
 def command(findings: Findings) -> str | None:
     """Returns the command line that runs the recommended trial again, up to the result that the answer promises."""
-    if not (record := findings.recommended):
+    if not (record := findings.to_take):
         return None
+    if record.trial.settings.command:
+        return torchrun_command(record.trial.settings, record.ranks, findings.info.script_folder or ".")
     words, axes, settings = findings.info.command, list(findings.info.axes), record.trial.settings
     if findings.must_stop_at_target:
         words = tuple(word for word in words if not word.startswith("stop_at_target="))
@@ -148,15 +152,22 @@ def _warnings(findings: Findings, choice: Choice) -> Iterator[str]:
     if findings.must_stop_at_target:
         weights = findings.recommended_weights()
         stored = f"The logged model and {weights[1]} have weights that reach it" if weights else None
+        stored = stored or "No stored weights deliver the target, so run the command to get them"
+        advice = f"The command therefore stops at the target. {stored}."
         yield (
             f"The score did not hold: the recommended trial reached the target after "
             f"{counted(steps_at_target(record, target)[0], 'step')}, but ended at "
-            f"{score_text(record.scores[training.metric])}. The command therefore stops at the target. "
-            f"{stored or 'No stored weights deliver the target, so run the command to get them'}."
+            f"{score_text(record.scores[training.metric])}. "
+            f"{'Make the script stop at that step.' if record.script else advice}"
         )
 
 
 def _no_winner(findings: Findings) -> str:
+    if (record := findings.to_take) and (row := findings.row_of(record)):
+        return (
+            "The job has no metric, so this is a study of speed alone. The fastest configuration that uses its "
+            f"devices efficiently is {row.name}, at {figure(row, 'pooled_samples_per_sec')} samples/s."
+        )
     synthetic = [point for curve in findings.curves for point in curve if point.settings.data == "synthetic"]
     shown = [row for row in findings.rows if row.point in synthetic]
     if not (top := max(shown, key=lambda row: row.figures["pooled_samples_per_sec"], default=None)) or not top.point:

@@ -30,7 +30,7 @@ MAX_SERIES = 8
 BAR_SPACING = 0.07  # in inches, between the curves at one device count
 MAX_HEATMAP_SIDE = 8  # with more batch sizes or learning rates, the scores are drawn as a scatter plot
 _COLOURS = ["#1f83c4", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#a6803a", "#8f7bd0"]
-_PART_COLOURS = ["#e69f00", "#56b4e9", "#cc79a7", "#1f83c4", "#d55e00", "#009e73"]
+_PART_COLOURS = ["#e69f00", "#56b4e9", "#cc79a7", "#1f83c4", "#d55e00", "#009e73", "#999999"]
 _INK, _PAPER = "#010203", "#fffffe"  # as in charts.mplstyle; the page replaces them with the colours of its theme
 
 _BatchAndRate = tuple[int, float]
@@ -131,11 +131,12 @@ def _draw_scaling(findings: Findings, axes: Any, efficiency: bool) -> str | None
 def _draw_scores(findings: Findings, axes: Any) -> str | None:
     """Draws the best score at each batch size and learning rate, or the status where no trial has a score."""
     ranked = sorted(findings.ranked, key=lambda each: each.training.quality)
-    best = {(each.settings.global_batch, each.settings.lr): each for each in ranked}
+    best = {(each.typical.ran_with.global_batch, each.typical.ran_with.lr): each for each in ranked}
     scores = {place: each.training.score for place, each in best.items()}
     trials = findings.in_reading_order(findings.trials)
-    tried = {(each.trial.settings.global_batch, each.trial.settings.lr): str(each.status) for each in trials}
-    if not scores or len(tried) < 2:
+    known = (each for each in trials if {"batch_size", "lr"} <= each.params().keys())
+    tried = {(each.ran_with.global_batch, each.ran_with.lr): str(each.status) for each in known}
+    if not scores or len(tried) < 2 or scores.keys() - tried.keys():
         return None
     statuses = {place: tried[place].replace("finished", "not ranked") for place in tried if place not in scores}
     batches, rates = (sorted(set(values)) for values in zip(*tried, strict=True))
@@ -223,8 +224,10 @@ def _draw_step_parts(findings: Findings, axes: Any) -> str | None:
     if not points:
         return None
     rows, left = range(len(points)), np.zeros(len(points))
-    for part, colour in zip(STEP_PARTS, _PART_COLOURS, strict=True):
-        widths = [point.step_ms[part] for point in points]
+    for part, colour in zip((*STEP_PARTS, "other"), _PART_COLOURS, strict=True):
+        if not any(part in point.step_ms for point in points):
+            continue
+        widths = [point.step_ms.get(part, 0) for point in points]
         axes.barh(rows, widths, 0.6, left, color=colour, label=part)
         left = left + widths
     names = [f"devices={point.devices} {curve_name(point, findings.info)}" for point in points]
@@ -246,7 +249,7 @@ def _draw_time_against_cost(findings: Findings, axes: Any) -> str | None:
     reached, price = [each for each in findings.ranked if each.seconds], findings.info.price
     for each in sorted(reached, key=lambda each: (-each.success_rate, each.seconds)):
         point = each.settings.devices, each.seconds or 0, " derived" if each.typical.sources else ""
-        series[findings.row(each).name.partition(" ")[2]].append(point)  # the name without the devices
+        series[findings.row(each).name.partition(" ")[2] or "the script"].append(point)  # the name without the devices
     until = "to the target" if reached else "an epoch"
     for name, curve in () if reached else _named_curves(findings, compared=False):
         samples = curve[0].epoch_samples

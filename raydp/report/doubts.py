@@ -20,7 +20,9 @@ def doubts(findings: Findings, choice: Choice) -> Iterator[str]:
     if sum(bool(each.records) for each in findings.configurations) == 1:
         yield "no other configuration finished"
     elif len(chosen.trials) == 1:
-        yield f"one seed cannot show how runs vary ({'rerun it with' if info.objective else 'add'} seed=0,1,2)"
+        placeholder = "" if chosen.settings.decides("seed") else ", and pass {seed} to the script"
+        verb = "rerun it with" if info.objective else "add"
+        yield f"one seed cannot show how runs vary ({verb} seed=0,1,2{placeholder})"
     searched = sum(not record.sources for record in findings.trials)
     if info.objective and searched < MIN_SEARCH_TRIALS:
         yield f"the search ran only {counted(searched, 'trial')}"
@@ -69,7 +71,7 @@ def _target_doubts(findings: Findings, winner: Winner) -> Iterator[str]:
         yield f"the times vary too much to rule out {findings.row(winner.unsettled[0]).name}"
     samples = best.training.samples
     if record.samples_by(record.evaluations[0].step) > COARSE * sum(samples) / len(samples):
-        remedy = " (raise evals_per_epoch)" if record.epoch_samples else ""
+        remedy = " (raise evals_per_epoch)" if record.epoch_samples and not record.script else ""
         yield f"evaluations are far apart, so the time to the target is a coarse upper bound{remedy}"
 
 

@@ -19,6 +19,7 @@ _PARTS = {
     "backward": "the backward pass",
     "allreduce": "the allreduce",
     "optimizer": "the optimizer's update",
+    "other": "the script's own code between steps",
     "straggler": "waiting for a straggler",
 }
 
@@ -26,11 +27,11 @@ _PARTS = {
 def curve_name(point: ScalingPoint, info: SweepInfo) -> str:
     """Returns the settings that distinguish the point's scaling curve from the sweep's other curves."""
     labels = point.settings.labels(axis for axis in info.axes if axis not in CANNOT_AFFECT_SPEED)
-    del labels["devices"], labels["lr"]
+    labels = {name: text for name, text in labels.items() if name not in ("devices", "lr")}
     if point.settings.batch_per_device:  # the global batch changes along the curve
         del labels["batch"]
         labels["batch_per_device"] = str(point.settings.batch_per_device)
-    return trial_name(labels)
+    return trial_name(labels) or "the script's own batch"
 
 
 def equivalence_paragraphs(findings: Findings) -> Iterator[str]:
@@ -75,7 +76,7 @@ def equivalence_paragraphs(findings: Findings) -> Iterator[str]:
 
 def scaling_paragraph(findings: Findings) -> str:
     """Returns the paragraph on how far the recommended trial scales, on what limits it, and on the remedy."""
-    curve = findings.curve_of(findings.recommended)
+    curve = findings.curve_of(findings.to_take)
     if not (limit := find_limit(curve)):
         needs = "undisturbed timings at" if len(curve) > 1 else "timings at"
         return f"Nothing is known of its scaling, which needs {needs} two device counts."
@@ -92,6 +93,8 @@ def scaling_paragraph(findings: Findings) -> str:
     sentences = [f"{text} an efficiency of {figure(row, 'scaling_efficiency')} ({pooled})."]
     if any("extrapolated" in each.caveats for each in (point, baseline)):
         sentences.append("That rests on timings of less than an epoch.")
+    if point.has_own_batch and (batch := point.ran_with.global_batch) != (first := baseline.ran_with.global_batch):
+        sentences.append(f"The global batch grows with the devices, from {first} to {batch}.")
     sentences.append(_why_another_count(findings, limit))
     if row.limit:
         fraction = figure(row, "main_limit_fraction")
@@ -128,12 +131,17 @@ def _remedy(part: str, point: ScalingPoint) -> str:
     """Returns what to do about the part of the step that loses the most time at `point`."""
     settings = point.settings
     larger = f"The usual remedy is a larger {'batch_per_device' if settings.batch_per_device else 'batch_size'}"
+    larger = larger if settings.decides("batch_size") else "The usual remedy is a larger batch"
+    if part == "data" and settings.command:
+        return "Give the DataLoader more num_workers, and each rank the cores to run them."
+    if part == "other":
+        return f"Every rank runs that code once a step, however small its batch. {larger}, and so fewer steps."
     if part == "data":
         return "Keep the data in tensors, or give each replica more loader_workers and the cores to run them."
     if part == "optimizer":
         return f"Every replica updates all the parameters, however small its batch. {larger}, and so fewer updates."
     if part == "allreduce":
-        shared_memory = settings.accelerator == "cpu" and settings.collective != "shm"
+        shared_memory = settings.accelerator == "cpu" and settings.collective != "shm" and not settings.command
         other = ", or fewer nodes" if point.nodes > 1 else ", or collective=shm" if shared_memory else ""
         return f"{larger}, which exchanges gradients less often{other}."
     if part == "straggler" and any("uneven" in each.caveats for each in point.pooled):
@@ -142,6 +150,6 @@ def _remedy(part: str, point: ScalingPoint) -> str:
         return "Look for a slower device, for other work on its node, or for samples of very different sizes."
     if settings.share_devices:
         return "The replicas share a device. Give each its own, without share_devices."
-    if settings.batch_per_device:
+    if point.ran_with.batch_per_device:
         return "The devices slow each other down. Spread them over more nodes with devices_per_node."
     return f"That part does not shrink with the per-device batch. {larger}, which gives each device more work."

@@ -26,7 +26,7 @@ class _Running:
     """Tracks how far a running trial has got."""
 
     trial: Trial
-    total_steps: int
+    total_steps: int | None
     bar: bars.TaskID
     first_step: int | None = None  # of this attempt, once it has reported
     step: int = 0
@@ -36,7 +36,7 @@ class _Running:
     def total_seconds(self) -> float | None:
         """Returns how long the whole trial would take at its speed so far, or None before its first step."""
         done = self.step - (self.first_step or 0)
-        return (time.monotonic() - self.began) * self.total_steps / done if done else None
+        return (time.monotonic() - self.began) * self.total_steps / done if done and self.total_steps else None
 
 
 class ProgressDisplay(Listener):
@@ -121,7 +121,9 @@ class ProgressDisplay(Listener):
             running.first_step = running.step = event.first_step
         if losses := [loss for loss in event.losses if loss is not None]:
             running.step = event.first_step + len(event.losses)
-            detail = f"step {running.step}/{running.total_steps}, loss {losses[-1]:.4f}, {self._time_left()}"
+            detail = f"step {running.step}, loss {losses[-1]:.4f}"  # a script does not say how long it is
+            if running.total_steps:
+                detail = f"step {running.step}/{running.total_steps}, loss {losses[-1]:.4f}, {self._time_left()}"
             self._bars.update(running.bar, completed=running.step, detail=detail)
             if not self._on_terminal and time.monotonic() - running.printed > LINE_EVERY_SECONDS:
                 running.printed = time.monotonic()
@@ -140,7 +142,7 @@ class ProgressDisplay(Listener):
             return "timing"
         totals = [(running, total) for running in self._running.values() if (total := running.total_seconds())]
         typical = statistics.fmean(total for _, total in totals)
-        seconds = sum(total * (1 - running.step / running.total_steps) for running, total in totals)
+        seconds = sum(total * (1 - running.step / (running.total_steps or 1)) for running, total in totals)
         for devices, count in self._waiting.items():
             seconds += count * statistics.fmean(self._seconds[devices][-8:] or [typical])
         return f"about {duration(seconds / len(self._running))} left in the sweep"

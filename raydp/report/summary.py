@@ -16,8 +16,9 @@ _CAVEATS: dict[Caveat, str] = {
     "simulated": "replicas shared a device, so the timing is not that of separate devices.",
     "contended": "other work ran on the same node, so the timing is never a baseline.",
     "uneven": "the batch does not divide evenly, so some replicas wait for others.",
-    "restarted": "it went on from a checkpoint. The time lost is not in its timings.",
+    "restarted": "it went on from a checkpoint, or else from its start. The time lost is not in its timings.",
     "not_equivalent": "on this many devices the steps differ from those of one device. The answer says why.",
+    "batch_mismatch": "the script's steps had another number of samples than batch_size. The answer says what to do.",
 }
 
 
@@ -85,9 +86,9 @@ def _trial_notes(record: TrialRecord) -> Iterator[str]:
     if not record.started or record.trial.timing:
         return
     yield from record.started.notes
-    if speed is None and record.status == "finished":
+    if speed is None and record.status == "finished" and (not record.script or record.script.batch_size):
         yield "A trial ended within its warm-up, so it has no timing. Give it more steps."
-    if speed and is_straggler(speed) and not {"uneven", "simulated"} & set(record.caveats):
+    if speed and is_straggler(speed) and not record.script and not {"uneven", "simulated"} & set(record.caveats):
         yield (
             f"{record.trial.name}: rank {speed.busiest_rank} on {record.ranks[speed.busiest_rank].host} is a "
             f"straggler: it computes {speed.straggler_ms:.3g} ms a step longer than the others."

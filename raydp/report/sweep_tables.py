@@ -35,6 +35,7 @@ def configuration_table(findings: Findings) -> SweepTable:
     reached = [row.configuration for row in rows if row.configuration and row.configuration.training.samples]
     telling = {
         "chance": target is not None and any(each.training.is_chance(target) for each in findings.ranked),
+        "measured batch": any(row.point and row.point.has_own_batch for row in rows),
         "reached": any(each.success_rate < 1 for each in reached),
         "samples/s": not (findings.choice and all(line["sec/epoch"] for line in lines if line["samples/s"])),
         "trials": any(line["trials"] not in ("", "1") for line in lines),
@@ -53,7 +54,8 @@ def configuration_table(findings: Findings) -> SweepTable:
 def _figures(findings: Findings, row: Row, headings: dict[str, str]) -> dict[str, str]:
     """Returns the cells of a row's figures. One that the answer does not rank is in parentheses."""
     configuration, choice, goal = row.configuration, findings.choice, f"to {findings.info.target or 0:g}"
-    cells = {heading: with_spread(row, name) for name, heading in headings.items()} | {"chance": figure(row, "chance")}
+    cells = {"measured batch": figure(row, "measured_batch_size")}
+    cells |= {heading: with_spread(row, name) for name, heading in headings.items()} | {"chance": figure(row, "chance")}
     cost = "cost" if findings.info.price else "device time"
     cells[f"time {goal}"] = with_spread(row, "pooled_time_to_target")
     cells[f"{cost} {goal}"] = figure(row, f"pooled_{'cost' if findings.info.price else 'device_seconds'}_to_target")
@@ -126,6 +128,9 @@ def _trial_row(findings: Findings, record: TrialRecord, headings: dict[str, str]
     row, scores = settings.labels(findings.info.axes), _shown_scores(record)
     notes = [*record.caveats] if record.status == "finished" else [record.status, *record.caveats]
     row["effective lr"] = f"{settings.effective_lr:.4g}" if settings.lr_scaling != "none" else ""
+    if settings.command:
+        row["measured batch"] = str((record.script and record.script.batch_size) or "")
+        row["steps"] = f"{record.steps:,}" if record.steps else ""
     if record.trial.timing:
         row |= dict.fromkeys(row.keys() & {*CANNOT_AFFECT_SPEED, "effective lr"}, "")
     row |= {heading: score_text(scores[name]) if name in scores else "" for name, heading in headings.items()}

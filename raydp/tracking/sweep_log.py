@@ -11,7 +11,7 @@ from typing import Any, get_args
 from mlflow.entities import Run, RunTag
 
 from raydp.core.errors import InputError, StorageError
-from raydp.core.events import Evaluated, Event, Progress, TrialFinished, TrialStarted
+from raydp.core.events import Evaluated, Event, Logged, Progress, TrialFinished, TrialStarted
 from raydp.core.formats import VERSIONS, encode
 from raydp.core.messages import logger
 from raydp.core.plan import Listener
@@ -23,6 +23,7 @@ from raydp.tracking.links import runs_view
 from raydp.tracking.names import safe_name, texts
 from raydp.tracking.outbox import Outbox, OutboxLocked
 from raydp.tracking.recovery import SILENT_SECONDS, driven_elsewhere
+from raydp.tracking.script_logs import beside_our_own
 from raydp.tracking.store import FORMAT_TAG, HEARTBEAT_TAG, HOME_TAG, KIND_TAG, RECORD_FILE, Store
 from raydp.tracking.uploader import Uploader
 from raydp.tracking.writer import MODEL_FOLDER
@@ -41,6 +42,7 @@ class SweepLog(Listener):
         self._status_before: str | None = sweep.info.status if sweep.info.status != "RUNNING" else None
         self._uploader = Uploader(store, outbox, heartbeat=True)
         self._filters: dict[str, BlowUpFilter] = {}  # by the key of each running trial
+        self._judged_by: dict[str, tuple[str, ...]] = {}
 
     @classmethod
     def begin(cls, store: Store, job_name: str) -> "SweepLog":
@@ -127,11 +129,16 @@ class SweepLog(Listener):
                 points += [(name, value, event.step) for name, value in event.metrics.items()]
             elif isinstance(event, Progress):
                 losses = enumerate(event.losses, event.first_step)
-                points += [("train_loss", loss, step) for step, loss in losses if loss is not None]
-                if trial.settings.schedule != "constant" or trial.settings.warmup_epochs:
+                if "train_loss" not in self._judged_by.get(trial.key, ()):  # or the name is the printed metric's
+                    points += [("train_loss", loss, step) for step, loss in losses if loss is not None]
+                if trial.settings.schedule != "constant" or trial.settings.warmup_epochs or trial.settings.command:
                     rates = enumerate(event.learning_rates, event.first_step)
-                    points += [("learning_rate", rate, step) for step, rate in rates]
+                    points += [("learning_rate", rate, step) for step, rate in rates if not math.isnan(rate)]
+            elif isinstance(event, Logged):
+                self._outbox.put(beside_our_own(event, trial, self._judged_by.get(trial.key, ())))
+                self._outbox.put_files(trial.key, event.files)
             elif isinstance(event, TrialStarted):
+                self._judged_by[trial.key] = event.metrics
                 params = _params(trial.settings.params() | event.own_settings)
                 self._outbox.put(Update(run=trial.key, name=trial.name, params=params))
             elif isinstance(event, TrialFinished) and event.weights:

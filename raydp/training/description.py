@@ -32,7 +32,7 @@ def describe(trainer: Trainer, timing: bool) -> TrialStarted:
         notes.append("With compile, gradients are sent only after backward, so DDP would hide more of the allreduce.")
     if settings.global_batch > sampler.samples:
         notes.append(f"A batch size is above the {sampler.samples:,} training samples, so each step takes all of them.")
-    total_steps = settings.steps(sampler.samples)
+    total_steps = settings.total_steps(sampler.samples)
     return TrialStarted(
         train_samples=sampler.samples,
         test_samples=workload.loaders["test"].samples,

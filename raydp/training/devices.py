@@ -5,7 +5,6 @@ import ctypes
 import gc
 import os
 import platform
-import re
 import sys
 import time
 from pathlib import Path
@@ -15,6 +14,7 @@ import torch
 
 from raydp.collectives.waiting import waiting_for_peers
 from raydp.core.errors import InputError
+from raydp.core.hardware import from_proc, processor_name
 from raydp.core.settings import Accelerator, Precision, Settings
 
 HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -39,7 +39,7 @@ class Device:
     @property
     def name(self) -> str:
         """Returns the model name of the processor."""
-        return _from_proc("/proc/cpuinfo", r"model name\s*: (.*)") or platform.processor() or platform.machine()
+        return processor_name()
 
     def begin_trial(self, settings: Settings) -> None:
         """Sets the options of this process that a trial depends on, whatever an earlier trial left them at."""
@@ -61,7 +61,7 @@ class Device:
 
     def peak_memory(self) -> int | None:
         """Returns the most bytes that were in use since the last reset, or None if that cannot be known."""
-        kibibytes = _from_proc("/proc/self/status", r"VmHWM:\s*(\d+)")
+        kibibytes = from_proc("/proc/self/status", r"VmHWM:\s*(\d+)")
         return int(kibibytes) * 1024 if kibibytes else None
 
     def holds(self, data_bytes: int) -> bool:
@@ -265,12 +265,3 @@ def open_device(accelerator: Accelerator, threads: int, gpu: int = 0) -> Device:
     if accelerator == "cuda":
         return Cuda(threads, gpu)
     return Xla(threads) if accelerator == "xla" else Device(threads)
-
-
-def _from_proc(path: str, pattern: str) -> str | None:
-    """Returns the first group that `pattern` matches in a file of Linux's `/proc`, or None."""
-    try:
-        found = re.search(pattern, Path(path).read_text())
-    except OSError:
-        return None
-    return found[1] if found else None

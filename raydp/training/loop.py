@@ -37,7 +37,7 @@ def train(trainer: Trainer, checkpoint: bytes | None = None, stop_rule: StopRule
     done = losses.next_step = _restore(trainer, checkpoint, parts) if checkpoint else 0
     if not (checkpoint or stop_rule.timing or trainer.workload.facts.has_accuracy):
         results.chance = yield from untrained_score(trainer, started, losses.report_if_due)
-    steps = range(done, started.total_steps)
+    steps = range(done, started.total_steps or 0)
     warmup, peak = _Warmup(trainer, steps), _PeakMemory(trainer.device)
     barrier(collective)
     timer.start(done)

@@ -14,8 +14,8 @@ class Stopping:
 
     def __init__(self, settings: Settings, started: TrialStarted, stop_rule: StopRule) -> None:
         self._settings, self._started, self._stop_rule = settings, started, stop_rule
-        assert started.steps_per_epoch, "raydp's own loop trains in epochs."
-        self._steps_per_epoch = started.steps_per_epoch
+        assert started.steps_per_epoch and started.total_steps, "raydp's own loop knows its length, in epochs."
+        self._steps_per_epoch, self._total_steps = started.steps_per_epoch, started.total_steps
         self._best, self._seconds, self._reached = -math.inf, 0.0, False
         self.pruned = False
 
@@ -35,7 +35,7 @@ class Stopping:
     def evaluates_at(self, step: int) -> bool:
         """Returns whether the model is evaluated after `step` updates."""
         times, per_epoch = self._settings.evals_per_epoch, self._steps_per_epoch
-        due = step * times // per_epoch > (step - 1) * times // per_epoch or step == self._started.total_steps
+        due = step * times // per_epoch > (step - 1) * times // per_epoch or step == self._total_steps
         return due and not self._stop_rule.timing
 
     def timed(self, window: StepTimings) -> None:
@@ -47,7 +47,5 @@ class Stopping:
         started, quality = self._started, self._started.quality(scores)
         self._best = max(self._best, -math.inf if quality is None else quality)
         self._reached |= started.reaches(scores, self._settings.target_accuracy)
-        due = (quality for epoch, quality in self._stop_rule.thresholds if step >= epoch * self._steps_per_epoch)
-        behind = any(self._best < quality for quality in due)
-        late = self._seconds > self._stop_rule.seconds
-        self.pruned = (behind or late) and step < started.total_steps and not self._reached
+        behind = self._stop_rule.prunes(self._best, step / self._steps_per_epoch, self._seconds)
+        self.pruned = behind and step < self._total_steps and not self._reached

@@ -50,6 +50,8 @@ def is_same_module(workload: str, source: Source, folder: Path) -> bool:
 
     If that job ran elsewhere and its path leads nowhere here, the end of the path decides.
     """
+    if source.script:
+        return workload == source.module
     location = workload.rpartition(":")[0]
     if not location.endswith(".py"):
         return source.module == (location or f"{__package__}.{BUILT_IN.get(workload, '').partition(':')[0]}")

@@ -1,0 +1,71 @@
+"""Reads what one rank of a script prints: it finds the metric there, and keeps the text without its secrets."""
+
+from collections.abc import Collection
+from pathlib import Path
+
+from raydp.core.metric import Metric, is_progress_bar, lines_of, names_in
+from raydp.core.secrets import without_secrets
+
+KEPT_BYTES = 2**20  # the first quarter of them from the start, and the rest from the end
+LAST_LINES = 25
+MAX_LINE = 4000
+MAX_NAMES = 30
+_READ_BYTES = 16 * 2**20  # of what is printed between two steps, only the end is searched
+
+
+class ScriptOutput:
+    """The file that has a rank's stdout and stderr."""
+
+    def __init__(self, path: Path, metric: Metric | None, secrets: Collection[str]) -> None:
+        self.path, self._metric, self._secrets = path, metric, secrets
+        self._searched = 0
+        self._last_value: float | None = None
+
+    @property
+    def size(self) -> int:
+        """The number of bytes that have been printed."""
+        return self.path.stat().st_size
+
+    def value_before(self, end: int) -> float | None:
+        """Returns the metric's last value between the previous `end` and this one, or None if there is no new one."""
+        start, self._searched, found = max(self._searched, end - _READ_BYTES), end, None
+        for line in lines_of(self._text(start, end)) if self._metric else ():
+            value = self._metric.value_in(line[-MAX_LINE:]) if self._metric else None
+            if value is not None and not (is_progress_bar(line) and repr(value) == repr(self._last_value)):
+                found = self._last_value = value
+        return found
+
+    def names_seen(self) -> tuple[str, ...]:
+        """Returns the names of the figures that were printed, with the latest first, if the metric never was."""
+        if not self._metric or self._last_value is not None:
+            return ()
+        lines = reversed(lines_of(self.kept().decode())[-2000:])
+        return tuple(dict.fromkeys(name for line in lines for name in names_in(line[-MAX_LINE:])))[:MAX_NAMES]
+
+    def last_lines(self) -> str:
+        """Returns the last lines, indented. Of a progress bar, it has only the last state."""
+        text = self._shown(max(0, self.size - 2**16), self.size).replace("\r\n", "\n")
+        states = (line.rstrip("\r").rpartition("\r")[2] for line in text.split("\n"))
+        return "\n".join(f"  {line[:400]}" for line in lines_of("\n".join(states))[-LAST_LINES:])
+
+    def kept(self) -> bytes:
+        """Returns the output to store with the trial's run."""
+        size, head = self.size, KEPT_BYTES // 4
+        if size <= KEPT_BYTES:
+            return self._shown(0, size).encode()
+        gap = f"\n[raydp left out {size - KEPT_BYTES:,} bytes here.]\n"
+        return (self._shown(0, head) + gap + self._shown(size - KEPT_BYTES + head, size)).encode()
+
+    def _shown(self, start: int, end: int) -> str:
+        """Returns a part of the output without secrets, and without a word that is cut, as it may be half of one."""
+        text = self._text(start, end)
+        if start:
+            text = "".join(text.split(None, 1)[1:])
+        if end < self.size:
+            text = "".join(text.rsplit(None, 1)[:-1])
+        return without_secrets(text, self._secrets)
+
+    def _text(self, start: int, end: int) -> str:
+        with self.path.open("rb") as file:
+            file.seek(start)
+            return file.read(max(0, end - start)).decode(errors="replace")
