@@ -50,11 +50,11 @@ def lend_data(other_home: Path) -> None:
     (other_home / "data").symlink_to(data_cache())
 
 
-def sweep(*words: object, on: str = "cpu") -> dict[str, Any]:
-    """Runs `raydp sweep` on this machine, into a store of its own, and returns its JSON."""
-    with tempfile.TemporaryDirectory() as folder:
-        lend_data(Path(folder))
-        fixed = [f"accelerator={on}", "--address", "local", "--json"]
+def sweep(*words: object, on: str = "cpu", home: Path | None = None, script: Sequence[str] = ()) -> dict[str, Any]:
+    """Runs `raydp sweep` on this machine, into a store of its own, and returns its JSON. Only a `home` is kept."""
+    with tempfile.TemporaryDirectory() as temporary:
+        lend_data(Path(folder := str(home or temporary)))
+        fixed = [f"accelerator={on}", "--address", "local", "--json", *(["--", *script] if script else [])]
         return json.loads(run("-m", "raydp", "sweep", *words, *fixed, RAYDP_HOME=folder, MLFLOW_TRACKING_URI=""))
 
 

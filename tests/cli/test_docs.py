@@ -76,6 +76,8 @@ def test_the_raydp_commands(run_command, warm, tmp_path):
     sweep_id = run_command("sweep", "jobs/lenet.yaml", *SHORT, "--json")["sweep_id"]
     for line in commands("raydp"):
         words = shlex.split(re.sub(r"\w*SWEEP_ID", sweep_id, line), comments=True)[1:]
+        if "--" in words:  # a script, which `tests/scripts` runs
+            words.insert(1, "--dry-run")
         assert run_command(*words, *SHORT * ("jobs/lenet.yaml" in words), status=int("# exits 1" in line)), line
 
     with contextlib.chdir(tmp_path):

@@ -1,6 +1,8 @@
 """The path in docs/clusters.md, with the real `ray up` and `ray job submit`."""
 
 import contextlib
+import json
+import shutil
 import subprocess
 
 import psutil
@@ -9,6 +11,7 @@ import pytest
 from tests.support.helpers import ROOT, history, until
 from tests.support.lab import ADDRESSES
 from tests.support.laptop import Laptop
+from tests.support.libraries import CASES, SCRIPTS, printed_value, under_torchrun
 from tests.support.servers import kill_tree
 
 pytestmark = pytest.mark.cluster
@@ -67,6 +70,19 @@ def test_replicas_on_two_hosts_follow_one_and_the_results_outlive_the_job(laptop
     assert history(store.client, two) == pytest.approx(losses, abs=1e-5)
     assert store.artifact(store.find_run(two), "weights.pt")
     assert not (laptop.lab.folder / "host1/home/raydp_results/mlflow.db").exists()
+
+
+def test_a_script_runs_across_the_hosts_through_ray_job_submit(laptop):
+    for name in ("common.py", "plain_ddp.py"):
+        shutil.copy(SCRIPTS / name, laptop.project)
+    keys = ["devices=2", "devices_per_node=1", "batch_size=32", "metric=val acc", "--json"]
+    printed = laptop.submit("sweep", *keys, "--", "plain_ddp.py", "--accumulate=1", "--batch={batch_per_device}").stdout
+    result = json.JSONDecoder().raw_decode(printed, printed.index("{\n"))[0]
+    (trial,) = result["trials"]
+    assert (trial["status"], trial["metrics"]["steps"], trial["metrics"]["measured_batch_size"]) == ("finished", 64, 32)
+    theirs = under_torchrun("plain_ddp.py --accumulate=1 --batch=16", 2, laptop.project)
+    assert trial["metrics"]["val_acc"] == pytest.approx(printed_value(CASES["DDP"], theirs), abs=1e-12)
+    assert "torchrun --nproc-per-node 1 --nnodes 2 " in result["recommendation"]["command"]
 
 
 def efficiency(result):

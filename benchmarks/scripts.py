@@ -1,0 +1,53 @@
+"""Users' scripts: raydp's throughput beside each script's own clock, and what the probe adds to a step."""
+
+import os
+import shlex
+import statistics
+import tempfile
+from pathlib import Path
+
+from benchmarks.measuring import HERE, accelerator, in_turns, row, run, sweep
+from raydp.probe import channel
+from tests.support.libraries import CASES, own_clock
+
+LONGER = {"nanoGPT": "--width 256 --steps 300"}
+
+
+def throughput() -> None:
+    from mlflow import MlflowClient
+
+    for name, case in CASES.items():
+        keys = case.keys(LONGER.get(name, "--width 512 --epochs 6"))
+        with tempfile.TemporaryDirectory() as home:
+            words = [f"{key}={keys[key]}" for key in ("metric", "lr", "batch_size")]
+            on = accelerator(1)
+            devices = "devices=1,2" if accelerator(2) == on else "devices=1"
+            result = sweep(devices, *words, on=on, home=Path(home), script=shlex.split(keys["command"]))
+            client = MlflowClient(result["tracking_uri"])
+            for trial in result["trials"]:
+                output = Path(client.download_artifacts(trial["run_id"], "output/rank-0.log", home)).read_text()
+                own, ours = own_clock(output)[1], trial["metrics"]["samples_per_sec"]
+                row(name, trial["params"]["devices"], f"{own:,.0f}", f"{ours:,.0f}", f"{ours / own:.3f}")
+
+
+def cost_of_the_probe(repeats: int) -> None:
+    """The loops are so small that all of the probe's work shows. Each side is a fresh process."""
+    for name, layers in (("3 layers", 1), ("300 layers", 150)):
+
+        def seconds(probed: bool, layers: int = layers) -> float:
+            with tempfile.TemporaryDirectory() as folder:
+                startup = f"{Path(channel.__file__).parent / 'startup'}{os.pathsep}"
+                variables = {"PYTHONPATH": startup, channel.FOLDER_VARIABLE: folder} if probed else {}
+                return float(
+                    run(HERE / "peers/small_script.py", layers, accelerator(1), OMP_NUM_THREADS="1", **variables)
+                )
+
+        times = in_turns({"without": lambda: seconds(False), "with": lambda: seconds(True)}, repeats)
+        without, probed = (statistics.median(times[side]) * 1000 for side in ("without", "with"))
+        row(
+            name,
+            f"{without:.3f} ms",
+            f"{probed:.3f} ms",
+            f"{probed - without:.3f} ms",
+            f"{(probed - without) / 10:.1%}",
+        )

@@ -1,0 +1,63 @@
+"""The probe counts the steps and samples of many kinds of loop, and changes none of their results."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from raydp.probe.channel import MESSAGES_FILE
+from tests.support.helpers import ROOT
+
+LOOPS = """plain workers_and_a_collate_that_hides_the_batch a_stream_of_dicts no_loader reentrant_checkpoints a_teacher
+a_closure a_gan a_gan_with_no_loader a_scaler_that_skips a_scaler_and_a_fused_optimizer a_new_optimizer_for_each_step
+evaluating_and_saving_with_a_batch_fetched_ahead""".split()  # noqa: SIM905
+
+
+def run_loops(folder, *names):
+    """Returns a function that gives the steps and the facts of a loop, once its weights have proved unchanged."""
+    words = [sys.executable, "-m", "tests.support.probed_loops", folder, *names]
+    errors = subprocess.run(words, cwd=ROOT, capture_output=True, text=True, check=True).stderr
+    assert "Traceback" not in errors and "_dynamo" not in errors, errors
+
+    def told(name):
+        assert (folder / name / "with").read_text() == (folder / name / "without").read_text()
+        messages = list(map(json.loads, (folder / name / MESSAGES_FILE).read_text().splitlines()))
+        facts = {key: value for kind, content in messages if kind == "facts" for key, value in content.items()}
+        return [content for kind, content in messages if kind == "step"], facts
+
+    return told
+
+
+@pytest.fixture(scope="module")
+def told(tmp_path_factory):
+    return run_loops(tmp_path_factory.mktemp("probe"), *LOOPS, "parameters_that_cannot_be_listed")
+
+
+@pytest.mark.parametrize("name", LOOPS)
+def test_three_steps_of_8_8_and_6_samples(told, name):
+    steps, facts = told(name)
+    assert [step["samples"] for step in steps] == [8, 8, 6]
+    assert not any(map(facts.get, ("broken", "keeps_gradients", "left_in_eval_mode")))
+
+
+def test_a_scaled_loss_is_reported_as_it_was_before_scaling(told):
+    assert all(0 < step["loss"] < 10 for step in told("a_scaler_that_skips")[0])
+
+
+def test_evaluations_and_saves_are_counted(told):
+    steps, _ = told("evaluating_and_saving_with_a_batch_fetched_ahead")
+    assert [(step["inferences"], step["saves"]) for step in steps] == [(5, 1)] * 3
+
+
+def test_a_failure_of_the_probe_is_reported_and_the_script_goes_on(told):
+    assert told("parameters_that_cannot_be_listed") == ([], {"broken": "NotImplementedError: not here"})
+
+
+@pytest.mark.slow
+def test_compiled_models_and_steps(tmp_path):
+    told = run_loops(tmp_path, "compiled", "a_compiled_step")
+    for name in ("compiled", "a_compiled_step"):
+        steps, facts = told(name)
+        assert [step["samples"] for step in steps] == [8, 8, 6] and steps[0]["compiled"] and "broken" not in facts
+    assert not told("compiled")[0][1]["compiled"]
