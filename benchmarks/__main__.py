@@ -16,6 +16,7 @@ PARTS = {  # its columns, how it is run, and its turns, if it takes any
     "allreduce": ((), allreduce.main, 7),
     "gpu": (PEERS, steps.on_one_gpu, 5),
     "scripts": (("script", "devices", "its own clock", "raydp", "raydp / its own"), scripts.throughput, None),
+    "faults": (("planted", "named"), scripts.planted_faults, None),
     "probe": (("loop", "without", "with the probe", "cost", "of a 10 ms step"), scripts.cost_of_the_probe, 7),
     "factored": (("", "factored", "full", "ratio"), factored.main, 3),
     "equivalence": (("job", "found", "first check", "median"), equivalence.main, 3),

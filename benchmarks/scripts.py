@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchmarks.measuring import HERE, accelerator, in_turns, row, run, sweep
 from raydp.probe import channel
-from tests.support.libraries import CASES, own_clock
+from tests.support.libraries import CASES, FAULTS, SCRIPTS, named_faults, own_clock
 
 LONGER = {"nanoGPT": "--width 256 --steps 300"}
 
@@ -28,6 +28,22 @@ def throughput() -> None:
                 output = Path(client.download_artifacts(trial["run_id"], "output/rank-0.log", home)).read_text()
                 own, ours = own_clock(output)[1], trial["metrics"]["samples_per_sec"]
                 row(name, trial["params"]["devices"], f"{own:,.0f}", f"{ours:,.0f}", f"{ours / own:.3f}")
+            if faults := named_faults(result["answer"]):
+                row(name, "", "", "", f"falsely named: {', '.join(sorted(faults))}")
+
+
+def planted_faults() -> None:
+    for fault in ("", *FAULTS):
+        script = [
+            str(SCRIPTS / "plain_ddp.py"),
+            "--batch={batch_per_device}",
+            "--lr={lr}",
+            "--samples=400",
+            f"--faults={fault}",
+        ]
+        devices = "devices=1,2" if fault == "own_shuffle" else "devices=2"
+        result = sweep(devices, "metric=val acc", "batch_size=8", "lr=0.05", script=script)
+        row(fault or "none", ", ".join(sorted(named_faults(result["answer"]))) or "none")
 
 
 def cost_of_the_probe(repeats: int) -> None:

@@ -39,7 +39,8 @@ def measure_speed(
     if started.steps_per_epoch:
         epochs = steps // started.steps_per_epoch
         complete = (np.bincount(epochs) == started.steps_per_epoch) & (np.bincount(epochs, full) > 0)
-        epoch_seconds = np.bincount(epochs, adjusted)[complete].tolist()
+        if (np.bincount(epochs, samples)[complete] == started.train_samples).all():  # a script's may differ
+            epoch_seconds = np.bincount(epochs, adjusted)[complete].tolist()
     unit = started.train_samples or 1  # the samples in an epoch, or else one sample
     unit_seconds = statistics.fmean(epoch_seconds) if epoch_seconds else float(adjusted.sum() / samples.sum() * unit)
 

@@ -1,18 +1,20 @@
 """Runs one rank of a script, and ends all of its processes when the rank exits or the actor that started it is gone.
 
-It is a program of its own. It reads the command from the first line of stdin, takes the end of stdin as the sign to
-kill, and prints the rank's process id and then its exit status.
+It is a program of its own. It reads the command from the first line of stdin, takes any more input or its end as the
+sign to kill, and prints the rank's process id and then its exit status.
 """
 
 import contextlib
 import ctypes
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
 import psutil
 
@@ -31,19 +33,24 @@ def main() -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGCHLD):
         signal.signal(number, signal.SIG_DFL)
 
-    output = os.open(request.pop("output"), os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+    output = os.open(path := request.pop("output"), os.O_WRONLY | os.O_APPEND | os.O_CREAT)
     rank = subprocess.Popen(**request, stdin=subprocess.DEVNULL, stdout=output, stderr=output, process_group=0)
 
-    def kill_at_end_of_input() -> None:
-        os.read(0, 1)
+    orphaned = threading.Event()
+
+    def kill_when_told() -> None:
+        if not os.read(0, 1):
+            orphaned.set()
         rank.kill()
 
-    threading.Thread(target=kill_at_end_of_input, daemon=True).start()
+    threading.Thread(target=kill_when_told, daemon=True).start()
     try:
         print(rank.pid, flush=True)
         status, ended_at = rank.wait(), time.time()
     finally:
         _kill_descendants()
+    if orphaned.is_set():  # nobody will read the output, whose secrets have not been hidden
+        shutil.rmtree(Path(path).parent, ignore_errors=True)
     print(status, ended_at, flush=True)
 
 

@@ -31,6 +31,7 @@ class ScriptGroup:
         self._group, self._folder, self.output_dir = group, folder, folder / "output"
         self._active_at = time.monotonic()
         self._failed_at: float | None = None
+        self.changed_originals: list[str] = []  # outside the working copies; `end` finds them
 
     def start(self, spec: TrialSpec, script: Script, max_steps: int | None) -> None:
         """Makes a working copy of the script's folder on each node, and starts every rank in it."""
@@ -85,7 +86,9 @@ class ScriptGroup:
     def end(self) -> list[RankResult]:
         """Ends every rank's processes, and returns what each has left."""
         results, output_dir = self._all(lambda host: host.end()), self.output_dir
-        self._all(lambda host: host.tidy(output_dir))
+        self.changed_originals = sorted(
+            {path for paths in self._all(lambda host: host.tidy(output_dir)) for path in paths}
+        )
         return results
 
     def abandon(self) -> None:

@@ -1,5 +1,6 @@
 """Holds a device for one rank of a script. Unlike a `Replica`, it imports no torch and puts nothing on the device."""
 
+import contextlib
 import os
 import socket
 import subprocess
@@ -15,7 +16,7 @@ from raydp.cluster.this_node import rank_info, session_folder
 from raydp.core.events import RankInfo
 from raydp.core.hardware import interface_of, processor_name
 from raydp.core.spec import ScriptFolder
-from raydp.workloads.script_folder import keep_only_what_was_written, unpack
+from raydp.workloads.working_copy import WorkingCopy
 
 
 class ScriptHost:
@@ -26,7 +27,7 @@ class ScriptHost:
     def __init__(self, config: ReplicaConfig) -> None:
         self._gpu = str(ray.get_gpu_ids()[0]) if config.accelerator == "cuda" else None
         self._info = rank_info(_gpu_name(self._gpu) if self._gpu else processor_name(), config.threads)
-        self._copy: Path | None = None
+        self._copy: WorkingCopy | None = None
 
     def rank_info(self) -> tuple[RankInfo, str]:
         """Returns where this actor runs. A script makes its own rendezvous store."""
@@ -35,9 +36,7 @@ class ScriptHost:
     def prepare(self, folder: ScriptFolder, copy: Path | None, output_dir: Path) -> tuple[str | None, int]:
         """Makes the node's working copy, if it is given a place for one. Returns its GPU's id, and a free port."""
         output_dir.mkdir(parents=True, exist_ok=True)
-        if copy:
-            unpack(folder, copy)
-        self._copy = copy
+        self._copy = WorkingCopy(folder, copy) if copy else None
         with socket.create_server(
             (self._info.address, 0), family=socket.getaddrinfo(self._info.address, 0)[0][0]
         ) as free:
@@ -54,13 +53,19 @@ class ScriptHost:
         """Ends the rank, and returns what it has left."""
         return self.rank.end()
 
-    def tidy(self, output_dir: Path) -> None:
-        """Removes what the script has not written from the trial's folder. Every rank must have ended."""
-        if self._copy:
-            keep_only_what_was_written(self._copy)
-            for folder in (output_dir, output_dir.parent):
-                if folder.is_dir() and not any(folder.iterdir()):
-                    folder.rmdir()
+    def tidy(self, output_dir: Path) -> list[str]:
+        """Leaves in the trial's folder only what the script has written, and returns the originals that it has changed.
+
+        Every rank must have ended.
+        """
+        if not self._copy:
+            return []
+        self._copy.keep_only_what_was_written()
+        with contextlib.suppress(OSError):  # unless they are empty
+            output_dir.rmdir()
+        with contextlib.suppress(OSError):
+            output_dir.parent.rmdir()
+        return self._copy.changed_originals()
 
     def after_call(self, failed: bool) -> None:
         """Does nothing, as the script's own process holds the device's memory and the process group."""

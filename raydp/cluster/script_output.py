@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from pathlib import Path
 
-from raydp.core.metric import Metric, is_progress_bar, lines_of, names_in
+from raydp.core.metric import Found, Metric, is_progress_bar, lines_of, names_in
 from raydp.core.secrets import without_secrets
 
 KEPT_BYTES = 2**20  # the first quarter of them from the start, and the rest from the end
@@ -19,7 +19,7 @@ class ScriptOutput:
     def __init__(self, path: Path, metric: Metric | None, secrets: Collection[str]) -> None:
         self.path, self._metric, self._secrets = path, metric, secrets
         self._searched = 0
-        self._last_value: float | None = None
+        self._last: Found | None = None
 
     @property
     def size(self) -> int:
@@ -28,16 +28,25 @@ class ScriptOutput:
 
     def value_before(self, end: int) -> float | None:
         """Returns the metric's last value between the previous `end` and this one, or None if there is no new one."""
-        start, self._searched, found = max(self._searched, end - _READ_BYTES), end, None
+        start, self._searched, value = max(self._searched, end - _READ_BYTES), end, None
         for line in lines_of(self._text(start, end)) if self._metric else ():
-            value = self._metric.value_in(line[-MAX_LINE:]) if self._metric else None
-            if value is not None and not (is_progress_bar(line) and repr(value) == repr(self._last_value)):
-                found = self._last_value = value
-        return found
+            found = self._metric.find(line[-MAX_LINE:]) if self._metric else None
+            if found is None or (self._last and found.word_before not in ("", self._last.word_before)):
+                continue  # one figure is followed throughout, unless the exact name turns up
+            if not (is_progress_bar(line) and repr(found) == repr(self._last)):
+                value, self._last = found.value, found
+        return value
+
+    @property
+    def longer_name(self) -> str | None:
+        """The name under which the metric was found, if it has a word more than the metric's own."""
+        if self._metric and self._last and self._last.word_before:
+            return f"{self._last.word_before} {self._metric.name.replace('_', ' ')}"
+        return None
 
     def names_seen(self) -> tuple[str, ...]:
         """Returns the names of the figures that were printed, with the latest first, if the metric never was."""
-        if not self._metric or self._last_value is not None:
+        if not self._metric or self._last:
             return ()
         lines = reversed(lines_of(self.kept().decode())[-2000:])
         return tuple(dict.fromkeys(name for line in lines for name in names_in(line[-MAX_LINE:])))[:MAX_NAMES]

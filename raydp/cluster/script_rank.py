@@ -106,7 +106,8 @@ class ScriptRank:
 
     def end(self) -> RankResult:
         """Ends all of the rank's processes, and returns what they have left."""
-        self._lifeline.close()
+        with contextlib.suppress(BrokenPipeError), self._lifeline:
+            self._lifeline.write(b"\n")
         report, steps = self.report(wait=60), self._control.done
         if (value := self._output.value_before(self._output.size)) is not None:
             report.values.append((steps, value))
@@ -115,6 +116,7 @@ class ScriptRank:
             steps=steps,
             output=self._output.kept(),
             names_seen=self._output.names_seen(),
+            longer_name=self._output.longer_name,
             logged=logged_by_script(self._folder, self._secrets),
         )
         self._messages.close()

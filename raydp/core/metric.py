@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 _LOWER_IS_BETTER = re.compile(r"\b(loss|err|error|perplexity|ppl|wer|cer|r?mse|mae|mape|nll|bpc|bpb|fid)\b")
 _HIGHER_IS_BETTER = re.compile(
@@ -15,17 +16,26 @@ _HIGHER_IS_BETTER = re.compile(
 _COLOURS = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 _PROGRESS_BAR = re.compile(r"%\||it/s|s/it")
 _NUMBER = r"[-+]?(?:\d{1,3}(?:,\d{3})+(?:\.\d+)?(?!\d)|(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan|inf)"
-# What follows a name: a colon or the like, any quote or `tensor(`, and a number, a percentage or a fraction.
+# What follows a name: a colon or a space, any quote or `tensor(`, and a number, a percentage or a fraction.
 _VALUE = (
-    r"""['"\])]?(?:\s*[:=|│┃]\s*|\s+(?:is\s+)?)(?:['"\[(]|[\w.]{1,20}\(\[?)?"""
-    rf"(?P<number>(?>{_NUMBER}))(?:(?P<percent> ?%(?!\|))|/(?P<whole>\d+)\b)?(?![\w%]|[.,]\d)"
+    r"""(?:['"\])]?\s*(?P<aside>\([^()]{1,30}\)|\[[^][]{1,30}\])?\s*[:=│┃]\s*['"\[(]?|\s*\|\s*|\s+(?:is\s+)?)"""
+    rf"(?:[a-z][\w.]{{1,20}}\(\[?)?(?P<number>(?>{_NUMBER}))"
+    r"(?:(?P<percent> ?%(?!\|))|/(?P<whole>\d+)\b)?(?![\w%]|[.,]\d)"
 )
 _ANY_NAME = re.compile(rf"(?<![\w/@.-])(?P<name>(?:[a-z][\w/@.-]{{0,40}} ){{0,2}}?[a-z][\w/@.-]{{0,40}}){_VALUE}", re.I)
-# A word before the name that makes it the name of another figure.
-_QUALIFIER = re.compile(
-    r"\b(best|min|max|lowest|highest|prev|previous|target|ema|train|training|val|valid|validation|dev|test|eval) +$",
-    re.I,
+_WORD_BEFORE = re.compile(r"(?<![\w/@.-])([a-z][\w@-]*) +$", re.IGNORECASE)
+# Before a name, these change nothing, and those make it the name of another figure.
+_FILLERS = re.compile("final|last|avg|average|mean|the|and|with|info|debug|warning")
+_QUALIFIERS = re.compile(
+    "best|min|max|lowest|highest|prev|previous|target|ema|train|training|val|valid|validation|dev|test|eval"
 )
+
+
+class Found(NamedTuple):
+    """A value in a line of output."""
+
+    value: float
+    word_before: str  # that may be a part of its name, as `recon` is in `recon loss`; empty if there is none
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,16 +46,15 @@ class Metric:
     pattern: str | None = None  # a regular expression whose first group is the value; without one, the name is sought
     higher_is_better: bool
 
-    def value_in(self, line: str) -> float | None:
-        """Returns the last value of the metric in a line of output, or None. A percentage becomes a fraction."""
+    def find(self, line: str) -> Found | None:
+        """Returns the metric's first value in a line of output, or None. One under exactly its name comes first."""
         if self.pattern:
-            found = [each for each in re.finditer(self.pattern, line) if re.fullmatch(_NUMBER, each[1] or "", re.I)]
-            return _number(found[-1][1], line[found[-1].end(1) :].lstrip().startswith("%")) if found else None
-        found = [each for each in _by_name(self.name).finditer(line) if not _is_qualified(line, each.start())]
-        if not found:
-            return None
-        value, whole = _number(found[-1]["number"], bool(found[-1]["percent"])), found[-1]["whole"]
-        return value if whole is None else value / int(whole) if int(whole) else math.nan
+            matches = (each for each in re.finditer(self.pattern, line) if re.fullmatch(_NUMBER, each[1] or "", re.I))
+            values = (_number(each[1], line[each.end(1) :].lstrip().startswith("%")) for each in matches)
+            return next((Found(value, "") for value in values), None)
+        found = (Found(_value(each), _word_before(line, each.start())) for each in _by_name(self.name).finditer(line))
+        ours = (each for each in found if not _QUALIFIERS.fullmatch(each.word_before))
+        return min(ours, key=lambda each: bool(each.word_before), default=None)
 
 
 def stored_name(text: str) -> str:
@@ -80,8 +89,16 @@ def _by_name(name: str) -> re.Pattern[str]:
     return re.compile(rf"(?<![\w/@])(?<!\w[.-]){words}{_VALUE}", re.IGNORECASE)
 
 
-def _is_qualified(line: str, start: int) -> bool:
-    return bool(_QUALIFIER.search(line, max(0, start - 20), start))
+def _word_before(line: str, start: int) -> str:
+    word = _WORD_BEFORE.search(line, max(0, start - 40), start)
+    return "" if not word or _FILLERS.fullmatch(word[1].lower()) else word[1].lower()
+
+
+def _value(match: re.Match[str]) -> float:
+    value = _number(match["number"], bool(match["percent"]) or match["aside"] in ("(%)", "[%]"))
+    if match["whole"] is None:
+        return value
+    return value / int(match["whole"]) if int(match["whole"]) else math.nan
 
 
 def _number(text: str, percent: bool) -> float:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 Fault = Literal[
+    "not_distributed",  # the ranks never joined a process group
     "same_samples",  # every rank trained on the same batches
     "weights_differ",  # between the ranks
     "syncs_every_pass",  # gradients are exchanged for each micro-batch, and not once in a step
@@ -14,7 +15,7 @@ Fault = Literal[
     "detects_anomalies",  # autograd's slow debugging mode is on
     "metric_differs",  # the ranks print different values of the metric
 ]
-NOT_DATA_PARALLEL: frozenset[Fault] = frozenset({"same_samples", "weights_differ"})
+NOT_DATA_PARALLEL: frozenset[Fault] = frozenset({"not_distributed", "same_samples", "weights_differ"})
 
 
 @dataclass(frozen=True, kw_only=True)

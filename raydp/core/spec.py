@@ -27,7 +27,10 @@ class ScriptFolder:
     start: str  # the folder in which the command starts
     script: str | None  # seen from there; None for a module
     files: dict[str, tuple[bytes, bool]]  # the content of each, and whether it is executable
-    links: tuple[str, ...]  # what is left out, and is linked to on the nodes that have it
+    folders: tuple[str, ...]  # that have none of those files
+    # A copy has these only on the nodes that have the same folder: what is left out inside it, and what lies around it.
+    ignored: tuple[str, ...]
+    beside: tuple[str, ...]
 
 
 @dataclass(frozen=True, kw_only=True)

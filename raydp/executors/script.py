@@ -14,7 +14,7 @@ from raydp.core.errors import InputError
 from raydp.core.events import Contended, Evaluated, Event, Logged, RanksPlaced, TrialFailed, TrialFinished, TrialStarted
 from raydp.core.home import home
 from raydp.core.spec import SCRIPT_TIMING_STEPS, TrialSpec
-from raydp.executors.script_findings import script_facts, unmeasured
+from raydp.executors.script_findings import remarks, script_facts, unmeasured
 from raydp.executors.script_steps import ScriptSteps
 
 POLL_SECONDS = 1.0  # each poll takes a few milliseconds from cores that the ranks may be using
@@ -152,7 +152,7 @@ class _Attempt:
             steps_per_epoch=steps_per_epoch,
             parameters=told.get("parameters"),
             gradient_bytes=told.get("gradient_bytes"),
-            notes=tuple(unmeasured(steps, results)),
+            notes=(*unmeasured(steps, results), *remarks(self._ranks.changed_originals, results)),
             own_settings={name: value for name, value in measured.items() if value and not settings.decides(name)},
         )
         printed = next(filter(None, self._values), [])

@@ -21,13 +21,15 @@ def script_facts(
     """Returns the facts of an attempt. `last_values` has the metric's last value on each rank that printed it."""
     facts = results[0].report.facts
     differs = len(last_values) > 1 and not math.isclose(min(last_values), max(last_values), rel_tol=1e-3)
+    alone = len(results) > 1 and facts.get("has_process_group") is False
     found: dict[Fault, object] = {
-        "same_samples": steps.same_inputs and all(steps.same_inputs),
-        "weights_differ": steps.same_weights and not any(steps.same_weights[-2:]),
+        "not_distributed": alone,
+        "same_samples": not alone and steps.same_inputs and all(steps.same_inputs),
+        "weights_differ": not alone and steps.same_weights and not any(steps.same_weights[-2:]),
         "syncs_every_pass": len(results) > 1 and steps.syncing_often > len(steps) / 2,
         "lr_unused": settings.decides("lr") and _never_had(settings.effective_lr, steps.rates, facts),
         **{name: facts.get(name) for name in _TOLD_BY_THE_PROBE},
-        "metric_differs": differs and all(map(math.isfinite, last_values)),
+        "metric_differs": not alone and differs and all(map(math.isfinite, last_values)),
     }
     return ScriptFacts(
         batch_size=_most_common(steps.batch_sizes),
@@ -60,6 +62,17 @@ def unmeasured(steps: ScriptSteps, results: Sequence[RankResult]) -> Iterator[st
         yield "The optimizer keeps its learning rate on the GPU, where it cannot be read without waiting."
     if len(counts := {each.steps for each in results}) > 1:
         yield f"The ranks took different numbers of steps, so only the first {min(counts):,} are measured."
+
+
+def remarks(changed_originals: Sequence[str], results: Sequence[RankResult]) -> Iterator[str]:
+    """Yields a note for each thing about the script that may be harmless, and that only its user can judge."""
+    if changed_originals:
+        yield (
+            f"The script writes to {', '.join(changed_originals[:3])}, which all trials share. If it resumes from a "
+            "checkpoint there, they are not independent. Give it {output_dir} for its own files."
+        )
+    if longer := next(filter(None, (each.longer_name for each in results)), None):
+        yield f"The metric was read from `{longer}`. If that is another figure, give the metric a pattern."
 
 
 def _most_common(counts: Counter[int]) -> int | None:

@@ -1,6 +1,7 @@
 """Joins the steps that a script's ranks report, and decides which of them are on the clock."""
 
 import math
+import operator
 import statistics
 from array import array
 from collections import Counter, deque
@@ -14,7 +15,7 @@ MAX_WARMUP_STEPS = 10
 DIVERGENCE_FACTOR = 1e6  # times the first loss
 DIVERGED_STEPS = 20  # in a row, since a GradScaler gets over a few
 MAX_RATES = 10_000
-_SAVING = PARTS.index("saving")
+_ALLREDUCE, _EVALUATING, _SAVING = map(PARTS.index, ("allreduce", "evaluating", "saving"))
 
 JointStep = Sequence[Step]  # by rank
 
@@ -29,7 +30,7 @@ class ScriptSteps:
     def __init__(self, ranks: int) -> None:
         self._unjoined = [deque[Step]() for _ in range(ranks)]
         self._untimed: list[JointStep] = []
-        self._samples, self._passes = array("q", [0]), array("q", [0])  # so far, after each number of steps
+        self._samples, self._batches = array("q", [0]), array("q", [0])  # so far, after each number of steps
         self._first_loss: float | None = None
         self._lost_seconds = [0.0] * ranks
         self.has_loader = False
@@ -60,11 +61,11 @@ class ScriptSteps:
 
     def epoch(self, batches: int | None) -> tuple[int, int] | None:
         """Returns the steps and the samples of an epoch of so many `batches`. Before one has ended, it estimates."""
-        if not (batches and self._passes[-1] and self._samples[-1]):
+        if not (batches and self._batches[-1] and self._samples[-1]):
             return None
-        if batches in self._passes:
-            return (steps := self._passes.index(batches)), self._samples[steps]
-        epochs = self._passes[-1] / batches
+        if batches in self._batches:
+            return (steps := self._batches.index(batches)), self._samples[steps]
+        epochs = self._batches[-1] / batches
         return math.ceil(len(self) / epochs), round(self._samples[-1] / epochs)
 
     def add(self, steps: Sequence[Sequence[Step]], lost_seconds: Sequence[float]) -> Iterator[Progress | StepTimings]:
@@ -88,7 +89,12 @@ class ScriptSteps:
         if not (steps and self.samples_by(first + len(steps)) > self.samples_by(first)):
             return
         warmup = min(MAX_WARMUP_STEPS, max(1, len(self) // 4))
-        evaluates, saves = _unusual(steps, "inferences"), _unusual(steps, "saves")
+        saves = _unusual(steps, "saves")
+        evaluates = list(map(operator.or_, _unusual(steps, "inferences"), _unusual(steps, "forwards")))
+        if sum(any(each["seconds"][_EVALUATING] for each in step) for step in steps) > len(steps) / 2:
+            self.evaluation_seconds += sum(map(_without_evaluation, steps))  # or no step would be left to time
+        for n, step in enumerate(steps):
+            evaluates[n] |= any(each["seconds"][_EVALUATING] for each in step)
         paused = [first + n > 0 and (evaluates[n] or saves[n]) for n in range(len(steps))]
         steady = [
             first + n >= warmup and not (paused[n] or any(each["compiled"] for each in step))
@@ -120,9 +126,9 @@ class ScriptSteps:
         """Adds one step to the counts, and returns its loss."""
         samples, first = sum(each["samples"] for each in step), step[0]
         self._samples.append(self._samples[-1] + samples)
-        self._passes.append(self._passes[-1] + first["passes"])
+        self._batches.append(self._batches[-1] + first["batches"])
         self.batch_sizes[samples] += 1
-        self.micro_batches[first["passes"]] += 1
+        self.micro_batches[first["batches"]] += 1
         self.syncing_often += first["synced"] > 1
         if len(self.rates) < MAX_RATES or max(first["rates"], default=0) > max(self.rates):
             self.rates.update(first["rates"])
@@ -147,8 +153,17 @@ def _unusual(steps: Sequence[JointStep], name: str) -> list[bool]:
     return [count > 2 * usual for count in counts]
 
 
+def _without_evaluation(step: JointStep) -> float:
+    """Takes an evaluation out of a step's times, and out of the other ranks' waits for it. Returns its seconds."""
+    longest = max(each["seconds"][_EVALUATING] for each in step)
+    for seconds in (each["seconds"] for each in step):
+        seconds[_ALLREDUCE] = max(0.0, seconds[_ALLREDUCE] - (longest - seconds[_EVALUATING]))
+        seconds[_EVALUATING] = 0.0
+    return longest
+
+
 def _part_totals(rows: Sequence[Sequence[float]]) -> dict[str, float]:
     """Returns the seconds in each part of those steps. Saving that is on the clock is done at every step."""
     totals = {name: math.fsum(row[column] for row in rows) for column, name in enumerate(PARTS)}
-    totals["other"] += totals.pop("saving")
+    totals["other"] += totals.pop("saving") + totals.pop("evaluating")
     return totals

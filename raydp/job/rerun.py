@@ -42,6 +42,8 @@ def torchrun_command(settings: Settings, ranks: Sequence[RankInfo], folder: str)
     variables = {"OMP_NUM_THREADS": str(settings.script_threads)} if settings.script_threads else {}
     prefix = "".join(f"{name}={shlex.quote(value)} " for name, value in (variables | settings.env).items())
     line = prefix + shlex.join(["torchrun", *flags, *settings.command_words(len(per_node), "output")])
+    if len(set(per_node.values())) > 1:
+        line += f"  # with --nproc-per-node {', '.join(map(str, per_node.values()))} on the nodes in turn"
     return line if folder == "." else f"cd {shlex.quote(folder)} && {line}"
 
 

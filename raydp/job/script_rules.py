@@ -5,9 +5,10 @@ import shlex
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from raydp.core.command import PLACEHOLDERS, joined, placeholders_in
+from raydp.core.command import PLACEHOLDERS, joined, placeholders_in, secret_placeholders
 from raydp.core.errors import SettingError, did_you_mean
 from raydp.core.metric import Metric, direction_of, stored_name
+from raydp.core.secrets import secrets_in
 from raydp.core.settings import SCRIPT_SETTINGS, Settings
 
 _PYTHON = re.compile(r"(.*/)?python[\d.]*")
@@ -110,6 +111,11 @@ def script_conflict(settings: Settings) -> SettingError | None:
         if name in used:
             return SettingError("command", f"has {{{name}}}, but the job sets no {name}.")
         return SettingError(name, f"the command never uses it. Put {{{name}}} after the script's flag for it.")
+    for name, flag in secret_placeholders(settings.command or "").items():
+        value = settings.params().get(name)
+        if isinstance(value, str) and secrets_in(value, flag) and not secrets_in(value, name):
+            advice = f"Call it args.{flag.replace('-', '_')}, or raydp would store it."
+            return SettingError(name, f"is a credential, under a name that does not say so. {advice}")
     if settings.batch_size and settings.batch_size % settings.devices:
         problem = f"{settings.batch_size} does not divide among {settings.devices} devices."
         return SettingError(

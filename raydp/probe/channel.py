@@ -10,7 +10,7 @@ from typing import Any, TypedDict
 
 FOLDER_VARIABLE = "RAYDP_PROBE_FOLDER"
 OUTPUT_FILE, MESSAGES_FILE, STACKS_FILE = "output.log", "messages.jsonl", "stacks.txt"
-PARTS = ("data", "forward", "loss", "backward", "allreduce", "optimizer", "other", "saving")
+PARTS = ("data", "forward", "loss", "backward", "allreduce", "optimizer", "other", "evaluating", "saving")
 NO_LIMIT, HOLD = 0, -1
 
 
@@ -31,11 +31,12 @@ class Step(TypedDict):
 
     seconds: list[float]  # in each of PARTS
     samples: int
-    passes: int  # the backward passes that trained on those samples
-    synced: int  # how many of them exchanged their gradients through DistributedDataParallel
-    inferences: int  # forward passes that no backward pass followed
+    batches: int  # that those samples came in
+    synced: int  # the micro-batches that exchanged their gradients through DistributedDataParallel
+    forwards: int  # all calls of a model
+    inferences: int  # those that no backward pass could follow, and batches from loaders that do not train
     saves: int  # calls of `state_dict` and `torch.save`
-    compiled: bool
+    compiled: int
     rates: list[float]  # the distinct learning rates, beginning with that of the first group
     loss: float | None
     checksums: dict[str, float]  # of the `inputs` and of the `weights`, in a few of the steps

@@ -9,6 +9,7 @@ import contextlib
 import functools
 import os
 import re
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -72,7 +73,7 @@ class Hooks:
         finally:
             self.inside = False
             if following:
-                self._enter(following)
+                self.safely(self.recorder.after_forward, following)
 
     def backward(self, backward: Function, /, *args: Any, **kwargs: Any) -> Any:
         """Times a backward pass, and apart from it the wait for other ranks' gradients at its end."""
@@ -127,6 +128,11 @@ class Hooks:
         if not self._updating:
             self.safely(self.recorder.updated, optimizer)
 
+    def zero_grad(self, zero_grad: Function, /, *args: Any, **kwargs: Any) -> Any:
+        """Notes that gradients are cleared."""
+        self.safely(self.recorder.gradients_cleared)
+        return zero_grad(*args, **kwargs)
+
     def scale(self, scale: Function, scaler: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Notes the loss as it is before a GradScaler multiplies it."""
         if self.on and args and is_plain(args[0]):
@@ -162,7 +168,7 @@ class Hooks:
         try:
             batch = self._loading(next_batch, iterator)
         except StopIteration:
-            self.safely(self.recorder.loaders.drop_evaluated, source)
+            self.safely(self.recorder.end_epoch, source)
             raise
         sizes = getattr(iterator, "_raydp_sizes", (None, None))[1]
         self.safely(self.recorder.loaders.drew, source, batch, sizes.popleft() if sizes else None)
@@ -223,19 +229,24 @@ def install(channel: Channel) -> None:
     _wrap(torch.autograd, "backward", hooks.backward)
     register_optimizer_step_pre_hook(hooks.before_update)
     register_optimizer_step_post_hook(hooks.after_update)
+    _wrap(torch.optim.Optimizer, "zero_grad", hooks.zero_grad)
+    _wrap(torch.nn.Module, "zero_grad", hooks.zero_grad)
     _wrap(torch.amp.GradScaler, "scale", hooks.scale)
     _wrap(torch.amp.GradScaler, "step", hooks.scaled_step)
     _wrap(DataLoader, "__iter__", hooks.iterate)
     _wrap(_BaseDataLoaderIter, "_next_index", hooks.next_indices)
     _wrap(_BaseDataLoaderIter, "__next__", hooks.next_batch)
     _wrap(torch.nn.Module, "state_dict", hooks.save)
-    _wrap(torch, "save", hooks.save)
+    _wrap(torch.serialization, "save", hooks.save)
+    torch.save = torch.serialization.save  # as one object, or it could not be pickled for a process pool
     if torch.distributed.is_available():
         # The methods are wrapped, because torch.compile recognises the functions that call them by their identity.
         for name in filter(_COLLECTIVE.match, dir(torch.distributed.ProcessGroup)):
             _wrap(torch.distributed.ProcessGroup, name, hooks.collective)
         _wrap(torch.distributed.Work, "wait", hooks.collective)
         _wrap(torch.distributed, "_broadcast_coalesced", hooks.collective)
+    sharded = "torch.distributed.fsdp.sharded_grad_scaler"
+    after_import(sharded, lambda: hooks.safely(_wrap, sys.modules[sharded].ShardedGradScaler, "scale", hooks.scale))
     after_import("torch._dynamo", _hide_from_the_compiler)
     os.register_at_fork(after_in_child=hooks.turn_off)
     atexit.register(hooks.safely, hooks.recorder.finish)

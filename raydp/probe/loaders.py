@@ -1,11 +1,11 @@
-"""Finds out which of a script's `DataLoader`s it trains on, and how many samples each backward pass has."""
+"""Finds out which of a script's `DataLoader`s it trains on, and which batches each backward pass has."""
 
 import weakref
 from collections import deque
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from .tensors import arrays_in, checksum, rows_of
 
@@ -13,7 +13,7 @@ CHECKED_BATCHES = 8
 
 
 class Batch(NamedTuple):
-    """What a backward pass trains on."""
+    """Samples that go through the model together."""
 
     samples: int
     checksum: list[torch.Tensor]
@@ -28,9 +28,11 @@ class Source:
     def __init__(self) -> None:
         self.waiting: deque[Batch] = deque(maxlen=100_000)
         self.length: int | None = None  # the batches in an epoch
-        self.drawn = 0
-        self.last_draw = (0, 0)  # the script's inferences and backward passes at that time
-        self.sampler_epochs: list[int] = []  # of a shuffling `DistributedSampler`, in the last two passes over it
+        self.drawn = self.epochs = 0
+        self.sampler_epoch: int | None = None  # of a shuffling `DistributedSampler`, in this pass over the loader
+        self.claimed = 0  # the draws since the last backward pass that a forward pass with gradients has followed
+        self.is_claimable = self.was_evaluated = False
+        self.began_after = self.last_draw = (0, 0)  # the script's inferences and backward passes at those times
 
 
 class Loaders:
@@ -39,17 +41,23 @@ class Loaders:
     def __init__(self) -> None:
         self.training: Source | None = None
         self.inferences = self.backward_passes = 0
-        self._latest: Source | None = None  # that was drawn from, since the last backward pass
+        self.other_draws = 0  # from loaders that do not train
+        self.repeats_order = False  # two epochs of training have had the same shuffle
+        self._trained_epoch: tuple[Source, int, int | None] | None = None
+        self._recent: list[Source] = []  # that were drawn from since the last backward pass, with the latest first
         self._sources: weakref.WeakKeyDictionary[Any, Source] = weakref.WeakKeyDictionary()
 
     def begin_epoch(self, loader: DataLoader[Any]) -> Source:
         """Returns the source of a loader that the script begins to iterate over."""
         source = self._sources.setdefault(loader, Source())
-        self.drop_evaluated(source)
+        self._drop_evaluated(source)
+        if source is not self.training:  # such as a batch that was drawn only to look at it
+            source.waiting.clear()
+            source.claimed = 0
         sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
-        if isinstance(sampler, DistributedSampler) and sampler.shuffle:
-            source.sampler_epochs = [*source.sampler_epochs[-1:], sampler.epoch]
-        if not (source.drawn or isinstance(loader.dataset, torch.utils.data.IterableDataset)):
+        source.sampler_epoch = sampler.epoch if isinstance(sampler, DistributedSampler) and sampler.shuffle else None
+        source.epochs, source.began_after = source.epochs + 1, source.last_draw
+        if not (source.drawn or isinstance(loader.dataset, IterableDataset)):
             try:
                 source.length = len(loader)
             except Exception:  # the script's own sampler has no length
@@ -58,23 +66,45 @@ class Loaders:
 
     def drew(self, source: Source, batch: Any, indices: int | None) -> None:
         """Notes a batch. The number of its `indices` is the surest count, as a collate function may do anything."""
-        self.drop_evaluated(source)
+        self._drop_evaluated(source)
         sums = checksum(arrays_in(batch)) if source.drawn < CHECKED_BATCHES else []
         source.waiting.append(Batch(samples=indices or rows_of(batch), checksum=sums))
-        source.drawn += 1
-        self._latest = source
+        source.drawn, source.is_claimable = source.drawn + 1, True
+        self._recent = [source, *(each for each in self._recent[:8] if each is not source)]
 
-    def drop_evaluated(self, source: Source) -> None:
-        """Forgets a source's batches if the model has run since the last of them, and no backward pass has."""
-        inferences, backward_passes = source.last_draw
-        if self.inferences > inferences and self.backward_passes == backward_passes:
-            source.waiting.clear()
-        source.last_draw = self.inferences, self.backward_passes
+    def end_epoch(self, source: Source) -> bool:
+        """Notes that a loader has run out. Returns whether that pass over it was an evaluation."""
+        self._drop_evaluated(source)
+        inferences, backward_passes = source.began_after
+        return source is not self.training and self.backward_passes == backward_passes and self.inferences > inferences
 
-    def take(self) -> Batch | None:
-        """Returns the batch that a backward pass trains on, or None if no new batch has come from a loader."""
-        source = next((each for each in (self.training, self._latest) if each and each.waiting), None)
+    def claim(self) -> None:
+        """Notes a forward pass with gradients. A script may add up the losses of several batches before backward."""
+        if (source := self._to_train_on()) and source.is_claimable:
+            source.claimed, source.is_claimable = source.claimed + 1, False
+
+    def take(self) -> list[Batch]:
+        """Returns the batches that a backward pass trains on. There are none if no new one has come from a loader."""
+        source, self._recent = self._to_train_on(), []
         self.backward_passes += 1
-        self._latest = None
-        self.training = source or self.training
-        return source.waiting.popleft() if source else None
+        if source is None:
+            return []
+        before, self._trained_epoch = self._trained_epoch, (source, source.epochs, source.sampler_epoch)
+        if before and before[0] is source and before[1] != source.epochs and source.sampler_epoch is not None:
+            self.repeats_order |= before[2] == source.sampler_epoch
+        count, source.claimed, self.training = min(max(1, source.claimed), len(source.waiting)), 0, source
+        return [source.waiting.popleft() for _ in range(count)]
+
+    def _to_train_on(self) -> Source | None:
+        others = sorted(self._recent, key=lambda each: each.was_evaluated)
+        return next((each for each in (self.training, *others) if each and each.waiting), None)
+
+    def _drop_evaluated(self, source: Source) -> None:
+        """Forgets a loader's batches if the model has run since the last of them, but has not trained."""
+        inferences, backward_passes = source.last_draw
+        if self.backward_passes == backward_passes:
+            if self.inferences > inferences and not source.claimed and source.waiting:
+                source.waiting.clear()
+                source.was_evaluated = True
+            self.other_draws += self.training not in (None, source) and bool(source.drawn)
+        source.last_draw = self.inferences, self.backward_passes

@@ -5,38 +5,19 @@ import sys
 import threading
 import time
 from collections import deque
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from .channel import HOLD, NO_LIMIT, Channel
-from .loaders import CHECKED_BATCHES, Batch, Loaders
+from .loaders import CHECKED_BATCHES, Loaders, Source
 from .optimizers import Optimizers, parameters, weights_checksum
-from .tensors import arrays_in, checksum, is_plain, on_host, rows_of
+from .passes import Passes
+from .tensors import is_plain, on_host
 from .timeline import Laps, Timeline
-
-_DIFFER_IN_EVAL_MODE = (nn.modules.dropout._DropoutNd, nn.modules.batchnorm._BatchNorm)
-
-
-class _Forward(NamedTuple):
-    """A forward pass with gradients, which a backward pass may follow."""
-
-    model: int  # its id
-    batch: Batch  # as its inputs show it
-    training: bool
-    synced: bool
-
-
-class _Pass(NamedTuple):
-    """A backward pass."""
-
-    batch: Batch
-    from_loader: bool
-    forward: _Forward | None
-    loss: torch.Tensor | None
 
 
 @dataclass(kw_only=True)
@@ -46,7 +27,7 @@ class _Pending:
     laps: Laps
     known: dict[str, Any]
     losses: list[torch.Tensor]
-    checksums: dict[str, list[torch.Tensor]] = field(default_factory=dict)
+    checksums: dict[str, list[torch.Tensor]]
 
 
 class Recorder:
@@ -54,16 +35,14 @@ class Recorder:
 
     def __init__(self, channel: Channel) -> None:
         self.channel, self.control = channel, channel.control
-        self.timeline, self.loaders, self.optimizers = Timeline(), Loaders(), Optimizers()
+        self.timeline, self.loaders, self.passes, self.optimizers = Timeline(), Loaders(), Passes(), Optimizers()
         self.thread = threading.get_ident()
         self.unscaled_loss: Any = None  # what a GradScaler was last asked to scale
-        self.updates = self.saves = 0
-        self._forward: _Forward | None = None
-        self._passes: list[_Pass] = []
-        self._first_of_update = 0  # the index of the first pass since any optimizer last updated
+        self.updates = self.saves = self._forwards = 0
         self._pending: deque[_Pending] = deque()
-        self._trained_models: set[int] = set()  # that have run in training mode
-        self._inferences = self._frames = 0  # up to the last step
+        self._before = self._counts()  # at the end of the last step
+        self._drawn_before = 0
+        self._kept_gradients = self._cleared_gradients = False  # in this step
         self._facts: dict[str, Any] = {}
 
     def tell(self, **facts: Any) -> None:
@@ -77,49 +56,67 @@ class Recorder:
         if next(model.parameters(), None) is None:  # a loss, a metric or an augmentation
             return None
         self.control.activity += 1
+        self._forwards += 1
         if not torch.is_grad_enabled():
             self.loaders.inferences += 1
-            self.timeline.enter("forward")
-            return "other"
-        self._begin_training()
+            part = "evaluating" if self._is_evaluation(model) else None
+            self.timeline.enter(part or "forward")
+            return part or "other"
+        first = self._begin_training()
         self.timeline.enter("forward")
-        if self._forward and not self._forward.training:  # an evaluation that has left gradients on
+        self.loaders.claim()
+        if self.passes.forward and not self.passes.forward.training:  # an evaluation that has left gradients on
             self.loaders.inferences += 1
-            self._forward = None
-        if self._forward is None:
+            self.passes.forward = None
+        if self.passes.forward is None:
             checked = self.loaders.backward_passes < CHECKED_BATCHES and not self.timeline.is_capturing()
-            batch = Batch(samples=rows_of(inputs), checksum=checksum(arrays_in(inputs)) if checked else [])
-            synced = getattr(model, "require_backward_grad_sync", False) is True
-            self._forward = _Forward(id(model), batch, model.training, synced)
-            self._check_mode(model)
+            self.passes.add_forward(model, inputs, checked)
+        if first:
+            self.passes.watch_for_sequence_first(model)
         return "loss"
+
+    def after_forward(self, part: str) -> None:
+        """Notes the end of a model's forward pass."""
+        self.passes.stop_watching()
+        self.timeline.enter(part)
+
+    def end_epoch(self, source: Source) -> None:
+        """Notes that a loader has run out."""
+        if self.loaders.end_epoch(source) and not self.passes.all and not self._has_drawn():
+            self.timeline.count_all_as("evaluating")
 
     def before_backward(self, losses: Any) -> None:
         """Notes a backward pass, unless the script has taken its last step: then this never returns."""
         self.thread = threading.get_ident()
         self._begin_training()
         self._stop_if_due()
-        if self.optimizers.gradient_was_kept():
-            self.tell(keeps_gradients=True)
-        loss = losses if self.unscaled_loss is None else self.unscaled_loss
+        self._kept_gradients |= self.optimizers.gradient_was_kept()
+        if self.passes.forward is None and self.timeline.part == "other":  # the model ran inside a compiled function
+            self.timeline.rename("forward")
+        loss, self.unscaled_loss = losses if self.unscaled_loss is None else self.unscaled_loss, None
         readable = is_plain(loss) and loss.numel() == 1 and not self.timeline.is_capturing()
-        self._add_pass(on_host(loss) if readable else None)
+        self.passes.add_backward(self.loaders.take(), on_host(loss) if readable else None)
         self.timeline.enter("backward")
+
+    def gradients_cleared(self) -> None:
+        """Notes a call of `zero_grad`."""
+        self._cleared_gradients = True
+        self.passes.gradients_cleared()
 
     def updated(self, optimizer: Optimizer) -> None:
         """Notes that an optimizer has made an update, or that a GradScaler has made it skip one."""
         self.updates += 1
         if self.timeline.is_capturing():
             raise RuntimeError("the script replays its optimizer's step from a CUDA graph, which no hook can see")
-        if self._forward and len(self._passes) == self._first_of_update:  # gradients from `torch.autograd.grad`
+        if self.passes.awaits_backward:  # its gradients come from `torch.autograd.grad`
             self._stop_if_due()
-            self._add_pass(None)
+            self.passes.add_backward(self.loaders.take(), None)
         if optimizer not in self.optimizers.all:
             self.optimizers.all.add(optimizer)
             self.tell(**self.optimizers.facts())
-        if self._passes and self.optimizers.ends_step(optimizer):
+        if ends_step := bool(self.passes.all) and self.optimizers.ends_step(optimizer):
             self._end_step(optimizer)
-        self._first_of_update = len(self._passes)
+        self.passes.updated(ends_step)
         self.timeline.enter("other")
 
     def finish(self, stopped: bool = False) -> None:
@@ -129,22 +126,32 @@ class Recorder:
         self._send_steps()
         on_gpu = torch.cuda.is_initialized()
         peak = torch.cuda.max_memory_allocated() if on_gpu else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
-        evaluated = self.loaders.inferences > self._inferences
+        evaluated = self._counts()["inferences"] > self._before["inferences"]
         self.tell(last_seconds=rest.seconds(), evaluated_last=evaluated, peak_memory_bytes=peak)
         self.tell(finished_at=time.time(), stopped=stopped)
 
-    def _begin_training(self) -> None:
-        if "training_began_at" not in self._facts:
+    def _counts(self) -> dict[str, int]:
+        """Returns how often the script has so far done each thing that may take a step off the clock."""
+        compiler = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
+        compiled = compiler.get("frames", {}).get("total", 0) + compiler.get("stats", {}).get("unique_graphs", 0)
+        inferences = self.loaders.inferences + self.loaders.other_draws
+        return {"inferences": inferences, "forwards": self._forwards, "saves": self.saves, "compiled": compiled}
+
+    def _has_drawn(self) -> bool:
+        """Returns whether the training loader has delivered a batch since the last step."""
+        return bool(self.loaders.training and self.loaders.training.drawn != self._drawn_before)
+
+    def _is_evaluation(self, model: nn.Module) -> bool:
+        """Returns whether the trained model runs in eval mode between steps. Within one, it may be making labels."""
+        between_steps = not (self.passes.all or self.passes.forward or self._has_drawn())
+        return between_steps and not model.training and id(model) in self.passes.trained_models
+
+    def _begin_training(self) -> bool:
+        """Ends the start-up, and returns whether it had not ended before."""
+        if first := "training_began_at" not in self._facts:
             self.tell(training_began_at=time.time())
             self.timeline.cut(None)
-
-    def _check_mode(self, model: nn.Module) -> None:
-        if model.training:
-            self._trained_models.add(id(model))
-        elif id(model) in self._trained_models and not any(
-            isinstance(m, _DIFFER_IN_EVAL_MODE) for m in model.modules()
-        ):
-            self._trained_models.remove(id(model))  # its mode makes no difference
+        return first
 
     def _stop_if_due(self) -> None:
         """Waits here to be ended once the limit is reached. Exiting could hang in the script's own clean-up."""
@@ -155,51 +162,41 @@ class Recorder:
             self.finish(stopped=True)
             threading.Event().wait()
 
-    def _add_pass(self, loss: torch.Tensor | None) -> None:
-        forward, drawn = self._forward, self.loaders.take()
-        batch = drawn if drawn and drawn.samples else forward.batch if forward else Batch(samples=0, checksum=[])
-        self._passes.append(_Pass(batch, drawn is not None, forward, loss))
-        self._forward = self.unscaled_loss = None
-
-    def _counted_passes(self) -> list[_Pass]:
-        """Returns the step's passes that had new samples. A GAN makes several passes for each batch."""
-        if drawn := [each for each in self._passes if each.from_loader]:
-            return drawn
-        own = self._passes[self._first_of_update :] or self._passes
-        models = [each.forward and each.forward.model for each in own]
-        return [each for each, model in zip(own, models, strict=True) if model == models[0]]
-
     def _end_step(self, optimizer: Optimizer) -> None:
-        passes, number = self._counted_passes(), self.control.done + 1
-        forwards = [each.forward for each in passes if each.forward]
-        frames = _compiled_frames()
+        batches, number, counts = self.passes.batches(), self.control.done + 1, self._counts()
         known = {
-            "samples": sum(each.batch.samples for each in passes),
-            "passes": len(passes),
-            "synced": sum(each.synced for each in forwards),
-            "inferences": self.loaders.inferences - self._inferences,
-            "saves": self.saves,
-            "compiled": frames != self._frames,
+            **{name: count - self._before[name] for name, count in counts.items()},
+            "samples": sum(batch.samples for batch in batches),
+            "batches": len(batches),
+            "synced": sum(each.synced for each in self.passes.of_one_model()),
             "rates": self.optimizers.rates(optimizer),
         }
-        checksums = {"inputs": [value for each in passes for value in each.batch.checksum]}
+        checksums = {"inputs": [value for batch in batches for value in batch.checksum]}
+        self._tell_habits()
         if number.bit_count() == 1:  # these take longer, so they are done ever more rarely
             checksums["weights"] = weights_checksum(optimizer)
             self.optimizers.remember_gradient(optimizer)
-            self.tell(detects_anomalies=torch.is_anomaly_enabled())
-        if any(not each.training and each.model in self._trained_models for each in forwards):
-            self.tell(left_in_eval_mode=True)
-        if passes[0].from_loader and (source := self.loaders.training):
-            same_order = len(source.sampler_epochs) == 2 and len(set(source.sampler_epochs)) == 1
-            self.tell(has_loader=True, loader_length=source.length, same_order=same_order)
-
+            distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+            self.tell(detects_anomalies=torch.is_anomaly_enabled(), has_process_group=distributed)
         laps = self.timeline.cut(next((each.device for each in parameters(optimizer)), None))
-        losses = [each.loss for each in passes if each.loss is not None]
+        losses = [each.loss for each in self.passes.in_gradient() if each.loss is not None]
         self._pending.append(_Pending(laps=laps, known=known, losses=losses, checksums=checksums))
-        self._passes, self._inferences, self._frames, self.saves = [], self.loaders.inferences, frames, 0
+        self._before, self._drawn_before = counts, self.loaders.training.drawn if self.loaders.training else 0
         self.channel.tie_output()
         self.control.done = number
         self._send_steps()
+
+    def _tell_habits(self) -> None:
+        """Sends what the step has shown about the script's loader, its model's mode and its gradients."""
+        if self._kept_gradients and not self._cleared_gradients:
+            self.tell(keeps_gradients=True)
+        self._kept_gradients = self._cleared_gradients = False
+        if self.passes.trains_in_eval_mode():
+            self.tell(left_in_eval_mode=True)
+        if source := self.loaders.training:
+            # A script that changes to a loader of another length has no one epoch.
+            length = source.length if self._facts.get("loader_length", source.length) == source.length else 0
+            self.tell(has_loader=True, loader_length=length, same_order=self.loaders.repeats_order)
 
     def _send_steps(self) -> None:
         """Sends the steps that the device has finished."""
@@ -208,9 +205,3 @@ class Recorder:
             loss = sum(map(float, step.losses)) if step.losses else None
             checksums = {name: sum(map(float, values)) for name, values in step.checksums.items() if values}
             self.channel.send("step", **step.known, seconds=step.laps.seconds(), loss=loss, checksums=checksums)
-
-
-def _compiled_frames() -> int:
-    """Returns the number of frames that `torch.compile` has compiled."""
-    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
-    return int(counters.get("frames", {}).get("total", 0))

@@ -45,6 +45,14 @@ class Timeline:
             self._marks.append((part, self._mark()))
         self.part = part
 
+    def rename(self, part: str) -> None:
+        """Counts the current lap towards `part`."""
+        self.part, self._marks[-1] = part, (part, self._marks[-1][1])
+
+    def count_all_as(self, part: str) -> None:
+        """Counts all the time since the last cut towards `part`, and the time from now on too."""
+        self.part, self._marks = part, [(part, self._marks[0][1])]
+
     def cut(self, device: torch.device | None) -> Laps:
         """Returns the laps since the last cut. The next ones are timed on `device`, which is where the model is."""
         laps, self.part = Laps([*self._marks, ("other", self._mark())]), "other"

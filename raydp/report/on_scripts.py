@@ -17,6 +17,9 @@ SLOW_BETWEEN_STEPS = 1 / 2
 NOTICEABLE_SECONDS = 2.0
 
 _FAULTS: dict[Fault, str] = {
+    "not_distributed": "The script never joins a process group, so each rank trains by itself, and the speedup is not "
+    "real. Pass {devices} and {nodes} to Lightning's devices and num_nodes, use_cpu to the Trainer on CPUs, or call "
+    "init_process_group and use DistributedDataParallel.",
     "same_samples": "Every rank trains on the same samples, so more devices only repeat the work, and the speedup is "
     "not real. Give the DataLoader a DistributedSampler, or seed each rank's batches differently.",
     "weights_differ": "The ranks' weights differ because nothing syncs them, so each trains a model of its own, and "
@@ -41,7 +44,7 @@ def fault_paragraphs(findings: Findings) -> Iterator[str]:
         yield text
     found = {fault for each in ran if each.script for fault in each.script.faults}
     yield from (text for fault, text in _FAULTS.items() if fault in found)
-    if "same_samples" not in found:
+    if found.isdisjoint({"same_samples", "not_distributed"}):
         yield from _whole_data_on_each_rank(ran)
     checks: Sequence[Callable[[TrialRecord], str | None]] = (
         _batch,

@@ -1,17 +1,14 @@
-"""Takes a snapshot of a script's folder, and makes a working copy of it for each trial. It imports no torch.
-
-What the snapshot leaves out, such as an ignored `data/`, appears in a copy as a link, on the nodes that have it.
-"""
+"""Takes a snapshot of a script's folder for the nodes, without running the script or importing torch."""
 
 import contextlib
 import hashlib
 import importlib.util
-import itertools
 import os
 import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Literal
 
 from pathspec import GitIgnoreSpec
 
@@ -22,11 +19,12 @@ from raydp.core.spec import ScriptFolder
 MAX_BYTES = 100 * 2**20
 MAX_FILES = 10_000
 MAX_LINKS = 1000  # for each folder that is not sent
-_NEVER_SENT = GitIgnoreSpec.from_lines(
-    [".git", "*.pyc", "*.log", "nohup.out", "slurm-*.out", ".ipynb_checkpoints", ".*.sw?", "*~"]
+MAX_NAMED_BYTES = 2**20  # of a file outside the folder that the command names; a larger one is data, and no config
+_LEFT_OUT = GitIgnoreSpec.from_lines(  # a copy has no trace of these, so a trial never writes to the originals
+    ["__pycache__", "mlruns", "*.log", "nohup.out", "slurm-*.out", ".ipynb_checkpoints", ".*.sw?", "*~"]
 )
-_LEFT_OUT = ("__pycache__", "mlruns")  # not even as links, so that a trial never writes there
 
+_Kind = Literal["file", "folder", "ignored"]
 _Rules = Sequence[tuple[Path, GitIgnoreSpec]]  # of each .gitignore that applies, with its folder; the nearest is last
 
 
@@ -40,19 +38,23 @@ def snapshot(command: str, start: Path) -> ScriptFolder:
     script = _find_script(words, start)
     sent = start if script is None or script.is_relative_to(start) else script.parent
     root = Path(os.path.commonpath([start, sent])).parent  # one folder higher, for the scripts that read `../data`
-    files, links = {script} if script else set(), set[Path]()
-    sizes: Counter[str] = Counter()
-    for path, is_sent in _walk(sent, _inherited_rules(sent)):
-        (files if is_sent else links).add(path)
-        sizes[path.relative_to(sent).parts[0]] += path.stat().st_size if is_sent else 0
+    found: dict[_Kind, set[Path]] = {"file": {script} if script else set(), "folder": set(), "ignored": set()}
+    files, sizes = found["file"], Counter[str]()
+    for path, kind in _walk(sent, _inherited_rules(sent)):
+        found[kind].add(path)
+        sizes[path.relative_to(sent).parts[0]] += path.stat().st_size if kind == "file" else 0
         if sizes.total() > MAX_BYTES or len(files) > MAX_FILES:
             raise _too_large(sent, sizes, Counter(each.relative_to(sent).parts[0] for each in files))
     named = (Path(os.path.normpath(start / word.rpartition("=")[2])) for word in words[1:])
-    outside = (path for path in named if path.is_relative_to(start) and not path.is_relative_to(sent))
-    files |= {path for path in outside if os.path.isfile(path) and path.stat().st_size <= MAX_BYTES}
-    for folder in {root, start} - {sent}:
-        links |= set(itertools.islice(_entries(folder), MAX_LINKS)) if not folder.is_relative_to(sent) else set()
+    near = (path for path in named if path.is_relative_to(start.parent) and not path.is_relative_to(sent))
+    files |= {path for path in near if os.path.isfile(path) and path.stat().st_size <= MAX_NAMED_BYTES}
     real_folders = {start, *start.parents, *(parent for path in files for parent in path.parents)}
+    around = (each for each in real_folders if each.is_relative_to(root) and not each.is_relative_to(sent))
+    beside = {path for folder in around for path in _entries(folder)[:MAX_LINKS]}
+
+    def names(paths: set[Path]) -> tuple[str, ...]:
+        return tuple(sorted(str(path.relative_to(root)) for path in paths - files - real_folders))
+
     try:
         contents = {
             str(path.relative_to(root)): (path.read_bytes(), os.access(path, os.X_OK)) for path in sorted(files)
@@ -64,7 +66,9 @@ def snapshot(command: str, start: Path) -> ScriptFolder:
         start=str(start.relative_to(root)),
         script=os.path.relpath(script, start) if script else None,
         files=contents,
-        links=tuple(sorted(str(path.relative_to(root)) for path in links - files - real_folders)),
+        folders=names(found["folder"]),
+        ignored=names(found["ignored"]),
+        beside=names(beside),
     )
 
 
@@ -76,32 +80,6 @@ def digest_of(folder: ScriptFolder, job_file: Path | None) -> str:
         if not (job_file and path == job_file.parent.resolve() / job_file.name):
             hashed.update(os.fsencode(os.path.relpath(path, start)) + hashlib.sha256(content).digest())
     return hashed.hexdigest()[:16]
-
-
-def unpack(folder: ScriptFolder, copy: Path) -> None:
-    """Makes a working copy of the snapshot at `copy`. Every file gets the time 0, which shows if it is written to."""
-    (copy / folder.start).mkdir(parents=True)
-    for name, (content, executable) in folder.files.items():
-        (path := copy / name).parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(content)
-        path.chmod(0o700 if executable else 0o600)
-        os.utime(path, (0, 0))
-    for name in (name for name in folder.links if os.path.exists(f"{folder.root}/{name}")):
-        (copy / name).parent.mkdir(parents=True, exist_ok=True)
-        (copy / name).symlink_to(f"{folder.root}/{name}")
-
-
-def keep_only_what_was_written(copy: Path) -> None:
-    """Removes from a working copy all that `unpack` put there and that the script has not changed."""
-    for parent, folders, names in os.walk(copy, topdown=False):
-        for path in (Path(parent, name) for name in (*names, *folders)):
-            with contextlib.suppress(OSError):  # such as a folder that is not empty
-                if path.is_symlink() or path.suffix == ".pyc" or (path.is_file() and path.stat().st_mtime == 0):
-                    path.unlink()
-                elif path.is_dir():
-                    path.rmdir()
-    with contextlib.suppress(OSError):
-        copy.rmdir()
 
 
 def _find_script(words: list[str], start: Path) -> Path | None:
@@ -119,22 +97,24 @@ def _find_script(words: list[str], start: Path) -> Path | None:
 
 def _entries(folder: Path) -> list[Path]:
     try:
-        return sorted(path for path in folder.iterdir() if path.name not in _LEFT_OUT)
+        return sorted(path for path in folder.iterdir() if not _LEFT_OUT.match_file(path.name))
     except OSError:
         return []
 
 
-def _walk(folder: Path, rules: _Rules) -> Iterator[tuple[Path, bool]]:
-    """Yields each file to send with True, and each entry to leave out with False. It follows no link to a folder."""
+def _walk(folder: Path, rules: _Rules) -> Iterator[tuple[Path, _Kind]]:
+    """Yields each entry below `folder` with what becomes of it. It follows no link to a folder."""
     rules = [*rules, *_rules_of(folder)]
-    for path in _entries(folder):
+    for path in (path for path in _entries(folder) if not _is_own_output(path)):
         is_folder = os.path.isdir(path)
-        if _NEVER_SENT.match_file(path.name) or _is_ignored(path, is_folder, rules) or _is_own_output(path):
-            yield path, False
-        elif is_folder and not (path.is_symlink() or os.path.exists(path / "pyvenv.cfg") or path == home().resolve()):
+        is_apart = is_folder and (path.is_symlink() or os.path.exists(path / "pyvenv.cfg") or path == home().resolve())
+        if path.name == ".git" or is_apart or _is_ignored(path, is_folder, rules):
+            yield path, "ignored"
+        elif is_folder:
+            yield path, "folder"
             yield from _walk(path, rules)
-        else:
-            yield path, os.path.isfile(path)
+        elif os.path.isfile(path):
+            yield path, "file"
 
 
 def _rules_of(folder: Path) -> _Rules:

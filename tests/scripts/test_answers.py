@@ -12,13 +12,14 @@ from tests.support.helpers import ROOT, history
 pytestmark = pytest.mark.slow
 
 SCRIPT = """\
-import os, sys, time, torch
-import torch.distributed as dist
+import os, sys, threading, time; started = threading.Event()
+threading.Thread(target=lambda: [print("starting") for _ in iter(lambda: started.wait(1), True)]).start()
+import torch, torch.distributed as dist
 dist.init_process_group("gloo")
 rank, lr, batch, steps = dist.get_rank(), float(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
 optimizer = torch.optim.SGD(model.parameters(), lr)
-torch.manual_seed(rank)
+torch.manual_seed(rank), started.set()
 for step in range(1, steps + 1):
     optimizer.zero_grad()
     loss = model(torch.randn(batch, 4)).square().mean()
@@ -70,7 +71,7 @@ def test_a_factored_plan_says_what_it_assumes(sweep):
 
 
 def test_a_search_prunes_and_a_loss_that_blows_up_is_stopped(sweep):
-    keys = KEYS | {"sweep": {"lr": [0.1, 1e-9]}, "steps": 20_000, "target": 0.21, "stop_at_target": True}
+    keys = KEYS | {"sweep": {"lr": [1e-9, 0.1]}, "steps": 5000, "target": 0.21, "stop_at_target": True}
     search = {"trials": 2, "objective": "time_to_target", "prune": True}
     statuses = {trial.params["lr"]: trial.status for trial in sweep(SCRIPT, **keys, search=search).trials}
     assert statuses == {0.1: "finished", 1e-9: "pruned"}
@@ -79,9 +80,9 @@ def test_a_search_prunes_and_a_loss_that_blows_up_is_stopped(sweep):
 
 
 def test_the_rank_that_hangs_is_named_with_its_line(sweep):
-    (trial,) = sweep(SCRIPT, **KEYS, steps=50, devices=2, env={"HANG": "1 7"}, timeout_seconds=45).trials
-    assert trial.reason.startswith("rank 1 on ") and "made no progress for 45 s" in trial.reason
-    assert "took step 6\nIt was here" in trial.reason and 'train.py", line 11' in trial.reason
+    (trial,) = sweep(SCRIPT, **KEYS, steps=50, devices=2, env={"HANG": "1 7"}, timeout_seconds=20).trials
+    assert trial.reason.startswith("rank 1 on ") and "made no progress for 20 s" in trial.reason
+    assert "took step 6\nIt was here" in trial.reason and 'train.py", line 12' in trial.reason
 
 
 def test_what_a_script_logs_to_mlflow_lands_in_its_trials_run(sweep, client, stored):

@@ -1,13 +1,16 @@
 """A script's job is checked, and its folder read, before anything runs."""
 
 import contextlib
+import shutil
 
 import pytest
 
 import raydp
+from raydp.core.command import shown_command
 from raydp.driver.resolved_job import resolve_job
 from raydp.job.job import as_spec, load_job
 from raydp.workloads import script_folder
+from raydp.workloads.working_copy import WorkingCopy
 
 
 @pytest.fixture
@@ -41,6 +44,7 @@ def project(tmp_path):
         ("-- other.py", "other.py does not exist"),
         ("-- -m no_such_module", "neither installed nor in"),
         ("-- train.py --hf-token ***", "Give the real value"),
+        ("args.k=sesame -- train.py --api-key {args.k}", "Call it args.api_key"),
         ("lenet -- train.py", "takes the place of workload"),
         ("lenet metric=f1", "is for a script's command"),
         ("lenet steps=5", "Did you mean max_steps?"),
@@ -76,6 +80,11 @@ def test_a_dry_run_shows_the_command_without_its_secrets(project, run_command):
     assert "sesame" not in printed and "hunter2" not in printed
 
 
+def test_numbers_stay_and_nested_secrets_go():
+    command = """t.py --max-token 512 --use-auth-token true --opts db.password sesame --cfg '{"api_key": "sesame"}'"""
+    assert shown_command(command) == command.replace("password sesame", "password '***'").replace("sesame", "***")
+
+
 def write(folder, files):
     for name, text in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -86,23 +95,32 @@ def test_a_copy_has_the_files_and_links_to_what_is_ignored(tmp_path):
     files = {".git/HEAD": "", ".gitignore": "\ufeff*.pt\r\ndata/\r\n", "beside/table.csv": "1", "app/run/train.py": ""}
     files |= {"app/.gitignore": "!start.pt", "app/start.pt": "", "app/run/last.pt": "", "app/data/big": "2"}
     write(tmp_path / "repo", files | {"app/conf/a.yaml": "3", "app/env/pyvenv.cfg": "", "app/old.log": ""})
+    (tmp_path / "repo/app/empty").mkdir()
     folder = script_folder.snapshot("run/train.py", tmp_path / "repo/app")
     assert set(folder.files) == {"app/.gitignore", "app/conf/a.yaml", "app/run/train.py", "app/start.pt"}
-    script_folder.unpack(folder, copy := tmp_path / "copy")
-    assert [(copy / "app" / name).read_text() for name in ("../beside/table.csv", "data/big", "conf/a.yaml")] == [
-        *"123"
+    made, copy = WorkingCopy(folder, tmp_path / "copy"), tmp_path / "copy/app"
+    assert [(copy / name).read_text() for name in ("../beside/table.csv", "data/big", "conf/a.yaml")] == [*"123"]
+    assert (copy / "empty").is_dir() and not (copy / "old.log").exists() and not made.changed_originals()
+    write(copy, {"conf/a.yaml": "changed", "run/last.pt": "changed", "data/cache": "", "out/model.bin": ""})
+    shutil.copy2(copy / "run/train.py", copy / "out/backup.py")
+    (copy / "out/latest").symlink_to("model.bin")
+    made.keep_only_what_was_written()
+    kept = {path.name for path in copy.parent.rglob("*") if path.is_file()}
+    assert kept == {"a.yaml", "last.pt", "model.bin", "backup.py", "latest"}
+    assert made.changed_originals() == [str(tmp_path / "repo/app/data")]
+    assert [(tmp_path / "repo/app" / name).read_text() for name in ("data/big", "conf/a.yaml", "run/last.pt")] == [
+        "2",
+        "3",
+        "",
     ]
-    write(copy / "app", {"conf/a.yaml": "changed", "out/model.bin": ""})
-    script_folder.keep_only_what_was_written(copy)
-    assert {path.name for path in copy.rglob("*") if path.is_file()} == {"a.yaml", "model.bin"}
-    assert (tmp_path / "repo/app/data/big").exists() and (tmp_path / "repo/app/conf/a.yaml").read_text() == "3"
 
 
 def test_a_script_elsewhere_brings_its_own_folder_and_the_files_that_are_named(tmp_path):
-    write(tmp_path, {"src/train.py": "", "src/model.py": "", "work/a.yaml": "", "work/other.txt": ""})
+    write(tmp_path, {"src/train.py": "", "src/model.py": "", "work/a.yaml": "", "work/other.txt": "", "data/x": "4"})
     folder = script_folder.snapshot(f"{tmp_path}/src/train.py --config=a.yaml", tmp_path / "work")
     assert {name.partition("/")[2] for name in folder.files} == {"src/train.py", "src/model.py", "work/a.yaml"}
-    assert folder.script == "../src/train.py"
+    WorkingCopy(folder, copy := tmp_path / "copy")
+    assert folder.script == "../src/train.py" and (copy / folder.start / "../data/x").read_text() == "4"
 
 
 def test_only_an_edit_of_the_scripts_files_changes_the_trials(project):

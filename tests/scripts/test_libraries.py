@@ -4,19 +4,9 @@ import pytest
 
 from raydp.core.metric import stored_name
 from tests.support.helpers import history
-from tests.support.libraries import CASES, SCRIPTS, own_clock, printed_value, under_torchrun
+from tests.support.libraries import CASES, SCRIPTS, named_faults, own_clock, printed_value, under_torchrun
 
 pytestmark = pytest.mark.slow
-
-ONLY_IN_A_FAULT = (
-    "Every rank",
-    "weights differ",
-    "micro-batch, where",
-    "never had",
-    "eval mode",
-    "cleared",
-    "same order",
-)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -35,7 +25,7 @@ def test_the_metric_the_steps_and_the_batch_are_the_scripts_own(sweep, stored, c
         assert ("sec_per_epoch" in metrics) == ("step_ms/data" in metrics) == (name != "nanoGPT")
         assert min(metrics[f"step_ms/{part}"] for part in ("forward", "backward", "optimizer")) > 0
     assert metrics["step_ms/allreduce"] > 0 and "scaling_efficiency" in metrics
-    assert not [words for words in ONLY_IN_A_FAULT if words in " ".join(result.answer)]
+    assert all(fault.startswith("slow_") for fault in named_faults(result.answer))  # as a busy machine may be
 
     batch = 16 if case.flag == "{batch_size}" else 8
     theirs = under_torchrun(f"{SCRIPTS / case.file} --batch {batch} --lr {case.lr}", 2, tmp_path)

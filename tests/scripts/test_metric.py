@@ -8,7 +8,7 @@ from raydp.core.metric import Metric, direction_of, lines_of, names_in, stored_n
 
 def value(name, text, pattern=None):
     metric = Metric(name=stored_name(name), pattern=pattern, higher_is_better=True)
-    return metric.value_in(lines_of(text)[-1])
+    return (found := metric.find(lines_of(text)[-1])) and found.value
 
 
 @pytest.mark.parametrize(
@@ -32,6 +32,11 @@ def value(name, text, pattern=None):
         ("Acc@1", " * Acc@1 76.130 Acc@5 92.862", 76.13),
         ("perplexity", "perplexity: 1,234.5", 1234.5),
         ("reward", "mean reward is -3", -3),
+        ("acc", "top5 acc 0.95 acc 0.7 balanced acc 0.6", 0.7),
+        ("val loss", "val loss 0.52, best_so_far: val loss 0.40", 0.52),
+        ("val loss", "val loss [3/10]: 0.5", 0.5),
+        ("val acc", "Val Acc (%): 87.3", 0.873),
+        ("val loss", "computing val loss (200 batches)", None),
         ("loss", "val loss 1.0, train_loss=2.0, eval/loss: 3", None),
         ("val loss", "best val loss 1.0", None),
         ("val loss", "val loss improved from 0.5", None),
@@ -68,6 +73,15 @@ def test_a_progress_bar_that_repeats_a_value_is_no_new_evaluation(tmp_path):
             file.write(text)
         found.append(output.value_before(output.size))
     assert found == [0.5, None, 0.6, 0.6]
+
+
+def test_a_longer_name_is_used_only_while_the_exact_one_is_missing(tmp_path):
+    output, found = ScriptOutput(tmp_path / "log", Metric(name="loss", higher_is_better=False), ()), []
+    for text in ("recon loss 3\nkl loss 9\n", "loss 2\nrecon loss 1\n"):
+        with output.path.open("a") as file:
+            file.write(text)
+        found.append((output.value_before(output.size), output.longer_name))
+    assert found == [(3, "recon loss"), (2, None)]
 
 
 def test_long_output_keeps_both_ends_and_no_part_of_a_secret(tmp_path):

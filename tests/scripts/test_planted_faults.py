@@ -2,39 +2,33 @@
 
 import pytest
 
-from tests.support.libraries import SCRIPTS
+from raydp.analysis.findings import Findings
+from raydp.analysis.speed import measure_speed
+from raydp.core.events import RankInfo, StepTimings, TrialStarted
+from raydp.core.records import SweepInfo, Trial, TrialRecord
+from raydp.core.script_facts import ScriptFacts
+from raydp.core.settings import Settings
+from raydp.probe.channel import PARTS
+from raydp.report.answer import answer
+from tests.support.libraries import SCRIPTS, named_faults
 
-WORDS = {
-    "slow_loader": "The loader is slow",
-    "slow_rank": "One rank is slow",
-    "always_sync": "an allreduce for every micro-batch",
-    "no_sampler": "Every rank trains on the same samples",
-    "own_shuffle": "Every rank goes through all of the data",
-    "no_wrapper": "weights differ because nothing syncs them",
-    "fixed_lr": "never had the trial's lr: with lr=0.05, its highest was 0.02",
-    "no_set_epoch": "Call sampler.set_epoch",
-    "no_train_mode": "stays in eval mode",
-    "no_zero_grad": "gradients are not cleared",
-    "anomaly": "anomaly detection is on",
-    "own_metric": "ranks print different values",
-    "slow_logging": "own code between two steps takes",
-    "slow_evaluation": "longer evaluating than training",
+DELAYS = {  # the metric in which each shows, and the least that it can be
+    "slow_loader": ("step_ms/data", 60),
+    "slow_rank": ("step_ms/loss", 60),
+    "slow_logging": ("step_ms/other", 50),
+    "slow_evaluation": ("evaluation_seconds", 2),
 }
 
 
-def named(result):
-    return {fault for fault, words in WORDS.items() if words in " ".join(result.answer)}
-
-
 def planted(sweep, faults, /, flag="{batch_per_device}", **keys):
-    command = f"{SCRIPTS}/plain_ddp.py --batch {flag} --lr {{lr}} --samples 400 --faults={faults}"
+    command = f"{SCRIPTS}/plain_ddp.py --batch {flag} --lr {{lr}} --samples 192 --faults={faults}"
     return sweep(command=command, metric="val acc", batch_size=8, lr=0.05, **keys)
 
 
 def test_a_flag_for_one_device_and_four_more(sweep):
     faults = "always_sync,fixed_lr,no_set_epoch,no_train_mode"
     result = planted(sweep, faults, "{batch_size}", devices=2)
-    assert named(result) >= set(faults.split(",")) and result.trials[0].caveats == ["batch_mismatch"]
+    assert named_faults(result.answer) >= set(faults.split(",")) and result.trials[0].caveats == ["batch_mismatch"]
     advice = (
         "had 32 samples. Its flag is for one device, so give it {batch_per_device} in place of {batch_size}. It acc"
     )
@@ -46,13 +40,51 @@ def test_a_flag_for_one_device_and_four_more(sweep):
     ("faults", "devices"),
     [
         ("slow_loader,no_sampler,no_zero_grad", [2]),
-        ("slow_rank,anomaly,own_metric", [2]),
-        ("no_wrapper,slow_logging", [2]),
+        ("slow_rank,anomaly,own_metric,no_wrapper,slow_logging", [2]),
         ("own_shuffle,slow_evaluation", [1, 2]),
     ],
 )
-def test_each_fault_is_named(sweep, faults, devices):
-    result = planted(sweep, faults, sweep={"devices": devices})
-    by_time = {fault for fault in WORDS if fault.startswith("slow_")}  # which a busy machine may add to
-    assert named(result) >= set(faults.split(",")) >= named(result) - by_time
-    assert ("not_equivalent" in result.trials[-1].caveats) == ("no_sampler" in faults or "no_wrapper" in faults)
+def test_each_fault_is_named_or_measured(sweep, faults, devices):
+    """Whether a delay is a large part of a step depends on the machine's load, so only the delay is checked here."""
+    result, faults = planted(sweep, faults, sweep={"devices": devices}, max_steps=30), set(faults.split(","))
+    assert named_faults(result.answer) - DELAYS.keys() == faults - DELAYS.keys()
+    trial = result.trials[-1]
+    assert all(trial.metrics[metric] >= least for metric, least in map(DELAYS.get, faults & DELAYS.keys()))
+    assert ("not_equivalent" in trial.caveats) == bool(faults & {"no_sampler", "no_wrapper"})
+
+
+@pytest.mark.parametrize(
+    ("fault", "times"),
+    [
+        (None, {}),
+        ("slow_loader", {"data": (30, 30)}),
+        ("slow_rank", {"loss": (0, 30), "allreduce": (30, 0)}),
+        ("slow_logging", {"other": (50, 50)}),
+        ("slow_evaluation", {}),
+    ],
+)
+def test_a_delay_is_named_when_it_is_a_large_part_of_the_time(fault, times):
+    names, milliseconds = PARTS[:7], dict.fromkeys(PARTS[:7], (3, 3)) | times
+    parts = tuple(tuple(milliseconds[name][rank] / 100 for name in names) for rank in (0, 1))
+    window = StepTimings(
+        first_step=0,
+        seconds=(sum(parts[0]) / 10,) * 10,
+        samples=(8,) * 10,
+        steady=(True,) * 10,
+        parts=parts,
+        part_names=names,
+    )
+    started, rank = (
+        TrialStarted(total_steps=10),
+        RankInfo(host="h", address="a", node_id="n", device="d", threads=1, cores=2),
+    )
+    record = TrialRecord(
+        trial=Trial(key="k", name="n", settings=Settings(command="train.py", devices=2)),
+        status="finished",
+        started=started,
+        ranks=(rank, rank),
+        steps=10,
+        speed=measure_speed([window], started),
+        script=ScriptFacts(batch_size=8, evaluation_seconds=3 if fault == "slow_evaluation" else 1),
+    )
+    assert named_faults(answer(Findings(SweepInfo(name="n"), [record]))) == {fault} - {None}

@@ -6,12 +6,19 @@ import sys
 
 import pytest
 
+from raydp.executors.script_steps import ScriptSteps
 from raydp.probe.channel import MESSAGES_FILE
 from tests.support.helpers import ROOT
 
 LOOPS = """plain workers_and_a_collate_that_hides_the_batch a_stream_of_dicts no_loader reentrant_checkpoints a_teacher
 a_closure a_gan a_gan_with_no_loader a_scaler_that_skips a_scaler_and_a_fused_optimizer a_new_optimizer_for_each_step
-evaluating_and_saving_with_a_batch_fetched_ahead""".split()  # noqa: SIM905
+evaluating_and_saving_with_a_batch_fetched_ahead a_look_at_the_first_batch losses_added_up_before_backward
+a_batch_cut_by_hand adversarial_examples sequence_first saving_in_a_pool""".split()  # noqa: SIM905
+EVALUATIONS = {  # with the seconds that each sleeps between its steps
+    "a_slow_evaluation_after_each_step": 0.7,
+    "a_slow_evaluation_after_each_step_with_no_loader": 0.14,
+    "one_slow_evaluation_with_gradients_on": 0.1,
+}
 
 
 def run_loops(folder, *names):
@@ -31,14 +38,14 @@ def run_loops(folder, *names):
 
 @pytest.fixture(scope="module")
 def told(tmp_path_factory):
-    return run_loops(tmp_path_factory.mktemp("probe"), *LOOPS, "parameters_that_cannot_be_listed")
+    return run_loops(tmp_path_factory.mktemp("probe"), *LOOPS, *EVALUATIONS, "parameters_that_cannot_be_listed")
 
 
 @pytest.mark.parametrize("name", LOOPS)
 def test_three_steps_of_8_8_and_6_samples(told, name):
     steps, facts = told(name)
     assert [step["samples"] for step in steps] == [8, 8, 6]
-    assert not any(map(facts.get, ("broken", "keeps_gradients", "left_in_eval_mode")))
+    assert not any(map(facts.get, ("broken", "keeps_gradients", "left_in_eval_mode", "same_order")))
 
 
 def test_a_scaled_loss_is_reported_as_it_was_before_scaling(told):
@@ -47,7 +54,19 @@ def test_a_scaled_loss_is_reported_as_it_was_before_scaling(told):
 
 def test_evaluations_and_saves_are_counted(told):
     steps, _ = told("evaluating_and_saving_with_a_batch_fetched_ahead")
-    assert [(step["inferences"], step["saves"]) for step in steps] == [(5, 1)] * 3
+    assert all(step["inferences"] >= 5 and step["saves"] == 1 for step in steps)
+
+
+@pytest.mark.parametrize("name", EVALUATIONS)
+def test_an_evaluation_is_off_the_clock(told, name):
+    reported, steps = told(name)[0], ScriptSteps(1)
+    whole = sum(sum(step["seconds"]) for step in reported)
+    *_, window = *steps.add([reported], [0]), *steps.window()
+    assert sum(window.seconds) <= whole - EVALUATIONS[name] and any(window.steady) and set(window.samples) == {22}
+
+
+def test_the_losses_of_micro_batches_add_up(told):
+    assert [step["loss"] for step in told("a_batch_cut_by_hand")[0]] == [3.0] * 3
 
 
 def test_a_failure_of_the_probe_is_reported_and_the_script_goes_on(told):

@@ -52,7 +52,8 @@ print(sys.argv[2:], MINE, "torch" in sys.modules, "score:", open("config.txt").r
     result = sweep(text, devices=2, **keys)
     (trial,) = result.trials
     assert trial.metrics["score"] == 0.25 and not {"steps", "samples_per_sec", "effective_lr"} & trial.metrics.keys()
-    assert "['--password', '***'] 7 False" in (output := stored(trial, "output/rank-1.log"))
+    output = stored(trial, "output/rank-1.log")
+    assert "['--password', '***'] 7 False" in output
     variables = json.loads(re.search("variables (.*)", output)[1])
     expected = {"RANK": "1", "LOCAL_RANK": "1", "WORLD_SIZE": "2", "OMP_NUM_THREADS": "1", "MY_TOKEN": "***"}
     assert variables.items() >= expected.items() and "probe" not in variables["PYTHONPATH"]

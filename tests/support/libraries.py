@@ -38,6 +38,28 @@ CASES = {
 }
 
 
+FAULTS = {  # that `plain_ddp.py` can plant, each with words that name it
+    "slow_loader": "The loader is slow",
+    "slow_rank": "One rank is slow",
+    "always_sync": "an allreduce for every micro-batch",
+    "no_sampler": "Every rank trains on the same samples",
+    "own_shuffle": "Every rank goes through all of the data",
+    "no_wrapper": "weights differ because nothing syncs them",
+    "fixed_lr": "never had the trial's lr: with lr=0.05, its highest was 0.02",
+    "no_set_epoch": "Call sampler.set_epoch",
+    "no_train_mode": "stays in eval mode",
+    "no_zero_grad": "gradients are not cleared",
+    "anomaly": "anomaly detection is on",
+    "own_metric": "ranks print different values",
+    "slow_logging": "own code between two steps takes",
+    "slow_evaluation": "longer evaluating than training",
+}
+
+
+def named_faults(answer):
+    return {fault for fault, words in FAULTS.items() if words in " ".join(answer)}
+
+
 def own_clock(output):
     """Returns the steps and the samples a second that a script has counted itself."""
     return json.loads(re.search(r"own clock (.*)", output)[1])

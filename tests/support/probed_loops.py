@@ -5,8 +5,11 @@
 
 import copy
 import io
+import itertools
 import os
+import pickle
 import sys
+import time
 import traceback
 from pathlib import Path
 
@@ -14,7 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, TensorDataset
 
 from raydp.probe import hooks
 from raydp.probe.channel import Channel
@@ -146,6 +149,74 @@ def evaluating_and_saving_with_a_batch_fetched_ahead():
         loss, batch = F.mse_loss(model(batch[0]), batch[1]), next(batches, None)
         update(optimizer, loss)
     return model
+
+
+def a_look_at_the_first_batch():
+    loader = DataLoader(DATA, 8, sampler=DistributedSampler(DATA, 1, 0))
+    next(iter(loader))
+    return plain(loader)
+
+
+def losses_added_up_before_backward():
+    (model, optimizer), batches = model_and_optimizer(), iter(DataLoader(DATA, 4))
+    for _ in range(3):
+        update(optimizer, sum(F.mse_loss(model(inputs), targets) for inputs, targets in itertools.islice(batches, 2)))
+    return model
+
+
+def a_batch_cut_by_hand():
+    model, optimizer = model_and_optimizer()
+    for inputs, _ in DataLoader(DATA, 8):
+        optimizer.zero_grad()
+        for part in inputs.chunk(2):
+            (0 * model(part).sum() + 1.5).backward()
+        optimizer.step()
+    return model
+
+
+def adversarial_examples():
+    model, optimizer = model_and_optimizer()
+    for number, (inputs, targets) in enumerate(DataLoader(DATA, 8)):
+        F.mse_loss(model.train(number == 0)(inputs.requires_grad_()), targets).backward()
+        update(optimizer, F.mse_loss(model.train()(inputs.detach() + inputs.grad.sign()), targets))
+    return model
+
+
+def sequence_first():
+    class Recurrent(nn.GRU):
+        def forward(self, inputs):
+            return super().forward(inputs)[0]
+
+    model = nn.Sequential(nn.Linear(3, 3), Recurrent(3, 1))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for inputs in DATA.tensors[0].split(8):
+        update(optimizer, model(inputs.expand(5, -1, -1)).mean())
+    return model
+
+
+def saving_in_a_pool():
+    pickle.dumps(torch.save)
+    return plain()
+
+
+def a_slow_evaluation_after_each_step(with_loader=True, sloppy=False):
+    model, optimizer = model_and_optimizer()
+    for step in range(8):
+        for inputs, targets in DataLoader(DATA, 22) if with_loader else [DATA.tensors]:
+            update(optimizer, F.mse_loss(model.train()(inputs), targets))
+        with torch.set_grad_enabled(sloppy):
+            for inputs, _ in [] if sloppy and step != 4 else DataLoader(DATA, 5) if with_loader else [DATA.tensors]:
+                model.train(sloppy)(inputs)
+                time.sleep(0.02)
+    return model
+
+
+def a_slow_evaluation_after_each_step_with_no_loader():
+    return a_slow_evaluation_after_each_step(with_loader=False)
+
+
+def one_slow_evaluation_with_gradients_on():
+    return a_slow_evaluation_after_each_step(sloppy=True)
 
 
 def parameters_that_cannot_be_listed():
