@@ -27,11 +27,12 @@ def best_trial(records: Sequence[TrialRecord]) -> TrialRecord | None:
 
 
 def comparable(records: Sequence[TrialRecord]) -> list[TrialRecord]:
-    """Returns the scored `records` without those whose loss is on another scale.
+    """Returns the scored `records` without those whose loss is on another scale, or whose ranks worked apart.
 
     If the loss depends on the device count, it keeps only the trials on the fewest devices. If it depends on the
     batch, it keeps only the trials whose model sees the most samples at once.
     """
+    records = [record for record in records if not record.ranks_work_apart] or records
     fewest = min((record.trial.settings.devices for record in records), default=1)
     kept = [each for each in records if each.trial.settings.devices == fewest or not each.score_depends_on_devices]
     workloads = {data_key(each.trial.settings) for each in records if each.score_depends_on_batch}

@@ -85,7 +85,7 @@ def scaling_curves(records: Sequence[TrialRecord]) -> list[Curve]:
     """
     curves: dict[object, dict[int, list[TrialRecord]]] = defaultdict(lambda: defaultdict(list))
     for record in records:
-        if record.speed and record.status in ("finished", "pruned"):
+        if record.speed and record.status in ("finished", "pruned") and not record.ranks_work_apart:
             settings = record.trial.settings
             threads = None if settings.share_devices else record.ranks[0].threads
             mixed = record.ranks if len(record.hardware) > 1 else None

@@ -58,5 +58,5 @@ class RankResult:
     steps: int
     output: bytes
     names_seen: tuple[str, ...]
-    longer_name: str | None  # under which the metric was found, if not under its own
+    metric_line: str | None
     logged: Logged = field(default_factory=Logged)  # to MLflow, by the script itself

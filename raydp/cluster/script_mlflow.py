@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
 from raydp.core.events import Logged
+from raydp.core.metric import stored_name
 from raydp.core.secrets import redacted, without_secrets
 
 DATABASE_FILE = "mlflow.db"
@@ -39,6 +40,23 @@ def logged_by_script(folder: Path, secrets: Collection[str]) -> Logged:
             ),
         )
     return Logged()  # the script was ended while MLflow made the store
+
+
+def logged_values(folder: Path, name: str) -> list[tuple[float, float]]:
+    """Returns the time and the value of each point of the metric whose stored name is `name`, in order."""
+    if (folder / DATABASE_FILE).exists():
+        with (
+            contextlib.suppress(sqlite3.Error),
+            contextlib.closing(sqlite3.connect(folder / DATABASE_FILE)) as database,
+        ):
+            rows = database.execute("SELECT key, timestamp, value, is_nan FROM metrics ORDER BY timestamp, step")
+            # A timestamp is cut to milliseconds, and must not come before the step that has just ended.
+            return [
+                ((ms + 1) / 1000, math.nan if nan else value)
+                for key, ms, value, nan in rows
+                if stored_name(key) == name
+            ]
+    return []
 
 
 def _artifacts(folders: list[Path]) -> dict[str, bytes]:

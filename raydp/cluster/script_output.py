@@ -1,5 +1,6 @@
 """Reads what one rank of a script prints: it finds the metric there, and keeps the text without its secrets."""
 
+import re
 from collections.abc import Collection
 from pathlib import Path
 
@@ -11,6 +12,7 @@ LAST_LINES = 25
 MAX_LINE = 4000
 MAX_NAMES = 30
 _READ_BYTES = 16 * 2**20  # of what is printed between two steps, only the end is searched
+_TORCH_WARNING = re.compile(r"(\[rank\d+\]:)?\[?[WEI]\d{3,4} |\S+\.py:\d+: \w*Warning")
 
 
 class ScriptOutput:
@@ -18,7 +20,7 @@ class ScriptOutput:
 
     def __init__(self, path: Path, metric: Metric | None, secrets: Collection[str]) -> None:
         self.path, self._metric, self._secrets = path, metric, secrets
-        self._searched = 0
+        self._searched, self._last_line = 0, ""
         self._last: Found | None = None
 
     @property
@@ -34,21 +36,20 @@ class ScriptOutput:
             if found is None or (self._last and found.word_before not in ("", self._last.word_before)):
                 continue  # one figure is followed throughout, unless the exact name turns up
             if not (is_progress_bar(line) and repr(found) == repr(self._last)):
-                value, self._last = found.value, found
+                value, self._last, self._last_line = found.value, found, line[-MAX_LINE:]
         return value
 
     @property
-    def longer_name(self) -> str | None:
-        """The name under which the metric was found, if it has a word more than the metric's own."""
-        if self._metric and self._last and self._last.word_before:
-            return f"{self._last.word_before} {self._metric.name.replace('_', ' ')}"
-        return None
+    def metric_line(self) -> str | None:
+        """The line that had the metric's last value, so that the user can see whether it is the right figure."""
+        line = " ".join(without_secrets(self._last_line, self._secrets).split())
+        return (line if len(line) <= 200 else f"{line[:60]}…{line[-139:]}") or None
 
     def names_seen(self) -> tuple[str, ...]:
         """Returns the names of the figures that were printed, with the latest first, if the metric never was."""
         if not self._metric or self._last:
             return ()
-        lines = reversed(lines_of(self.kept().decode())[-2000:])
+        lines = (line for line in reversed(lines_of(self.kept().decode())[-2000:]) if not _TORCH_WARNING.match(line))
         return tuple(dict.fromkeys(name for line in lines for name in names_in(line[-MAX_LINE:])))[:MAX_NAMES]
 
     def last_lines(self) -> str:

@@ -1,5 +1,6 @@
 """One running rank of a script: its process, its output, and the messages of the probe inside it."""
 
+import bisect
 import contextlib
 import json
 import os
@@ -10,12 +11,13 @@ import subprocess
 import sys
 import tempfile
 import time
+from array import array
 from pathlib import Path
 from typing import Any
 
 from raydp.cluster import guardian
 from raydp.cluster.script_messages import Exit, Launch, RankReport, RankResult, Whereabouts
-from raydp.cluster.script_mlflow import DATABASE_FILE, logged_by_script
+from raydp.cluster.script_mlflow import DATABASE_FILE, logged_by_script, logged_values
 from raydp.cluster.script_output import ScriptOutput
 from raydp.core.secrets import secrets_in
 from raydp.probe import channel
@@ -44,7 +46,7 @@ class ScriptRank:
         self._control = channel.open_control(str(folder))
         self._control.limit = self._max_steps = launch.max_steps or channel.NO_LIMIT
         self._facts: dict[str, Any] = {"launched_at": time.time()}
-        self._activity = 0, 0, 0
+        self._metric, self._step_ends, self._activity = launch.metric, array("d"), (0, 0, 0)
         self._usage: Usage = {}
         self._exit: Exit | None = None
 
@@ -67,6 +69,7 @@ class ScriptRank:
         for kind, content in map(json.loads, lines):
             if kind == "step":
                 steps.append(content)
+                self._step_ends.append(content["ended_at"])
             elif kind == "output":
                 values.append((content["step"], self._output.value_before(content["size"])))
             else:
@@ -111,13 +114,19 @@ class ScriptRank:
         report, steps = self.report(wait=60), self._control.done
         if (value := self._output.value_before(self._output.size)) is not None:
             report.values.append((steps, value))
+        logged = logged_by_script(self._folder, self._secrets)
+        if self._metric and not self._output.metric_line:  # then it may have gone to MLflow alone
+            timed = logged_values(self._folder, self._metric.name)
+            report.values.extend({bisect.bisect(self._step_ends, at): value for at, value in timed}.items())
         result = RankResult(
             report=report,
             steps=steps,
             output=self._output.kept(),
-            names_seen=self._output.names_seen(),
-            longer_name=self._output.longer_name,
-            logged=logged_by_script(self._folder, self._secrets),
+            names_seen=tuple(
+                dict.fromkeys((*self._output.names_seen(), *(name for name, _, _ in logged.points[-30:])))
+            ),
+            metric_line=self._output.metric_line,
+            logged=logged,
         )
         self._messages.close()
         self._statuses.close()

@@ -18,7 +18,7 @@ from raydp.core.settings import Settings
 from raydp.core.spec import Source
 from raydp.driver.resolved_job import ResolvedJob, too_few_micro_batches
 from raydp.job.job import JobSpec
-from raydp.report.table import device_time, duration, in_bytes, table
+from raydp.report.table import device_time, duration, table
 from raydp.tracking.location import require_results
 
 EARLIER_SWEEPS = 5
@@ -42,7 +42,7 @@ def dry_run(resolved: ResolvedJob) -> tuple[dict[str, Any], list[str]]:
         lines = [heading, *table([_row(each, job, estimator) for each in grid], left=["length", "needs", "notes"])]
         listed, total = grid, _total(_factored_work(runnable, estimator) if job.planner == "factored" else work)
     if script := resolved.source.script:
-        size = in_bytes(sum(len(content) for content, _ in script.folder.files.values()))
+        size = f"{sum(len(content) for content, _ in script.folder.files.values()) / 2**20:.2f} MiB"
         first = shlex.join(grid[0].command_words(nodes=1, output_dir="OUTPUT_DIR"))
         lines += [
             f"The first trial runs: {first}",

@@ -30,8 +30,8 @@ SCHEMAS: dict[type, str] = {
     records.TrialRecord: """trial status reason started seats:ranks steps evaluations speed wall_seconds
         peak_memory_bytes compilations restarts caveats versions sources equivalence chance target_weights_step
         script""",
-    ScriptFacts: """batch_size micro_batches lr faults names_seen stopped startup_seconds evaluation_seconds
-        saving_seconds""",
+    ScriptFacts: """batch_size micro_batches lr faults names_seen metric_line stopped startup_seconds
+        evaluation_seconds saving_seconds""",
     equivalence.Verdict: "causes unchecked",
     records.Trial: "key name settings timing",
     Settings: " ".join(vars(Settings())),  # the job file's keys, which never change either

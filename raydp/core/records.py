@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from raydp.core.equivalence import Cause, Verdict
 from raydp.core.events import Bucket, RankInfo, TrialStarted
-from raydp.core.script_facts import ScriptFacts
+from raydp.core.script_facts import NOT_DATA_PARALLEL, ScriptFacts
 from raydp.core.settings import Settings
 
 Status = Literal["finished", "diverged", "pruned", "failed", "skipped", "interrupted"]
@@ -131,6 +131,11 @@ class TrialRecord:
         return self.equivalence.same_but_for_draws if self.equivalence else not self.causes
 
     @property
+    def ranks_work_apart(self) -> bool:
+        """Whether a script's ranks did not share one training, so that neither its score nor its speedup is real."""
+        return bool(self.script and NOT_DATA_PARALLEL.intersection(self.script.faults))
+
+    @property
     def score_depends_on_devices(self) -> bool:
         """Whether the trial is judged by a loss whose value changes with the device count, even for the same model."""
         return str(self.deciding_metric).endswith("_loss") and not _CHANGE_THE_LOSS.isdisjoint(self.causes)
@@ -205,4 +210,4 @@ class SweepInfo:
     job_keys: dict[str, Any] = field(default_factory=dict)  # of a job made in Python, without the axes
     keys: tuple[str, ...] | None = None  # of its trials, once known; an edited job leaves other trials behind
     ended: bool = False
-    script_folder: str | None = None  # where a script starts, seen from where the sweep was started
+    script_folder: str | None = None  # where a script's command starts

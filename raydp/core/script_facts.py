@@ -27,6 +27,7 @@ class ScriptFacts:
     lr: float | None = None  # the highest that an optimizer used
     faults: tuple[Fault, ...] = ()
     names_seen: tuple[str, ...] = ()  # of the figures that it printed, if the metric was not among them
+    metric_line: str | None = None  # of its output, with the metric's last value
     stopped: bool = False  # by raydp, before its own end
     # The time that is off the clock, apart from warm-up. Start-up includes exiting.
     startup_seconds: float | None = None

@@ -78,6 +78,7 @@ class MetricCheck(Listener):
     """Stops a sweep whose script does not print the metric, which shows only when a trial has run."""
 
     def on_plan(self, plan: Plan, state: SweepState) -> None:
-        """Raises `InputError` if there are trials to come, and the ones so far never showed the metric."""
-        if plan.pending_resources(state) and (problem := metric_never_seen(plan.records(state))):
-            raise InputError(f"metric: {problem} The other trials were not run.")
+        """Raises `InputError` if a trial has finished, and none has shown the metric."""
+        if problem := metric_never_seen(plan.records(state)):
+            rest = " The other trials were not run." if plan.pending_resources(state) else ""
+            raise InputError(f"metric: {problem}{rest}")

@@ -39,7 +39,7 @@ class ResolvedJob:
             objective=spec.search.objective if spec.search else None,
             command=command,
             job_keys=job_keys,
-            script_folder=os.path.relpath(spec.folder) if spec.command else None,
+            script_folder=str(spec.folder) if spec.command else None,
         )
 
 

@@ -14,7 +14,7 @@ from raydp.core.errors import InputError
 from raydp.core.events import Contended, Evaluated, Event, Logged, RanksPlaced, TrialFailed, TrialFinished, TrialStarted
 from raydp.core.home import home
 from raydp.core.spec import SCRIPT_TIMING_STEPS, TrialSpec
-from raydp.executors.script_findings import remarks, script_facts, unmeasured
+from raydp.executors.script_findings import script_facts, shared_files, unmeasured
 from raydp.executors.script_steps import ScriptSteps
 
 POLL_SECONDS = 1.0  # each poll takes a few milliseconds from cores that the ranks may be using
@@ -54,9 +54,9 @@ class _Attempt:
         assert spec.source.script
         self._spec, self._script, self._ranks = spec, spec.source.script, ranks
         settings, timing = spec.settings, spec.stop_rule.timing
-        self._max_steps = (
-            min(settings.max_steps or SCRIPT_TIMING_STEPS, SCRIPT_TIMING_STEPS) if timing else settings.max_steps
-        )
+        self._max_steps = settings.max_steps
+        if timing:
+            self._max_steps = min(settings.max_steps or SCRIPT_TIMING_STEPS, SCRIPT_TIMING_STEPS)
         self._metric = None if timing else self._script.metric
         self._started = TrialStarted(
             total_steps=self._max_steps or settings.steps,
@@ -113,9 +113,8 @@ class _Attempt:
         self._unreported += reports[0].values
         if last_step is not None and not self._values[0]:  # some scripts print on their last rank
             self._unreported += next(filter(None, self._values), [])
-        while (
-            self._metric and self._unreported and (last_step is not None or self._unreported[0][0] <= len(self._steps))
-        ):
+        known = len(self._steps) if last_step is None else math.inf
+        while self._metric and self._unreported and self._unreported[0][0] <= known:
             step, value = self._unreported.popleft()
             if (step or last_step == 0) and not self._is_decided:
                 yield self._evaluated(step, {self._metric.name: value}, is_last=step == last_step)
@@ -152,15 +151,13 @@ class _Attempt:
             steps_per_epoch=steps_per_epoch,
             parameters=told.get("parameters"),
             gradient_bytes=told.get("gradient_bytes"),
-            notes=(*unmeasured(steps, results), *remarks(self._ranks.changed_originals, results)),
+            notes=(*unmeasured(steps, results), *shared_files(self._ranks.changed_originals)),
             own_settings={name: value for name, value in measured.items() if value and not settings.decides(name)},
         )
-        printed = next(filter(None, self._values), [])
+        printed, never_finite = next(filter(None, self._values), []), 0 < len(steps) == steps.blown_up
         yield TrialFinished(
             step=len(steps),
-            diverged=steps.diverged
-            or 0 < len(steps) == steps.blown_up
-            or any(math.isnan(value) for _, value in printed[-1:]),
+            diverged=steps.diverged or never_finite or any(math.isnan(value) for _, value in printed[-1:]),
             pruned=self._pruned,
             chance=printed[0][1] if printed[1:] and printed[0][0] == 0 else None,
             peak_memory_bytes=max(each.report.facts.get("peak_memory_bytes", 0) for each in results) or None,

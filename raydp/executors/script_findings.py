@@ -37,6 +37,7 @@ def script_facts(
         lr=max(steps.rates, default=None),
         faults=tuple(name for name, applies in found.items() if applies),
         names_seen=() if last_values else results[0].names_seen,
+        metric_line=next(filter(None, (each.metric_line for each in results)), None),
         stopped=bool(facts.get("stopped")),
         **(_off_the_clock(steps, results) if len(steps) else {}),
     )
@@ -64,15 +65,13 @@ def unmeasured(steps: ScriptSteps, results: Sequence[RankResult]) -> Iterator[st
         yield f"The ranks took different numbers of steps, so only the first {min(counts):,} are measured."
 
 
-def remarks(changed_originals: Sequence[str], results: Sequence[RankResult]) -> Iterator[str]:
-    """Yields a note for each thing about the script that may be harmless, and that only its user can judge."""
+def shared_files(changed_originals: Sequence[str]) -> Iterator[str]:
+    """Yields a note if the script wrote outside its copy. Only its user knows whether that is just a cache."""
     if changed_originals:
         yield (
             f"The script writes to {', '.join(changed_originals[:3])}, which all trials share. If it resumes from a "
             "checkpoint there, they are not independent. Give it {output_dir} for its own files."
         )
-    if longer := next(filter(None, (each.longer_name for each in results)), None):
-        yield f"The metric was read from `{longer}`. If that is another figure, give the metric a pattern."
 
 
 def _most_common(counts: Counter[int]) -> int | None:

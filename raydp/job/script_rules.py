@@ -43,6 +43,8 @@ def checked_command(value: Any) -> str:
     first = words[1] if words[:1] == ["-m"] and words[1:] else next(iter(words), "")
     if first in _LAUNCHERS:
         raise SettingError("command", f"raydp takes the place of {first}. Leave it and its flags out.")
+    if ".py " in first:
+        raise SettingError("command", "is one quoted word. After `--`, write it without the quotes.")
     if re.match(r"\w+=", first):
         raise SettingError("command", f"cannot set a variable. Write env.{first.partition('=')[0]}=... beside it.")
     if not (first.endswith(".py") or (words[:1] == ["-m"] and all(map(str.isidentifier, first.split("."))))):
@@ -51,7 +53,8 @@ def checked_command(value: Any) -> str:
         raise SettingError("command", "cannot have a placeholder in the script's own name.")
     for name in placeholders_in(command := joined(words)):
         if name not in PLACEHOLDERS and not name.startswith("args."):
-            advice = did_you_mean({"learning_rate": "lr"}.get(name, name), (*PLACEHOLDERS, "args.NAME"))
+            advice = did_you_mean({"learning_rate": "lr"}.get(name, name), PLACEHOLDERS)
+            advice += f" For a value of your own, write {{args.{name}}}."
             raise SettingError(
                 "command", f"{{{name}}} is no placeholder. {advice} For the text itself, write {{{{{name}}}}}."
             )

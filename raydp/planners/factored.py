@@ -73,7 +73,7 @@ def may_derive(training: TrialRecord, timing: TrialRecord) -> bool:
         return True
     if training.trial.settings.command:  # for a script it is an assumption, which another batch would refute
         alike = training.ran_with.global_batch == timing.ran_with.global_batch
-        return alike and all(each.speed and "not_equivalent" not in each.caveats for each in (training, timing))
+        return alike and all(each.speed and not each.ranks_work_apart for each in (training, timing))
     return all(each.equivalence is None or each.equivalence.same_but_for_draws for each in (training, timing))
 
 

@@ -38,6 +38,7 @@ class Step(TypedDict):
     saves: int  # calls of `state_dict` and `torch.save`
     compiled: int
     rates: list[float]  # the distinct learning rates, beginning with that of the first group
+    ended_at: float  # on the host, in seconds since 1970
     loss: float | None
     checksums: dict[str, float]  # of the `inputs` and of the `weights`, in a few of the steps
 

@@ -169,6 +169,7 @@ class Recorder:
             "samples": sum(batch.samples for batch in batches),
             "batches": len(batches),
             "synced": sum(each.synced for each in self.passes.of_one_model()),
+            "ended_at": time.time(),
             "rates": self.optimizers.rates(optimizer),
         }
         checksums = {"inputs": [value for batch in batches for value in batch.checksum]}

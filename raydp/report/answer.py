@@ -4,6 +4,7 @@ It computes no figure. Each one is taken from a row of the findings, and written
 """
 
 import dataclasses
+import os
 from collections.abc import Iterator
 
 from raydp.analysis.choice import Choice, Winner
@@ -16,7 +17,7 @@ from raydp.job.rerun import rerun_command, torchrun_command
 from raydp.report.doubts import doubts
 from raydp.report.figures import figure, score_text, share, time_text, with_spread
 from raydp.report.on_devices import curve_name, equivalence_paragraphs, scaling_paragraph
-from raydp.report.on_scripts import fault_paragraphs, off_the_clock
+from raydp.report.on_scripts import fault_paragraphs, how_to_read
 from raydp.report.table import money
 
 MAX_TIES = 20  # that are checked for lying at the same edge
@@ -30,7 +31,7 @@ def answer(findings: Findings) -> list[str]:
     paragraphs += [*fault_paragraphs(findings), *equivalence_paragraphs(findings)]
     if findings.curves:
         paragraphs.append(scaling_paragraph(findings))
-    paragraphs += off_the_clock(findings)
+    paragraphs += how_to_read(findings)
     if choice and (advice := _beyond_the_edges(findings, choice.recommended)):
         space = "search space" if info.objective else "grid"
         paragraphs.append(f"The choice lies at the edge of the {space}, so try {advice}.")
@@ -47,7 +48,9 @@ def command(findings: Findings) -> str | None:
     if not (record := findings.to_take):
         return None
     if record.trial.settings.command:
-        return torchrun_command(record.trial.settings, record.ranks, findings.info.script_folder or ".")
+        return torchrun_command(
+            record.trial.settings, record.ranks, os.path.relpath(findings.info.script_folder or ".")
+        )
     words, axes, settings = findings.info.command, list(findings.info.axes), record.trial.settings
     if findings.must_stop_at_target:
         words = tuple(word for word in words if not word.startswith("stop_at_target="))

@@ -1,5 +1,6 @@
 """Writes what the answer says about a user's script: its faults, what is off the clock, and what is assumed."""
 
+import difflib
 from collections.abc import Callable, Iterator, Sequence
 
 from raydp.analysis.findings import Findings
@@ -7,6 +8,7 @@ from raydp.analysis.speed import is_straggler
 from raydp.core.command import placeholders_in
 from raydp.core.identity import data_key
 from raydp.core.messages import counted
+from raydp.core.metric import stored_name
 from raydp.core.records import TrialRecord
 from raydp.core.script_facts import Fault
 from raydp.report.figures import time_text
@@ -18,8 +20,8 @@ NOTICEABLE_SECONDS = 2.0
 
 _FAULTS: dict[Fault, str] = {
     "not_distributed": "The script never joins a process group, so each rank trains by itself, and the speedup is not "
-    "real. Pass {devices} and {nodes} to Lightning's devices and num_nodes, use_cpu to the Trainer on CPUs, or call "
-    "init_process_group and use DistributedDataParallel.",
+    "real. A loop of your own needs init_process_group and DistributedDataParallel. Lightning needs {devices} as its "
+    "Trainer's devices. On CPUs, Accelerate and Hugging Face's Trainer need env.ACCELERATE_USE_CPU=true.",
     "same_samples": "Every rank trains on the same samples, so more devices only repeat the work, and the speedup is "
     "not real. Give the DataLoader a DistributedSampler, or seed each rank's batches differently.",
     "weights_differ": "The ranks' weights differ because nothing syncs them, so each trains a model of its own, and "
@@ -67,6 +69,8 @@ def metric_never_seen(trials: Sequence[TrialRecord]) -> str | None:
         return None
     names = wanted.script.names_seen
     seen = f"It printed figures under these names: {', '.join(names)}." if names else "It printed no named figure."
+    if near := difflib.get_close_matches(wanted.started.metrics[0], list(map(stored_name, names)), n=1):
+        seen += f" Did you mean {near[0]}?"
     early = " It was stopped at max_steps, which may be before it first evaluates." if wanted.script.stopped else ""
     before = " after its first step" if wanted.chance is not None else ""
     return (
@@ -75,15 +79,23 @@ def metric_never_seen(trials: Sequence[TrialRecord]) -> str | None:
     )
 
 
-def off_the_clock(findings: Findings) -> Iterator[str]:
-    """Yields a paragraph on the time that the trial to take spent outside its steps, and one on what is assumed."""
-    record = findings.to_take and findings.trained(findings.to_take)
+def how_to_read(findings: Findings) -> Iterator[str]:
+    """Yields paragraphs on the trial to take: where its score is from, its time outside steps, and what is assumed."""
+    record, target = findings.to_take and findings.trained(findings.to_take), findings.info.target
+    if record and record.script and (line := record.script.metric_line):
+        if not (record.script.stopped and record.trial.settings.stop_at_target):  # which may have printed on
+            yield f"The score was read from this line: {line}"
+        if target and 1 < target <= 100 and "%" in line and max(record.scores.values(), default=2) <= 1:
+            yield f"A percentage is stored as a fraction, so write the target as {target / 100:g}."
     if record and (facts := record.script) and record.speed and facts.startup_seconds is not None:
         parts = {"starting and exiting": facts.startup_seconds, "warming up": record.speed.warmup_seconds}
         parts |= {"evaluating": facts.evaluation_seconds or 0, "saving": facts.saving_seconds or 0}
         *others, last = (f"{time_text(seconds)} {name}" for name, seconds in parts.items() if seconds)
         spent = f"{', '.join(others)} and {last}" if others else last
         yield f"The speeds are of training alone. Besides that, {record.trial.name} spent {spent}."
+    if record and record.script and record.script.stopped:
+        steps = counted(record.steps, "step")
+        yield f"raydp stopped that trial after {steps}, but its torchrun line runs to the script's own end."
     if any(each.sources and each.script for each in findings.trials):
         yield (
             "The derived scores rest on an assumption: that the script trains the same on every device count. raydp "
@@ -108,9 +120,7 @@ def _batch(record: TrialRecord) -> str | None:
     if devices > 1 and ratio * devices == 1 and "batch_per_device" in used:
         advice.append("Its flag is for all devices together, so give it {batch_size} in place of {batch_per_device}.")
     if accumulates:
-        advice.append(
-            f"It accumulates {passes} micro-batches of the size that it is given, so pass it 1 for their number."
-        )
+        advice.append(f"It accumulates {passes} micro-batches in a step, so set its gradient accumulation to 1.")
     return (
         f"The script's batch is not the trial's: with batch_size={wanted} on {counted(devices, 'device')}, a step had "
         f"{facts.batch_size} samples. {' '.join(advice) or 'Check which flag sets its batch size.'} "

@@ -58,7 +58,7 @@ def _sweep_notes(findings: Findings, configurations: SweepTable) -> Iterator[str
     if any(text.startswith("(") for text in cells):
         yield (
             "A figure in parentheses is not ranked. Its configuration diverged or missed the target more often than "
-            "another, or its loss is on another scale."
+            "another, or its score cannot be compared with the others'."
         )
     if any(lost_target(record, findings.info.target) for record in findings.trials):
         yield "did not hold: the trial reached the target, but ended short of it."

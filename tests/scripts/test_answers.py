@@ -91,12 +91,13 @@ mlflow.set_experiment("its own")
 with mlflow.start_run():
     mlflow.log_params({"lr": "other", "depth": 3, "api_key": "sesame"})
     for value in (1, 2):
-        mlflow.log_metrics({"mine": value, "steps": value})
+        mlflow.log_metrics({"mine": value, "theirs": value, "steps": value})
     mlflow.log_text("hello", "notes/a.txt")"""
-    (trial,) = sweep(text, command="train.py {lr}", lr=0.5).trials
+    (trial,) = sweep(text, command="train.py {lr}", lr=0.5, metric="mine", higher_is_better=True).trials
     params = client.get_run(trial.run_id).data.params
     assert params.items() >= {"lr": "0.5", "script.lr": "other", "depth": "3", "api_key": "***"}.items()
-    assert history(client, trial.run_id, "mine") == history(client, trial.run_id, "script.steps") == {0: 1, 1: 2}
+    assert history(client, trial.run_id, "theirs") == history(client, trial.run_id, "script.steps") == {0: 1, 1: 2}
+    assert trial.metrics["mine"] == 2
     assert stored(trial, "script/notes/a.txt") == "hello"
 
 

@@ -80,8 +80,8 @@ def test_a_longer_name_is_used_only_while_the_exact_one_is_missing(tmp_path):
     for text in ("recon loss 3\nkl loss 9\n", "loss 2\nrecon loss 1\n"):
         with output.path.open("a") as file:
             file.write(text)
-        found.append((output.value_before(output.size), output.longer_name))
-    assert found == [(3, "recon loss"), (2, None)]
+        found.append((output.value_before(output.size), output.metric_line))
+    assert found == [(3, "recon loss 3"), (2, "loss 2")]
 
 
 def test_long_output_keeps_both_ends_and_no_part_of_a_secret(tmp_path):

@@ -88,3 +88,19 @@ def test_a_delay_is_named_when_it_is_a_large_part_of_the_time(fault, times):
         script=ScriptFacts(batch_size=8, evaluation_seconds=3 if fault == "slow_evaluation" else 1),
     )
     assert named_faults(answer(Findings(SweepInfo(name="n"), [record]))) == {fault} - {None}
+
+
+@pytest.mark.slow
+def test_ranks_that_never_meet_are_neither_recommended_nor_a_speedup(sweep):
+    text = """import os, torch
+model = torch.nn.Linear(2, 1)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for _ in range(20):
+    optimizer.zero_grad(), model(torch.randn(4, 2)).mean().backward(), optimizer.step()
+print(f"acc: {os.environ['WORLD_SIZE']}0%")"""
+    result = sweep(text, metric="acc", target=90, sweep={"devices": [1, 2]})
+    (one, two), said = result.trials, " ".join(result.answer)
+    assert (
+        result.recommendation.run_id == one.run_id and "speedup" not in two.metrics and not named_faults(result.answer)
+    )
+    assert all(words in said for words in ("never joins a process group", "this line: acc: 10%", "target as 0.9."))

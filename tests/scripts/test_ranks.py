@@ -100,7 +100,7 @@ def test_a_device_count_that_is_refused_fails_alone(sweep):
 
 def test_a_metric_that_is_never_printed_costs_one_trial(sweep, tmp_path):
     text = f"print('.', file=open('{tmp_path}/runs', 'a')); print('train loss 2.0, Val Acc: 80%')"
-    with pytest.raises(raydp.InputError, match=r"never printed val_loss.* names: train loss, Val Acc\."):
+    with pytest.raises(raydp.InputError, match=r"never printed val_loss.* names: train loss, Val Acc\. .*not run"):
         sweep(text, command="train.py {lr}", metric="val loss", sweep={"lr": [1, 2, 3]})
     assert (tmp_path / "runs").read_text() == ".\n"
 
