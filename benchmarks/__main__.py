@@ -3,7 +3,7 @@
 import argparse
 from functools import partial
 
-from benchmarks import allreduce, equivalence, factored, hosts, scale, scripts, steps, sweeps
+from benchmarks import allreduce, equivalence, factored, hosts, probe, scale, scripts, steps, sweeps
 from benchmarks.measuring import accelerator, row
 from raydp.core.offline import stop_calls_home
 
@@ -17,7 +17,7 @@ PARTS = {  # its columns, how it is run, and its turns, if it takes any
     "gpu": (PEERS, steps.on_one_gpu, 5),
     "scripts": (("script", "devices", "its own clock", "raydp", "raydp / its own"), scripts.throughput, None),
     "faults": (("planted", "named"), scripts.planted_faults, None),
-    "probe": (("loop", "without", "with the probe", "cost", "of a 10 ms step"), scripts.cost_of_the_probe, 7),
+    "probe": (("model", "without", "with the probe", "cost", "ratio"), probe.main, 150),
     "factored": (("", "factored", "full", "ratio"), factored.main, 3),
     "equivalence": (("job", "found", "first check", "median"), equivalence.main, 3),
     "prediction": (("model", "link", "predicted", "measured", "ratio"), partial(hosts.in_namespaces, "prediction"), 4),

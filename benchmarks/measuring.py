@@ -78,11 +78,12 @@ def compare(work: str, seconds: Mapping[str, Sequence[float]], peer: str, ours: 
     row(work, *medians, ratio(seconds[peer], seconds[ours]))
 
 
-def ratio(numerators: Sequence[float], denominators: Sequence[float]) -> str:
+def ratio(numerators: Sequence[float], denominators: Sequence[float], digits: int = 2) -> str:
     """Returns the geometric mean of the pairs' ratios, with its 95% interval."""
     logs = [math.log(one / other) for one, other in zip(numerators, denominators, strict=True)]
     middle = statistics.fmean(logs)
     if len(logs) < 2:
-        return f"{math.exp(middle):.2f}×"
+        return f"{math.exp(middle):.{digits}f}×"
     margin = stdtrit(len(logs) - 1, 0.975) * statistics.stdev(logs) / math.sqrt(len(logs))
-    return f"{math.exp(middle):.2f}× ({math.exp(middle - margin):.2f}–{math.exp(middle + margin):.2f})"
+    mean, low, high = (f"{math.exp(middle + shift):.{digits}f}" for shift in (0, -margin, margin))
+    return f"{mean}× ({low}–{high})"

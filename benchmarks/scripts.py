@@ -2,12 +2,10 @@
 
 import os
 import shlex
-import statistics
 import tempfile
 from pathlib import Path
 
-from benchmarks.measuring import HERE, accelerator, in_turns, row, run, sweep
-from raydp.probe import channel
+from benchmarks.measuring import accelerator, row, sweep
 from tests.support.libraries import CASES, FAULTS, SCRIPTS, named_faults, own_clock
 
 LONGER = {"nanoGPT": "--width 256 --steps 300"}
@@ -16,6 +14,7 @@ LONGER = {"nanoGPT": "--width 256 --steps 300"}
 def throughput() -> None:
     from mlflow import MlflowClient
 
+    os.environ["MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR"] = "false"
     for name, case in CASES.items():
         keys = case.keys(LONGER.get(name, "--width 512 --epochs 6"))
         with tempfile.TemporaryDirectory() as home:
@@ -44,26 +43,3 @@ def planted_faults() -> None:
         devices = "devices=1,2" if fault == "own_shuffle" else "devices=2"
         result = sweep(devices, "metric=val acc", "batch_size=8", "lr=0.05", script=script)
         row(fault or "none", ", ".join(sorted(named_faults(result["answer"]))) or "none")
-
-
-def cost_of_the_probe(repeats: int) -> None:
-    """The loops are so small that all of the probe's work shows. Each side is a fresh process."""
-    for name, layers in (("3 layers", 1), ("300 layers", 150)):
-
-        def seconds(probed: bool, layers: int = layers) -> float:
-            with tempfile.TemporaryDirectory() as folder:
-                startup = f"{Path(channel.__file__).parent / 'startup'}{os.pathsep}"
-                variables = {"PYTHONPATH": startup, channel.FOLDER_VARIABLE: folder} if probed else {}
-                return float(
-                    run(HERE / "peers/small_script.py", layers, accelerator(1), OMP_NUM_THREADS="1", **variables)
-                )
-
-        times = in_turns({"without": lambda: seconds(False), "with": lambda: seconds(True)}, repeats)
-        without, probed = (statistics.median(times[side]) * 1000 for side in ("without", "with"))
-        row(
-            name,
-            f"{without:.3f} ms",
-            f"{probed:.3f} ms",
-            f"{probed - without:.3f} ms",
-            f"{(probed - without) / 10:.1%}",
-        )

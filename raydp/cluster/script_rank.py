@@ -67,9 +67,9 @@ class ScriptRank:
         *lines, self._partial = (self._partial + self._messages.read()).split(b"\n")
         steps, values = [], []
         for kind, content in map(json.loads, lines):
-            if kind == "step":
-                steps.append(content)
-                self._step_ends.append(content["ended_at"])
+            if kind == "steps":
+                steps += content["steps"]
+                self._step_ends.extend(step["ended_at"] for step in content["steps"])
             elif kind == "output":
                 values.append((content["step"], self._output.value_before(content["size"])))
             else:

@@ -186,6 +186,12 @@ class Hooks:
             self.inside = False
             self._enter("loss" if before == "loss" else "other")
 
+    def exit(self, exit: Function, /, *args: Any, **kwargs: Any) -> Any:
+        """Sends the last steps of a script that ends with `os._exit`, which runs no exit handlers."""
+        if self._is_trainer():
+            self.safely(self.recorder.finish)
+        return exit(*args, **kwargs)
+
     def save(self, save: Function, /, *args: Any, **kwargs: Any) -> Any:
         """Counts the time as saving, from now until the script loads a batch or runs a model."""
         if self._is_trainer() and not self.inside and self.recorder.timeline.part != "saving":
@@ -221,9 +227,16 @@ def install(channel: Channel) -> None:
     """Installs the hooks. Call it right after torch has been imported, before its compiler notes what it finds."""
     hooks, call = Hooks(Recorder(channel)), torch.nn.Module.__call__
 
+    # Every layer comes through here. While torch's own function only passes the call on, this takes its place.
+    passes_on = set(call.__code__.co_names) == {"_compiled_call_impl", "_call_impl"}
+
     @functools.wraps(call)
-    def call_module(*args: Any, **kwargs: Any) -> Any:  # every layer comes through here, so this is kept short
-        return call(*args, **kwargs) if hooks.inside else hooks.call_module(call, *args, **kwargs)
+    def call_module(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if not hooks.inside:
+            return hooks.call_module(call, module, *args, **kwargs)
+        if passes_on and module._compiled_call_impl is None:
+            return module._call_impl(*args, **kwargs)
+        return call(module, *args, **kwargs)
 
     torch.nn.Module.__call__ = call_module  # type: ignore[method-assign]
     _wrap(torch.autograd, "backward", hooks.backward)
@@ -249,4 +262,5 @@ def install(channel: Channel) -> None:
     after_import(sharded, lambda: hooks.safely(_wrap, sys.modules[sharded].ShardedGradScaler, "scale", hooks.scale))
     after_import("torch._dynamo", _hide_from_the_compiler)
     os.register_at_fork(after_in_child=hooks.turn_off)
+    _wrap(os, "_exit", hooks.exit)
     atexit.register(hooks.safely, hooks.recorder.finish)

@@ -4,10 +4,9 @@ import weakref
 from collections import deque
 from typing import Any, NamedTuple
 
-import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from .tensors import arrays_in, checksum, rows_of
+from .tensors import Number, arrays_in, checksum, rows_of
 
 CHECKED_BATCHES = 8
 
@@ -16,7 +15,7 @@ class Batch(NamedTuple):
     """Samples that go through the model together."""
 
     samples: int
-    checksum: list[torch.Tensor]
+    checksum: list[Number]
 
 
 class Source:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from .tensors import checksum, is_plain
+from .tensors import Number, checksum, is_plain
 
 MAX_RATES = 16
 
@@ -32,7 +32,8 @@ class Optimizers:
 
     def rates(self, leader: Optimizer) -> list[float]:
         """Returns the distinct learning rates of all groups. One that is kept on a GPU cannot be read."""
-        values = (group.get("lr", "") for optimizer in (leader, *self.all) for group in optimizer.param_groups)
+        optimizers = (leader, *self.all) if len(self.all) > 1 else (leader,)
+        values = [group.get("lr", "") for optimizer in optimizers for group in optimizer.param_groups]
         return list(dict.fromkeys(float(value) for value in values if _is_readable(value)))[:MAX_RATES]
 
     def facts(self) -> dict[str, Any]:
@@ -70,7 +71,7 @@ def parameters(optimizer: Optimizer) -> Iterator[torch.Tensor]:
     return (parameter for group in optimizer.param_groups for parameter in group["params"])
 
 
-def weights_checksum(optimizer: Optimizer) -> list[torch.Tensor]:
+def weights_checksum(optimizer: Optimizer) -> list[Number]:
     """Returns a checksum of some of the optimizer's trained parameters, or nothing if each rank has only a shard."""
     trained = [each for each in parameters(optimizer) if each.requires_grad]
     if any(not is_plain(each) or hasattr(each, "_fsdp_flattened") or hasattr(each, "ds_id") for each in trained):
@@ -79,4 +80,4 @@ def weights_checksum(optimizer: Optimizer) -> list[torch.Tensor]:
 
 
 def _is_readable(rate: Any) -> bool:
-    return rate.is_cpu if isinstance(rate, torch.Tensor) else isinstance(rate, int | float)
+    return isinstance(rate, float | int) or (isinstance(rate, torch.Tensor) and rate.is_cpu)

@@ -3,11 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import nn
 
 from .loaders import Batch
-from .tensors import arrays_in, checksum
+from .tensors import Number, arrays_in, checksum
 
 _DIFFER_IN_EVAL_MODE = (nn.modules.dropout._DropoutNd, nn.modules.batchnorm._BatchNorm)
 
@@ -18,7 +17,7 @@ class Forward:
 
     model: int  # its id
     shape: tuple[int, ...]  # of its first input
-    checksum: list[torch.Tensor]
+    checksum: list[Number]
     training: bool
     synced: bool
 
@@ -29,7 +28,7 @@ class Pass:
 
     drawn: list[Batch]  # from a loader
     forward: Forward | None
-    loss: torch.Tensor | None
+    loss: Number | None
 
 
 class Passes:
@@ -80,7 +79,7 @@ class Passes:
         while self._watches:
             self._watches.pop().remove()
 
-    def add_backward(self, drawn: list[Batch], loss: torch.Tensor | None) -> None:
+    def add_backward(self, drawn: list[Batch], loss: Number | None) -> None:
         """Notes a backward pass."""
         self.all.append(Pass(drawn=drawn, forward=self.forward, loss=loss))
         self.forward = None

@@ -1,4 +1,4 @@
-"""Turns what the hooks see into one message for each optimizer step."""
+"""Turns what the hooks see into a report on each optimizer step."""
 
 import resource
 import sys
@@ -16,8 +16,10 @@ from .channel import HOLD, NO_LIMIT, Channel
 from .loaders import CHECKED_BATCHES, Loaders, Source
 from .optimizers import Optimizers, parameters, weights_checksum
 from .passes import Passes
-from .tensors import is_plain, on_host
+from .tensors import Number, is_plain, on_host
 from .timeline import Laps, Timeline
+
+SEND_EVERY_SECONDS = 0.1  # a message for each step would be a third of the probe's cost
 
 
 @dataclass(kw_only=True)
@@ -26,8 +28,8 @@ class _Pending:
 
     laps: Laps
     known: dict[str, Any]
-    losses: list[torch.Tensor]
-    checksums: dict[str, list[torch.Tensor]]
+    losses: list[Number]
+    checksums: dict[str, list[Number]]
 
 
 class Recorder:
@@ -41,7 +43,7 @@ class Recorder:
         self.updates = self.saves = self._forwards = 0
         self._pending: deque[_Pending] = deque()
         self._before = self._counts()  # at the end of the last step
-        self._drawn_before = 0
+        self._drawn_before, self._sent_at = 0, 0.0
         self._kept_gradients = self._cleared_gradients = False  # in this step
         self._facts: dict[str, Any] = {}
 
@@ -53,8 +55,8 @@ class Recorder:
 
     def before_forward(self, model: nn.Module, inputs: Any) -> str | None:
         """Notes a call of a module from outside any other. Returns the part that follows it, if it is a model."""
-        if next(model.parameters(), None) is None:  # a loss, a metric or an augmentation
-            return None
+        if id(model) not in self.passes.trained_models and next(model.parameters(), None) is None:
+            return None  # a loss, a metric or an augmentation
         self.control.activity += 1
         self._forwards += 1
         if not torch.is_grad_enabled():
@@ -164,7 +166,7 @@ class Recorder:
 
     def _end_step(self, optimizer: Optimizer) -> None:
         batches, number, counts = self.passes.batches(), self.control.done + 1, self._counts()
-        known = {
+        known: dict[str, Any] = {
             **{name: count - self._before[name] for name, count in counts.items()},
             "samples": sum(batch.samples for batch in batches),
             "batches": len(batches),
@@ -185,7 +187,8 @@ class Recorder:
         self._before, self._drawn_before = counts, self.loaders.training.drawn if self.loaders.training else 0
         self.channel.tie_output()
         self.control.done = number
-        self._send_steps()
+        if known["ended_at"] - self._sent_at > SEND_EVERY_SECONDS:
+            self._send_steps()
 
     def _tell_habits(self) -> None:
         """Sends what the step has shown about the script's loader, its model's mode and its gradients."""
@@ -201,8 +204,10 @@ class Recorder:
 
     def _send_steps(self) -> None:
         """Sends the steps that the device has finished."""
+        steps, self._sent_at = [], time.time()
         while self._pending and self._pending[0].laps.have_passed():
             step = self._pending.popleft()
             loss = sum(map(float, step.losses)) if step.losses else None
             checksums = {name: sum(map(float, values)) for name, values in step.checksums.items() if values}
-            self.channel.send("step", **step.known, seconds=step.laps.seconds(), loss=loss, checksums=checksums)
+            steps.append(step.known | {"seconds": step.laps.seconds(), "loss": loss, "checksums": checksums})
+        self.channel.send("steps", steps=steps)

@@ -10,6 +10,8 @@ CHECKSUM_VALUES = 1024  # of each tensor
 CHECKSUM_TENSORS = 8
 MAX_DEPTH = 4
 
+Number = float | torch.Tensor
+
 
 def arrays_in(value: Any, depth: int = 0) -> Iterator[Any]:
     """Yields the tensors and NumPy arrays in a batch that have at least one dimension, however they are nested."""
@@ -38,14 +40,14 @@ def is_plain(value: Any) -> bool:
     return ordinary and (value.is_cpu or value.is_cuda) and not (value.is_nested or value.is_quantized)
 
 
-def on_host(value: torch.Tensor) -> torch.Tensor:
-    """Returns a copy on the host. One from a GPU holds its value only when the GPU has got that far."""
-    return value.detach().to("cpu", non_blocking=True, copy=True)
+def on_host(value: torch.Tensor) -> Number:
+    """Returns a tensor's one value, or from a GPU, a copy that will hold it when the GPU has got that far."""
+    return value.item() if value.is_cpu else value.detach().to("cpu", non_blocking=True)
 
 
-def checksum(tensors: Iterable[Any]) -> list[torch.Tensor]:
+def checksum(tensors: Iterable[Any]) -> list[Number]:
     """Returns numbers whose sum depends on the first few tensors' values and on their order."""
-    sums: list[torch.Tensor] = []
+    sums: list[Number] = []
     for tensor in tensors:
         if is_plain(tensor) and tensor.numel() and not tensor.is_complex() and len(sums) < CHECKSUM_TENSORS:
             values = tensor.detach().flatten()[:: tensor.numel() // CHECKSUM_VALUES | 1].double().nan_to_num(0, 0, 0)

@@ -41,7 +41,7 @@ class Timeline:
 
     def enter(self, part: str) -> None:
         """Counts the time from now on towards `part`."""
-        if part != self.part and len(self._marks) < MAX_MARKS and not self.is_capturing():
+        if part != self.part and len(self._marks) < MAX_MARKS and not (self._stream and self.is_capturing()):
             self._marks.append((part, self._mark()))
         self.part = part
 

@@ -35,6 +35,7 @@ def have_the_same_loss(result):
     return math.isclose(*(trial.metrics["test_loss"] for trial in result.trials), rel_tol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flaw", "causes", "remedy"),
     [

@@ -113,6 +113,8 @@ def steps_without_waiting(collective, device, name):
             torch.cuda.set_sync_debug_mode("warn")
         torch.cuda.set_sync_debug_mode("default")
     waits = [f"{each.filename}:{each.lineno}" for each in caught if "called a synchronizing" in str(each.message)]
+    if name == "fp16 with momentum":  # PyTorch's own GradScaler waits for an optimizer that is not fused
+        waits = [place for place in waits if "grad_scaler.py" not in place]
     assert totals[1] == 8 and not waits, waits
 
 

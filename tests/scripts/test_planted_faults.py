@@ -25,6 +25,7 @@ def planted(sweep, faults, /, flag="{batch_per_device}", **keys):
     return sweep(command=command, metric="val acc", batch_size=8, lr=0.05, **keys)
 
 
+@pytest.mark.slow
 def test_a_flag_for_one_device_and_four_more(sweep):
     faults = "always_sync,fixed_lr,no_set_epoch,no_train_mode"
     result = planted(sweep, faults, "{batch_size}", devices=2)

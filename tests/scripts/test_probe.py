@@ -31,7 +31,7 @@ def run_loops(folder, *names):
         assert (folder / name / "with").read_text() == (folder / name / "without").read_text()
         messages = list(map(json.loads, (folder / name / MESSAGES_FILE).read_text().splitlines()))
         facts = {key: value for kind, content in messages if kind == "facts" for key, value in content.items()}
-        return [content for kind, content in messages if kind == "step"], facts
+        return [step for kind, content in messages if kind == "steps" for step in content["steps"]], facts
 
     return told
 

@@ -14,8 +14,8 @@ from tests.training.groups import LikeAGpu, Processes, on_replicas
 @pytest.mark.parametrize(
     ("collective", "size"),
     [
-        *(("gloo", 1), ("gloo", 2), ("shm", 1), ("shm", 2), ("shm", 4)),
-        *(pytest.param(*each, marks=pytest.mark.slow) for each in (("gloo", 3), ("gloo", 4), ("shm", 3))),
+        *(("gloo", 1), ("gloo", 2), ("shm", 2)),  # a group of one uses no collective
+        *(pytest.param(*each, marks=pytest.mark.slow) for each in (("gloo", 3), ("gloo", 4), ("shm", 3), ("shm", 4))),
     ],
 )
 def test_the_contract(pool, collective, size, name):
