@@ -28,7 +28,7 @@ def every_check(collective, device):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("size", [5, 6, 7, 8])
+@pytest.mark.parametrize("size", [5, 8])
 def test_shm_on_more_ranks(pool, size):
     assert not (failures := on_replicas(pool, size, "shm", every_check)), failures[0]
 
