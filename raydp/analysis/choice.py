@@ -15,6 +15,7 @@ from raydp.core.records import TrialRecord
 
 MAX_TIE = 1.25  # a rival that takes longer than this many times the winner's time is no tie, however noisy the times
 MIN_NOISE = 0.005  # the fraction of a score that is taken to be noise where no seeds and no sampling error show it
+SCRIPT_NOISE = 0.05  # the fraction of a script's loss or error that its device counts may differ by, with one seed
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -60,7 +61,7 @@ def _most_accurate(configurations: Sequence[Configuration]) -> Winner:
     top = ranked[0].training
     equal = [each for each in ranked if _rounded(each.training.quality) == _rounded(top.quality)]
     settings = {same_but_for_layout(each.settings) for each in equal}
-    close = [each for each in ranked if _scores_tie(top, each.training, noise)]
+    close = [each for each in ranked if _scores_tie(top, each.training, noise) or _script_ties(ranked[0], each)]
     best = _best_layout([each for each in close if same_but_for_layout(each.settings) in settings])
     while better := [each for each in ranked if _beats(each, best)]:
         best = _best_layout(better)
@@ -111,6 +112,19 @@ def _scores_tie(best: Training, other: Training, layout_noise: float) -> bool:
     else:
         noise = max(layout_noise, 1.96 * math.sqrt(sum(filter(None, variances))))
     return _rounded(best.quality) - _rounded(other.quality) <= noise
+
+
+def _script_ties(best: Configuration, other: Configuration) -> bool:
+    """Returns whether a script with the same settings and batch scores about the same on another device count.
+
+    Its ranks draw and shuffle differently there, as with another seed. Only several seeds could show a real gap.
+    """
+    same_settings = best.settings.command and same_but_for_layout(best.settings) == same_but_for_layout(other.settings)
+    if not same_settings or best.typical.ran_with.global_batch != other.typical.ran_with.global_batch:
+        return False
+    quality, seeds = best.training.quality, min(len(each.training.by_seed) for each in (best, other))
+    error = 1 - quality if 0 < quality <= 1 else 100 - quality if 1 < quality <= 100 else abs(quality)
+    return seeds == 1 and quality - other.training.quality <= SCRIPT_NOISE * min(error, abs(quality))
 
 
 def _seed_noise(one: Training, other: Training, value: Callable[[TrialRecord], float | None]) -> float:
