@@ -151,10 +151,10 @@ def test_a_search_for_cost(sweep, client):
         ({"search": {}, "sweep": {"lr": {"low": 1, "high": 0.1}}}, "has to be below"),
         ({"search": {}, "sweep": {"momentum": {"low": 0, "high": 0.9, "log": True}}}, "cannot start at 0"),
         ({"search": {"n_trials": 3}}, "Did you mean trials"),
-        ({"search": {"objective": "time_to_target"}}, "needs target_accuracy"),
+        ({"search": {"objective": "time_to_target"}}, "needs a target"),
         ({"search": {}, "plan": "factored"}, "Keep one"),
         ({"search": {}, "sweep": {"seed": [1, 2], "lr": [1, 2]}}, "luckiest seed"),
-        ({"stop_at_target": True}, "needs target_accuracy"),
+        ({"stop_at_target": True}, "needs a target"),
     ],
 )
 def test_a_bad_search(keys, message):

@@ -59,7 +59,7 @@ def test_null_unsets_a_setting(load):
         ("\nepoch: 3", r"a.yaml:3: epoch: unknown key. Did you mean epochs\?"),
         ("sweep:\n  lr: [1]\n  batchsize: [1]", r"a.yaml:4: sweep.batchsize: unknown key. Did you mean batch_size\?"),
         ("learning_rate: 1", r"Did you mean lr\?"),
-        ("target: 0.8", r"Did you mean target_accuracy\?"),
+        ("target_acc: 0.8", r"Did you mean target_accuracy\?"),
         ("lr: fast", r"a.yaml:2: lr: 'fast' should be a valid number"),
         ("lr: 0,1", "decimals with a point"),
         ("lr: 1e999", "finite"),
