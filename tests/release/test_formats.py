@@ -43,6 +43,9 @@ def assert_written_with_every_field(written, original):
     if isinstance(original, dict):
         for key in original.keys() - {"format"}:
             assert_written_with_every_field(written[key], original[key])
+    elif isinstance(original, list):
+        for each, first in zip(written, original, strict=True):
+            assert_written_with_every_field(each, first)
     else:
         assert written == original
 
