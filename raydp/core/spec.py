@@ -8,6 +8,8 @@ from raydp.core.records import Trial
 from raydp.core.resources import ResourceRequest
 from raydp.core.settings import Settings
 
+MAX_WARMUP_STEPS = 10
+DIVERGENCE_FACTOR = 1e6  # times the first loss; dead ReLUs can keep a ruined model's loss finite
 SCRIPT_TIMING_STEPS = 60  # in a script's timing run, as nothing tells how long its trial is
 
 
@@ -65,6 +67,16 @@ class StopRule:
     def prunes(self, best: float, progress: float, seconds: float) -> bool:
         """Returns whether a trial whose `best` quality is that, after so many epochs and seconds, is too far behind."""
         return seconds > self.seconds or any(best < quality for due, quality in self.thresholds if progress >= due)
+
+
+def warmup_steps(steps: int) -> int:
+    """Returns how many steps at the start of a run of that length are warm-up, and so are not timed."""
+    return min(MAX_WARMUP_STEPS, max(1, steps // 4))
+
+
+def has_blown_up(loss: float, first_loss: float) -> bool:
+    """Returns whether a loss is not finite, or has grown far beyond the trial's first one."""
+    return not math.isfinite(loss) or loss > DIVERGENCE_FACTOR * max(1.0, abs(first_loss))
 
 
 def timing_steps(trial_steps: int) -> int:

@@ -8,11 +8,10 @@ from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 
 from raydp.core.events import Progress, StepTimings
+from raydp.core.spec import has_blown_up, warmup_steps
 from raydp.probe.channel import PARTS, Step
 
 WINDOW_STEPS = 1000
-MAX_WARMUP_STEPS = 10
-DIVERGENCE_FACTOR = 1e6  # times the first loss
 DIVERGED_STEPS = 20  # in a row, since a GradScaler gets over a few
 MAX_RATES = 10_000
 _ALLREDUCE, _EVALUATING, _SAVING = map(PARTS.index, ("allreduce", "evaluating", "saving"))
@@ -88,7 +87,7 @@ class ScriptSteps:
         self._untimed = self._untimed[len(steps) :]
         if not (steps and self.samples_by(first + len(steps)) > self.samples_by(first)):
             return
-        warmup = min(MAX_WARMUP_STEPS, max(1, len(self) // 4))
+        warmup = warmup_steps(len(self))
         saves = _unusual(steps, "saves")
         evaluates = list(map(operator.or_, _unusual(steps, "inferences"), _unusual(steps, "forwards")))
         if sum(any(each["seconds"][_EVALUATING] for each in step) for step in steps) > len(steps) / 2:
@@ -141,8 +140,7 @@ class ScriptSteps:
             return None
         loss = sum(losses) / len(losses)
         self._first_loss = loss if self._first_loss is None and math.isfinite(loss) else self._first_loss
-        is_sane = loss <= DIVERGENCE_FACTOR * max(1.0, abs(self._first_loss or 0)) and math.isfinite(loss)
-        self.blown_up = 0 if is_sane else self.blown_up + 1
+        self.blown_up = self.blown_up + 1 if has_blown_up(loss, self._first_loss or 0) else 0
         return loss
 
 

@@ -1,7 +1,6 @@
 """Runs a whole trial on one replica. The clock stops between steps for evaluation and checkpoints."""
 
 import io
-import math
 import time
 from collections.abc import Generator, Iterator, Mapping
 from typing import Any, Protocol
@@ -11,7 +10,7 @@ from torch._dynamo.utils import counters
 
 from raydp.collectives.protocol import barrier, gather
 from raydp.core.events import Checkpointed, Evaluated, Event, Progress, ReplicasDiffer, TrialFinished
-from raydp.core.spec import StopRule
+from raydp.core.spec import StopRule, has_blown_up, warmup_steps
 from raydp.training.agreement import reconcile
 from raydp.training.description import describe
 from raydp.training.devices import Device
@@ -22,8 +21,6 @@ from raydp.training.trainer import Trainer
 
 CHECK_EVERY_STEPS = 10  # reading the losses makes the host wait for the device
 REPORT_EVERY_SECONDS = 1.0
-MAX_WARMUP_STEPS = 10
-DIVERGENCE_FACTOR = 1e6  # times the first loss; dead ReLUs can keep a ruined model's loss finite
 NO_STOP_RULE = StopRule()
 
 
@@ -130,7 +127,7 @@ class _Losses:
         """Sets `diverged` if the loss is not finite, or has grown far beyond the first one."""
         if self._first_loss is None:
             self._first_loss = loss
-        self.diverged |= not math.isfinite(loss) or loss > DIVERGENCE_FACTOR * max(1.0, abs(self._first_loss))
+        self.diverged |= has_blown_up(loss, self._first_loss)
 
     def report(self) -> Progress:
         """Returns the losses that have been read since the last report."""
@@ -161,7 +158,7 @@ class _Warmup:
 
     def __init__(self, trainer: Trainer, steps: range) -> None:
         self._device = trainer.device
-        self.last_step = steps.start + min(MAX_WARMUP_STEPS, max(1, len(steps) // 4)) - 1
+        self.last_step = steps.start + warmup_steps(len(steps)) - 1
         self._per_shape = self._device.tunes_per_shape or trainer.settings.compile
         self._sizes_seen: set[int] = set()
         self._count, self._recompiling_steps = self._compiled_so_far(), 0
