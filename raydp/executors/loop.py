@@ -1,12 +1,12 @@
 """Runs a trial in raydp's own training loop."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 
-from raydp.cluster.pool import DevicesUnavailable, ReplicaPool
-from raydp.cluster.replica_group import GroupError, ReplicaGroup
-from raydp.core.errors import InputError
-from raydp.core.events import Contended, Event, RanksPlaced, StepTimings, TrialFailed
+from raydp.cluster.pool import ReplicaPool
+from raydp.cluster.replica_group import ReplicaGroup
+from raydp.core.events import Contended, Event, StepTimings
 from raydp.core.spec import TrialSpec
+from raydp.executors.group import attempt_on_group
 
 HEADLINE_METRICS = ("test_accuracy", "test_score", "sec_per_epoch")  # those that MLflow's table of trials shows
 
@@ -19,22 +19,16 @@ class LoopExecutor:
 
     def run(self, spec: TrialSpec, checkpoint: bytes | None) -> Generator[Event, None, None]:
         """Yields the events of one attempt."""
-        try:
-            with self._pool.group(spec.resources, spec.settings.timeout_seconds) as group:
-                yield RanksPlaced(ranks=group.ranks, versions=group.replicas[0].versions, simulated=group.simulated)
-                group.load(spec)
-                for event in _train(group, spec, checkpoint):
-                    if isinstance(event, StepTimings) and self._pool.is_contended(group):
-                        yield Contended()
-                    yield event
-        except (DevicesUnavailable, InputError) as error:
-            yield TrialFailed(reason=str(error))
-        except GroupError as error:
-            reason, size = str(error), spec.settings.micro_batch or spec.settings.local_batch
-            if error.cause == "memory" and size > 1:
-                reason += f"\nOut of memory at {size} samples a pass. Set micro_batch: {size // 2} to use less."
-            yield TrialFailed(reason=reason, retryable=error.cause == "lost")
+        size = spec.settings.micro_batch or spec.settings.local_batch
+        advice = f"\nOut of memory at {size} samples a pass. Set micro_batch: {size // 2} to use less."
+        return attempt_on_group(
+            self._pool, spec, lambda group: self._train(group, spec, checkpoint), advice if size > 1 else ""
+        )
 
-
-def _train(group: ReplicaGroup, spec: TrialSpec, checkpoint: bytes | None) -> Iterator[Event]:
-    return group.stream(spec.settings.collective, lambda replica, peers: replica.train(peers, spec, checkpoint))
+    def _train(self, group: ReplicaGroup, spec: TrialSpec, checkpoint: bytes | None) -> Generator[Event, None, None]:
+        group.load(spec)
+        events = group.stream(spec.settings.collective, lambda replica, peers: replica.train(peers, spec, checkpoint))
+        for event in events:
+            if isinstance(event, StepTimings) and self._pool.is_contended(group):
+                yield Contended()
+            yield event

@@ -6,14 +6,15 @@ import uuid
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
 
-from raydp.cluster.pool import DevicesUnavailable, ReplicaPool
-from raydp.cluster.replica_group import GroupError
+from raydp.cluster.pool import ReplicaPool
+from raydp.cluster.replica_group import ReplicaGroup
 from raydp.cluster.script_group import ScriptGroup
 from raydp.cluster.script_messages import RankReport, RankResult
-from raydp.core.errors import InputError
-from raydp.core.events import Contended, Evaluated, Event, Logged, RanksPlaced, TrialFailed, TrialFinished, TrialStarted
+from raydp.core.events import Contended, Evaluated, Event, Logged, TrialFailed, TrialFinished, TrialStarted
 from raydp.core.home import home
 from raydp.core.spec import SCRIPT_TIMING_STEPS, TrialSpec
+from raydp.core.standing import Standing
+from raydp.executors.group import attempt_on_group
 from raydp.executors.script_findings import script_facts, shared_files, unmeasured
 from raydp.executors.script_steps import ScriptSteps
 
@@ -29,22 +30,18 @@ class ScriptExecutor:
 
     def run(self, spec: TrialSpec, checkpoint: bytes | None) -> Generator[Event, None, None]:
         """Yields the events of one attempt. A script has no checkpoint, so every attempt starts it afresh."""
+        return attempt_on_group(self._pool, spec, lambda group: self._run_ranks(group, spec))
+
+    def _run_ranks(self, group: ReplicaGroup, spec: TrialSpec) -> Generator[Event, None, None]:
+        ranks = ScriptGroup(group, home() / "scripts" / f"{spec.key}-{uuid.uuid4().hex[:6]}")
         try:
-            with self._pool.group(spec.resources, spec.settings.timeout_seconds) as group:
-                yield RanksPlaced(ranks=group.ranks, versions=group.replicas[0].versions, simulated=group.simulated)
-                ranks = ScriptGroup(group, home() / "scripts" / f"{spec.key}-{uuid.uuid4().hex[:6]}")
-                try:
-                    for event in _Attempt(spec, ranks).events():
-                        if isinstance(event, TrialFinished) and self._pool.is_contended(group):
-                            yield Contended()
-                        yield event
-                except BaseException:
-                    ranks.abandon()
-                    raise
-        except (DevicesUnavailable, InputError) as error:
-            yield TrialFailed(reason=str(error))
-        except GroupError as error:
-            yield TrialFailed(reason=str(error), retryable=error.cause == "lost")
+            for event in _Attempt(spec, ranks).events():
+                if isinstance(event, TrialFinished) and self._pool.is_contended(group):
+                    yield Contended()
+                yield event
+        except BaseException:
+            ranks.abandon()
+            raise
 
 
 class _Attempt:
@@ -68,7 +65,7 @@ class _Attempt:
         self._values: list[list[tuple[int, float]]] = [[] for _ in range(settings.devices)]
         self._unreported = deque[tuple[int, float]]()  # rank 0's values, until every rank has reported their step
         self._loader_length: int | None = None
-        self._best, self._reached, self._pruned, self._stopping = -math.inf, False, False, False
+        self._standing, self._stopping = Standing(settings, self._started, spec.stop_rule), False
 
     def events(self) -> Iterator[Event]:
         """Yields all the events after `RanksPlaced`."""
@@ -82,7 +79,7 @@ class _Attempt:
             failure = self._ranks.failure(reports) or self._cannot_stop(reports)
             if failure or all(report.exit or report.facts.get("stopped") for report in reports):
                 break
-            if not self._stopping and (self._is_decided or self._steps.diverged):
+            if not self._stopping and (self._standing.stops or self._steps.diverged):
                 self._stopping = True
                 self._ranks.stop_together()
         results = self._ranks.end()
@@ -92,10 +89,6 @@ class _Attempt:
             yield TrialFailed(reason=failure)
         else:
             yield from self._finish(results)
-
-    @property
-    def _is_decided(self) -> bool:
-        return self._pruned or (self._reached and self._spec.settings.stop_at_target)
 
     def _cannot_stop(self, reports: Sequence[RankReport]) -> str | None:
         broken = next(filter(None, (report.facts.get("broken") for report in reports if not report.exit)), None)
@@ -116,16 +109,14 @@ class _Attempt:
         known = len(self._steps) if last_step is None else math.inf
         while self._metric and self._unreported and self._unreported[0][0] <= known:
             step, value = self._unreported.popleft()
-            if (step or last_step == 0) and not self._is_decided:
+            if (step or last_step == 0) and not self._standing.stops:
                 yield self._evaluated(step, {self._metric.name: value}, is_last=step == last_step)
 
     def _evaluated(self, step: int, scores: dict[str, float], is_last: bool) -> Evaluated:
-        quality, samples = self._started.quality(scores), self._steps.samples_by(step)
-        self._best = max(self._best, -math.inf if quality is None else quality)
-        self._reached |= self._started.reaches(scores, self._spec.settings.target_accuracy)
+        samples = self._steps.samples_by(step)
         _, epoch_samples = self._steps.epoch(self._loader_length) or (None, 1)
-        behind = self._spec.stop_rule.prunes(self._best, samples / epoch_samples, self._steps.training_seconds)
-        self._pruned = behind and not (self._reached or is_last)
+        seconds = self._steps.training_seconds
+        self._standing.add(scores, progress=samples / epoch_samples, seconds=seconds, is_last=is_last)
         return Evaluated(step=step, metrics=scores, samples=samples)
 
     def _logged(self, results: Sequence[RankResult]) -> Logged:
@@ -158,7 +149,7 @@ class _Attempt:
         yield TrialFinished(
             step=len(steps),
             diverged=steps.diverged or never_finite or any(math.isnan(value) for _, value in printed[-1:]),
-            pruned=self._pruned,
+            pruned=self._standing.pruned,
             chance=printed[0][1] if printed[1:] and printed[0][0] == 0 else None,
             peak_memory_bytes=max(each.report.facts.get("peak_memory_bytes", 0) for each in results) or None,
             script=facts,

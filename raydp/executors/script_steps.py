@@ -1,7 +1,8 @@
 """Joins the steps that a script's ranks report, and decides which of them are on the clock."""
 
+import bisect
+import itertools
 import math
-import operator
 import statistics
 from array import array
 from collections import Counter, deque
@@ -62,8 +63,9 @@ class ScriptSteps:
         """Returns the steps and the samples of an epoch of so many `batches`. Before one has ended, it estimates."""
         if not (batches and self._batches[-1] and self._samples[-1]):
             return None
-        if batches in self._batches:
-            return (steps := self._batches.index(batches)), self._samples[steps]
+        steps = bisect.bisect_left(self._batches, batches)
+        if steps <= len(self) and self._batches[steps] == batches:
+            return steps, self._samples[steps]
         epochs = self._batches[-1] / batches
         return math.ceil(len(self) / epochs), round(self._samples[-1] / epochs)
 
@@ -87,28 +89,20 @@ class ScriptSteps:
         self._untimed = self._untimed[len(steps) :]
         if not (steps and self.samples_by(first + len(steps)) > self.samples_by(first)):
             return
-        warmup = warmup_steps(len(self))
-        saves = _unusual(steps, "saves")
-        evaluates = list(map(operator.or_, _unusual(steps, "inferences"), _unusual(steps, "forwards")))
-        if sum(any(each["seconds"][_EVALUATING] for each in step) for step in steps) > len(steps) / 2:
-            self.evaluation_seconds += sum(map(_without_evaluation, steps))  # or no step would be left to time
-        for n, step in enumerate(steps):
-            evaluates[n] |= any(each["seconds"][_EVALUATING] for each in step)
+        evaluates, saves = self._evaluates(steps), _unusual(steps, "saves")
         paused = [first + n > 0 and (evaluates[n] or saves[n]) for n in range(len(steps))]
         steady = [
-            first + n >= warmup and not (paused[n] or any(each["compiled"] for each in step))
+            first + n >= warmup_steps(len(self)) and not (paused[n] or any(each["compiled"] for each in step))
             for n, step in enumerate(steps)
         ]
         by_rank = [[step[rank]["seconds"] for step in steps] for rank in range(len(self._unjoined))]
-        totals = [_part_totals([row for row, counts in zip(rows, steady, strict=True) if counts]) for rows in by_rank]
+        totals = [_part_totals(list(itertools.compress(rows, steady))) for rows in by_rank]
         slowest = max(range(len(totals)), key=lambda rank: sum(totals[rank].values()))
         seconds = list(map(sum, by_rank[slowest]))
         self.steady_seconds += (timed := sum(totals[slowest].values()))
-        for n in (n for n in range(len(steps)) if paused[n]):
-            pause, seconds[n] = max(0.0, seconds[n] - timed / (sum(steady) or 1)), 0.0
-            saving = min(pause, max(each["seconds"][_SAVING] for each in steps[n])) if evaluates[n] else pause
-            self.saving_seconds += saving
-            self.evaluation_seconds += pause - saving
+        for n in itertools.compress(range(len(steps)), paused):
+            self._add_pause(steps[n], max(0.0, seconds[n] - timed / (sum(steady) or 1)), evaluates[n])
+            seconds[n] = 0.0
         names = tuple(name for name in totals[0] if name != "data" or self.has_loader)
         lost, self._lost_seconds = max(self._lost_seconds), [0.0] * len(totals)
         yield StepTimings(
@@ -120,6 +114,22 @@ class ScriptSteps:
             parts=tuple(tuple(parts[name] for name in names) for parts in totals),
             lost_seconds=lost * timed / (sum(map(sum, by_rank[slowest])) or 1),
         )
+
+    def _evaluates(self, steps: Sequence[JointStep]) -> list[bool]:
+        """Returns for each step whether it has an evaluation in it.
+
+        Where most of them have, no step would be left to time. So there, the evaluations are taken out of the steps.
+        """
+        if sum(map(_has_evaluation, steps)) > len(steps) / 2:
+            self.evaluation_seconds += sum(map(_without_evaluation, steps))
+        signs = _unusual(steps, "inferences"), _unusual(steps, "forwards"), map(_has_evaluation, steps)
+        return list(map(any, zip(*signs, strict=True)))
+
+    def _add_pause(self, step: JointStep, seconds: float, evaluates: bool) -> None:
+        """Counts the `seconds` by which a step took longer than usual as evaluating, as saving, or as both."""
+        saving = min(seconds, max(each["seconds"][_SAVING] for each in step)) if evaluates else seconds
+        self.saving_seconds += saving
+        self.evaluation_seconds += seconds - saving
 
     def _count(self, step: JointStep) -> float | None:
         """Adds one step to the counts, and returns its loss."""
@@ -149,6 +159,10 @@ def _unusual(steps: Sequence[JointStep], name: str) -> list[bool]:
     counts = [max(each[name] for each in step) for step in steps]  # type: ignore[literal-required]
     usual = statistics.median_low(counts)
     return [count > 2 * usual for count in counts]
+
+
+def _has_evaluation(step: JointStep) -> bool:
+    return any(each["seconds"][_EVALUATING] for each in step)
 
 
 def _without_evaluation(step: JointStep) -> float:

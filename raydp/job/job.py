@@ -17,7 +17,7 @@ from raydp.core.secrets import redacted, redacted_apart
 from raydp.core.settings import DEFAULT_DATA, Settings
 from raydp.job import schema
 from raydp.job.document import Document, Key, read_document, write_document
-from raydp.job.overrides import overridden, without_secrets
+from raydp.job.overrides import overridden, shown_override
 from raydp.job.schema import MAX_TRIALS
 from raydp.job.script_rules import checked_metric, key_conflict
 from raydp.job.search import DEFAULT_TRIALS, Search, is_range
@@ -214,7 +214,7 @@ class JobSpec:
 
     def shown_overrides(self) -> list[str]:
         """Returns the overrides from the command line, with secrets hidden."""
-        return list(map(without_secrets, self._overrides))
+        return list(map(shown_override, self._overrides))
 
     def error(self, setting: str, problem: str) -> InputError:
         """Returns an error that names the file and the line where `setting` was written."""

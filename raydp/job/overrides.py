@@ -44,7 +44,7 @@ def overridden(document: Document, overrides: Sequence[str]) -> Document:
     return Document(content=content, origins=origins, overrides=tuple(overrides))
 
 
-def without_secrets(override: str) -> str:
+def shown_override(override: str) -> str:
     """Returns an override as it was typed, or else with the secrets among its values hidden."""
     name, _, text = override.partition("=")
     if name == "command":

@@ -1,36 +1,30 @@
 """Decides when a trial evaluates, and whether it ends before its last step."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
 from raydp.core.events import StepTimings, TrialStarted
 from raydp.core.settings import Settings
 from raydp.core.spec import StopRule
+from raydp.core.standing import Standing
 
 
-class Stopping:
+class Stopping(Standing):
     """Follows one trial's timings and scores. Every rank sees the same ones, so all stop at the same step."""
 
     def __init__(self, settings: Settings, started: TrialStarted, stop_rule: StopRule) -> None:
-        self._settings, self._started, self._stop_rule = settings, started, stop_rule
+        super().__init__(settings, started, stop_rule)
         assert started.steps_per_epoch and started.total_steps, "raydp's own loop knows its length, in epochs."
         self._steps_per_epoch, self._total_steps = started.steps_per_epoch, started.total_steps
-        self._best, self._seconds, self._reached = -math.inf, 0.0, False
-        self.pruned = False
-
-    @property
-    def stops(self) -> bool:
-        """Returns whether the trial has been pruned, or has reached a target at which it should stop."""
-        return self.pruned or (self._reached and self._settings.stop_at_target)
+        self._seconds = 0.0
 
     def state(self) -> list[Any]:
         """Returns what a checkpoint has to keep, so that a restart prunes as the first attempt would have."""
-        return [self._best, self._seconds, self._reached]
+        return [self.best_quality, self._seconds, self.reached_target]
 
     def load_state(self, state: list[Any]) -> None:
         """Restores what `state` returned."""
-        self._best, self._seconds, self._reached = state
+        self.best_quality, self._seconds, self.reached_target = state
 
     def evaluates_at(self, step: int) -> bool:
         """Returns whether the model is evaluated after `step` updates."""
@@ -44,8 +38,5 @@ class Stopping:
 
     def evaluated(self, step: int, scores: Mapping[str, float]) -> None:
         """Takes an evaluation's scores, and prunes the trial if it is behind a threshold or out of time."""
-        started, quality = self._started, self._started.quality(scores)
-        self._best = max(self._best, -math.inf if quality is None else quality)
-        self._reached |= started.reaches(scores, self._settings.target_accuracy)
-        behind = self._stop_rule.prunes(self._best, step / self._steps_per_epoch, self._seconds)
-        self.pruned = behind and step < self._total_steps and not self._reached
+        epochs = step / self._steps_per_epoch
+        self.add(scores, progress=epochs, seconds=self._seconds, is_last=step >= self._total_steps)
