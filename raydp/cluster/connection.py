@@ -13,7 +13,7 @@ from typing import Any
 
 import ray
 
-from raydp.cluster.ray_private import loopback_only, shielded_from_signals
+from raydp.cluster.ray_private import loopback_only, shielded_from_signals, waiting_for_slow_agents
 from raydp.core.errors import InputError
 from raydp.core.offline import stop_calls_home
 from raydp.core.secrets import without_passwords
@@ -21,6 +21,7 @@ from raydp.core.secrets import without_passwords
 LEAVING_SECONDS = 2.0
 PRIVATE_RAY_CONFIG = {
     "enable_worker_prestart": False,  # no replica could use one, as each needs its own environment
+    "agent_register_timeout_ms": 300_000,  # on a busy machine, an agent's imports alone can outlast the default
     # These feed the dashboard, which is off, and would run on the replicas' cores.
     "enable_metrics_collection": False,
     "task_events_report_interval_ms": 0,
@@ -49,8 +50,8 @@ def connect(address: str | None) -> Iterator[bool]:
         stack.enter_context(leaving_ray(ray.shutdown))
         if address == "local":
             stack.enter_context(loopback_only())
-            with shielded_from_signals() as options:
-                _init("local", include_dashboard=False, _system_config=dict(PRIVATE_RAY_CONFIG), **options)
+            stack.enter_context(waiting_for_slow_agents())
+            _start_private_ray()
         else:
             _check_reachable(address)
             try:
@@ -91,6 +92,17 @@ def leaving_ray(clean_up: Callable[[], object]) -> Iterator[None]:
 
 def _unfinished_clean_ups() -> list[threading.Thread]:
     return [thread for thread in threading.enumerate() if thread.name == _LEAVING_THREAD]
+
+
+def _start_private_ray() -> None:
+    try:
+        with shielded_from_signals() as options:
+            _init("local", include_dashboard=False, _system_config=dict(PRIVATE_RAY_CONFIG), **options)
+    except Exception as error:  # Ray raises this very class when its node does not come up
+        raise InputError(
+            f"Ray could not start on this machine: {error}\n"
+            "It keeps its sockets and its logs under the folder that RAY_TMPDIR names, or else under /tmp."
+        ) from error
 
 
 def _init(address: str, **options: Any) -> None:

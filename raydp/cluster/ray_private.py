@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import socket
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -12,10 +13,23 @@ import psutil
 from ray._private import node, ray_constants, services
 from ray._private.state import available_resources_per_node
 from ray._private.utils import estimate_available_memory
+from ray._raylet import (  # type: ignore[attr-defined]
+    DASHBOARD_AGENT_LISTEN_PORT_NAME,
+    METRICS_AGENT_PORT_NAME,
+    METRICS_EXPORT_PORT_NAME,
+    persist_port,
+)
 
-__all__ = ["available_resources_per_node", "estimate_available_memory", "loopback_only", "shielded_from_signals"]
+__all__ = [
+    "available_resources_per_node",
+    "estimate_available_memory",
+    "loopback_only",
+    "shielded_from_signals",
+    "waiting_for_slow_agents",
+]
 
 _ENDING_SIGNALS = {signal.SIGTERM, signal.SIGHUP}
+_DASHBOARD_PORTS = (DASHBOARD_AGENT_LISTEN_PORT_NAME, METRICS_AGENT_PORT_NAME, METRICS_EXPORT_PORT_NAME)
 
 
 @contextlib.contextmanager
@@ -36,6 +50,30 @@ def loopback_only() -> Iterator[None]:
     finally:
         del os.environ[variable]
         os.environ.update({} if before is None else {variable: before})
+
+
+@contextlib.contextmanager
+def waiting_for_slow_agents() -> Iterator[None]:
+    """Lets each Ray node that starts inside the block come up before its two agents have.
+
+    A node dies unless they report their ports within 15 seconds, which no setting changes, and a busy machine or a slow
+    disk can take longer. So the dashboard's agent, which nothing here calls, is declared to have none. The other agent
+    is given a port, which is held for it until the block ends. Only Linux lets it listen on a port that is held.
+    """
+    start_raylet: Any = node.Node.start_raylet
+
+    def start_with_ports(self: node.Node, *arguments: Any, **options: Any) -> Any:
+        for name in _DASHBOARD_PORTS:
+            persist_port(self.get_session_dir_path(), self.node_id, name, -1)
+        if sys.platform == "linux":
+            holder = stack.enter_context(socket.socket())
+            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            holder.bind(("127.0.0.1", 0))
+            self._ray_params.runtime_env_agent_port = holder.getsockname()[1]
+        return start_raylet(self, *arguments, **options)
+
+    with contextlib.ExitStack() as stack, mock.patch.object(node.Node, "start_raylet", start_with_ports):
+        yield
 
 
 @contextlib.contextmanager
