@@ -38,6 +38,7 @@ class Hooks:
         self.inside = False  # a forward pass, a backward pass or a loader, whose own calls of modules do not count
         self._in_backward = False
         self._updating: list[int] = []  # the optimizers whose `step` is running, as one may wrap another
+        self._enter = functools.partial(self.safely, recorder.timeline.enter)
 
     def safely(self, function: Function, *arguments: Any) -> Any:
         """Returns what the probe's own `function` returns, or None if the probe is off or has just failed."""
@@ -59,15 +60,12 @@ class Hooks:
         """Returns whether this thread is the one that trains, or works for it in a backward pass."""
         return self.on and (self._in_backward or threading.get_ident() == self.recorder.thread)
 
-    def _enter(self, part: str) -> None:
-        self.safely(self.recorder.timeline.enter, part)
-
     def call_module(self, call: Function, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         """Times a forward pass."""
         if not self._is_trainer():
             return call(module, *args, **kwargs)
         self.inside = True
-        following = self.safely(self.recorder.before_forward, module, (args, kwargs))
+        following = self.safely(self.recorder.before_forward, module, (*args, kwargs))
         try:
             return call(module, *args, **kwargs)
         finally:

@@ -41,6 +41,7 @@ class Loaders:
         self.training: Source | None = None
         self.inferences = self.backward_passes = 0
         self.other_draws = 0  # from loaders that do not train
+        self.epoch_length: int | None = None  # in batches; 0 once the script has trained on loaders of two lengths
         self.repeats_order = False  # two epochs of training have had the same shuffle
         self._trained_epoch: tuple[Source, int, int | None] | None = None
         self._recent: list[Source] = []  # that were drawn from since the last backward pass, with the latest first
@@ -91,12 +92,14 @@ class Loaders:
         before, self._trained_epoch = self._trained_epoch, (source, source.epochs, source.sampler_epoch)
         if before and before[0] is source and before[1] != source.epochs and source.sampler_epoch is not None:
             self.repeats_order |= before[2] == source.sampler_epoch
+        self.epoch_length = source.length if self.epoch_length in (None, source.length) else 0
         count, source.claimed, self.training = min(max(1, source.claimed), len(source.waiting)), 0, source
         return [source.waiting.popleft() for _ in range(count)]
 
     def _to_train_on(self) -> Source | None:
-        others = sorted(self._recent, key=lambda each: each.was_evaluated)
-        return next((each for each in (self.training, *others) if each and each.waiting), None)
+        if self.training and self.training.waiting:
+            return self.training
+        return min((each for each in self._recent if each.waiting), key=lambda each: each.was_evaluated, default=None)
 
     def _drop_evaluated(self, source: Source) -> None:
         """Forgets a loader's batches if the model has run since the last of them, but has not trained."""

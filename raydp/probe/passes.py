@@ -31,6 +31,27 @@ class Pass:
     loss: Number | None
 
 
+@dataclass
+class StepPasses:
+    """The passes of a step that has ended."""
+
+    all: list[Pass]
+    in_gradient: list[Pass]  # those whose gradients the optimizer has used
+    batch_dimension: int
+
+    def of_one_model(self) -> list[Forward]:
+        """Returns the forward passes of `in_gradient` that began with the same model, as micro-batches do."""
+        forwards = [each.forward for each in self.in_gradient if each.forward]
+        return [each for each in forwards if each.model == forwards[0].model]
+
+    def batches(self) -> list[Batch]:
+        """Returns the step's batches as a loader delivered them, or else as they went into the model."""
+        if drawn := [batch for each in self.all for batch in each.drawn if batch.samples]:
+            return drawn
+        shaped = (each for each in self.of_one_model() if len(each.shape) > self.batch_dimension)
+        return [Batch(samples=each.shape[self.batch_dimension], checksum=each.checksum) for each in shaped]
+
+
 class Passes:
     """The passes since the last step."""
 
@@ -98,21 +119,9 @@ class Passes:
         self.all = [] if ends_step else self.all
         self._first_of_update = self._first_in_gradient = len(self.all)
 
-    def in_gradient(self) -> list[Pass]:
-        """Returns the passes whose gradients the optimizer is using."""
-        return self.all[self._first_in_gradient :] or self.all[-1:]
-
-    def of_one_model(self) -> list[Forward]:
-        """Returns the forward passes of `in_gradient` that began with the same model, as micro-batches do."""
-        forwards = [each.forward for each in self.in_gradient() if each.forward]
-        return [each for each in forwards if each.model == forwards[0].model]
-
-    def batches(self) -> list[Batch]:
-        """Returns the step's batches as a loader delivered them, or else as they went into the model."""
-        if drawn := [batch for each in self.all for batch in each.drawn if batch.samples]:
-            return drawn
-        shaped = (each for each in self.of_one_model() if len(each.shape) > self._batch_dimension)
-        return [Batch(samples=each.shape[self._batch_dimension], checksum=each.checksum) for each in shaped]
+    def of_step(self) -> StepPasses:
+        """Returns the passes of the step that an update is ending."""
+        return StepPasses(self.all, self.all[self._first_in_gradient :] or self.all[-1:], self._batch_dimension)
 
     def trains_in_eval_mode(self) -> bool:
         """Returns whether the last pass was of a model that used to train in training mode, where that matters."""

@@ -5,7 +5,6 @@ import sys
 import threading
 import time
 from collections import deque
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,20 +15,11 @@ from .channel import HOLD, NO_LIMIT, Channel
 from .loaders import CHECKED_BATCHES, Loaders, Source
 from .optimizers import Optimizers, parameters, weights_checksum
 from .passes import Passes
+from .steps import Counts, EndedStep
 from .tensors import Number, is_plain, on_host
-from .timeline import Laps, Timeline
+from .timeline import Timeline
 
-SEND_EVERY_SECONDS = 0.1  # a message for each step would be a third of the probe's cost
-
-
-@dataclass(kw_only=True)
-class _Pending:
-    """A step whose times and values the device may not have computed yet."""
-
-    laps: Laps
-    known: dict[str, Any]
-    losses: list[Number]
-    checksums: dict[str, list[Number]]
+SEND_EVERY_SECONDS = 0.1
 
 
 class Recorder:
@@ -41,10 +31,11 @@ class Recorder:
         self.thread = threading.get_ident()
         self.unscaled_loss: Any = None  # what a GradScaler was last asked to scale
         self.updates = self.saves = self._forwards = 0
-        self._pending: deque[_Pending] = deque()
+        self._pending: deque[EndedStep] = deque()
         self._before = self._counts()  # at the end of the last step
         self._drawn_before, self._sent_at = 0, 0.0
         self._kept_gradients = self._cleared_gradients = False  # in this step
+        self._device: torch.device | None = None  # that the trained weights are on
         self._facts: dict[str, Any] = {}
 
     def tell(self, **facts: Any) -> None:
@@ -128,16 +119,14 @@ class Recorder:
         self._send_steps()
         on_gpu = torch.cuda.is_initialized()
         peak = torch.cuda.max_memory_allocated() if on_gpu else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
-        evaluated = self._counts()["inferences"] > self._before["inferences"]
+        evaluated = self._counts().inferences > self._before.inferences
         self.tell(last_seconds=rest.seconds(), evaluated_last=evaluated, peak_memory_bytes=peak)
         self.tell(finished_at=time.time(), stopped=stopped)
 
-    def _counts(self) -> dict[str, int]:
-        """Returns how often the script has so far done each thing that may take a step off the clock."""
+    def _counts(self) -> Counts:
         compiler = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
         compiled = compiler.get("frames", {}).get("total", 0) + compiler.get("stats", {}).get("unique_graphs", 0)
-        inferences = self.loaders.inferences + self.loaders.other_draws
-        return {"inferences": inferences, "forwards": self._forwards, "saves": self.saves, "compiled": compiled}
+        return Counts(self._forwards, self.loaders.inferences + self.loaders.other_draws, self.saves, compiled)
 
     def _has_drawn(self) -> bool:
         """Returns whether the training loader has delivered a batch since the last step."""
@@ -165,49 +154,36 @@ class Recorder:
             threading.Event().wait()
 
     def _end_step(self, optimizer: Optimizer) -> None:
-        batches, number, counts = self.passes.batches(), self.control.done + 1, self._counts()
-        known: dict[str, Any] = {
-            **{name: count - self._before[name] for name, count in counts.items()},
-            "samples": sum(batch.samples for batch in batches),
-            "batches": len(batches),
-            "synced": sum(each.synced for each in self.passes.of_one_model()),
-            "ended_at": time.time(),
-            "rates": self.optimizers.rates(optimizer),
-        }
-        checksums = {"inputs": [value for batch in batches for value in batch.checksum]}
+        number, counts, ended_at = self.control.done + 1, self._counts(), time.time()
+        weights: list[Number] = []
         self._tell_habits()
         if number.bit_count() == 1:  # these take longer, so they are done ever more rarely
-            checksums["weights"] = weights_checksum(optimizer)
+            weights = weights_checksum(optimizer)
             self.optimizers.remember_gradient(optimizer)
             distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
             self.tell(detects_anomalies=torch.is_anomaly_enabled(), has_process_group=distributed)
-        laps = self.timeline.cut(next((each.device for each in parameters(optimizer)), None))
-        losses = [each.loss for each in self.passes.in_gradient() if each.loss is not None]
-        self._pending.append(_Pending(laps=laps, known=known, losses=losses, checksums=checksums))
+            self._device = next((each.device for each in parameters(optimizer)), None)
+        laps, rates = self.timeline.cut(self._device), self.optimizers.rates(optimizer)
+        self._pending.append(EndedStep(laps, self.passes.of_step(), self._before, counts, rates, weights, ended_at))
         self._before, self._drawn_before = counts, self.loaders.training.drawn if self.loaders.training else 0
         self.channel.tie_output()
         self.control.done = number
-        if known["ended_at"] - self._sent_at > SEND_EVERY_SECONDS:
+        if ended_at - self._sent_at > SEND_EVERY_SECONDS:
             self._send_steps()
 
     def _tell_habits(self) -> None:
-        """Sends what the step has shown about the script's loader, its model's mode and its gradients."""
+        """Sends what the step has shown about the model's mode and its gradients."""
         if self._kept_gradients and not self._cleared_gradients:
             self.tell(keeps_gradients=True)
         self._kept_gradients = self._cleared_gradients = False
         if self.passes.trains_in_eval_mode():
             self.tell(left_in_eval_mode=True)
-        if source := self.loaders.training:
-            # A script that changes to a loader of another length has no one epoch.
-            length = source.length if self._facts.get("loader_length", source.length) == source.length else 0
-            self.tell(has_loader=True, loader_length=length, same_order=self.loaders.repeats_order)
 
     def _send_steps(self) -> None:
-        """Sends the steps that the device has finished."""
+        """Sends the steps that the device has finished, after what they have shown about the script's loader."""
+        if self.loaders.training:
+            self.tell(has_loader=True, loader_length=self.loaders.epoch_length, same_order=self.loaders.repeats_order)
         steps, self._sent_at = [], time.time()
         while self._pending and self._pending[0].laps.have_passed():
-            step = self._pending.popleft()
-            loss = sum(map(float, step.losses)) if step.losses else None
-            checksums = {name: sum(map(float, values)) for name, values in step.checksums.items() if values}
-            steps.append(step.known | {"seconds": step.laps.seconds(), "loss": loss, "checksums": checksums})
+            steps.append(self._pending.popleft().report())
         self.channel.send("steps", steps=steps)

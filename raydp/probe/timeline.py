@@ -1,6 +1,7 @@
 """Divides a script's time among the parts of a step. On a GPU it uses events, and never makes the host wait."""
 
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -37,6 +38,7 @@ class Timeline:
     def __init__(self) -> None:
         self.part = "other"
         self._stream: torch.cuda.Stream | None = None
+        self._mark: Callable[[], Any] = time.perf_counter
         self._marks = [(self.part, self._mark())]
 
     def enter(self, part: str) -> None:
@@ -59,7 +61,7 @@ class Timeline:
         self._marks = laps.marks[-1:]
         if self._stream is None and device and device.type == "cuda":
             # Always this one stream: work on others, such as an exchange that overlaps, counts only where it delays it.
-            self._stream = torch.cuda.current_stream(device)
+            self._stream, self._mark = torch.cuda.current_stream(device), self._record_event
             laps.end = self._mark()
             self._marks = [(self.part, laps.end)]
         return laps
@@ -73,9 +75,7 @@ class Timeline:
         if self._stream:
             self._stream.synchronize()
 
-    def _mark(self) -> Any:
-        if self._stream is None:
-            return time.perf_counter()
+    def _record_event(self) -> Any:
         event = torch.cuda.Event(enable_timing=True)
         event.record(self._stream)
         return event
