@@ -1,5 +1,7 @@
 """The `raydp` command. Each command imports what it needs when it runs, so `--help` answers at once."""
 
+import atexit
+import gc
 import io
 import os
 import sys
@@ -36,10 +38,19 @@ def _root(
     """On how many devices, at what batch size and learning rate, should this PyTorch model train?"""
 
 
+def _start_and_end_quickly() -> None:
+    """Spares a command seconds of needless work. It changes the whole process, so the Python API does without it."""
+    gc.set_threshold(100_000)  # or the collector walks the large libraries again and again while they are imported
+    atexit.register(gc.freeze)  # and once more at the end
+    # To save a model, MLflow would import all of Lightning wherever that is installed. It skips what it cannot import.
+    sys.modules["mlflow.pytorch._lightning_autolog"] = None  # type: ignore[assignment]
+
+
 def main() -> None:
     """Runs the `raydp` command. Characters that the terminal cannot show, such as ±, are escaped and cause no error."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    _start_and_end_quickly()
     try:
         app(prog_name="raydp")
     except SystemExit as ending:

@@ -57,11 +57,13 @@ def private_sweep(tmp_path_factory):
     (folder / "loud.py").write_text("from tests.support.models.toy import build\nprint('from a replica')\n")
     (folder / "job.yaml").write_text("workload: loud.py:build\nbatch_size: 16\nsweep: {lr: [0.1, 1e30]}\n")
     (folder / "user").mkdir()
+    (folder / "user/pytorch_lightning.py").write_text("print('Lightning, which takes seconds'); raise ImportError")
     strace = ["strace", "-f", "--seccomp-bpf", "-qq", "-e", "trace=connect", "-o", folder / "trace"]
     environment = {
         name: value for name, value in os.environ.items() if not re.match("RAY_(USAGE|ENABLE)|MLFLOW|DO_NOT|GLOO", name)
     }
     environment |= {"TEST_MARK": mark, "OMP_NUM_THREADS": "8", "RAYDP_HOME": folder / "home", "HOME": folder / "user"}
+    environment["PYTHONPATH"] += f"{os.pathsep}{folder}/user"
     words = command("sweep", "job.yaml", "devices=2", "share_devices=true", "accelerator=cpu", "--json")
     words = [*strace, *words] if shutil.which("strace") else words
     done = subprocess.run(words, cwd=folder, env=environment, capture_output=True, text=True)
@@ -77,6 +79,11 @@ def test_a_private_ray_from_start_to_end(private_sweep):
     assert [json.loads(path.read_text())["started"]["threads"] for path in folder.rglob("trial.json")] == [1, 1]
     assert {path.name for path in folder.iterdir()} <= {"loud.py", "job.yaml", "home", "trace", "user"}
     until(lambda: not marked_processes(mark), 10)
+
+
+def test_saving_the_model_does_not_import_lightning(private_sweep):
+    folder, _, done = private_sweep
+    assert list(folder.rglob("MLmodel")) and "Lightning" not in done.stderr
 
 
 @pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
