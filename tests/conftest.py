@@ -1,6 +1,7 @@
 """One Ray cluster, one pool of warm replicas and one store serve the whole run."""
 
 import contextlib
+import gc
 import json
 import math
 import os
@@ -15,7 +16,13 @@ ROOT = Path(__file__).parents[1]
 stop_calls_home()
 for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI"):
     os.environ.pop(name, None)
-os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [str(ROOT), os.environ.get("PYTHONPATH"), str(ROOT / "tests/support/startup")])
+)
+if "RAYDP_TEST_TPUS" not in os.environ:
+    # XLA's CPU device then compiles six times as fast. The tests' models are too small for its code to matter.
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false")
+gc.set_threshold(100_000)  # for the reason that `support/startup/sitecustomize.py` gives
 pytest.register_assert_rewrite("tests.training.contract")
 
 
