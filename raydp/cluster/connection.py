@@ -101,7 +101,8 @@ def _start_private_ray() -> None:
     except Exception as error:  # Ray raises this very class when its node does not come up
         raise InputError(
             f"Ray could not start on this machine: {error}\n"
-            "It keeps its sockets and its logs under the folder that RAY_TMPDIR names, or else under /tmp."
+            "It keeps its sockets and its logs in the temporary folder. "
+            "If that is full, read-only or has a long path, set RAY_TMPDIR to another."
         ) from error
 
 

@@ -57,8 +57,9 @@ def waiting_for_slow_agents() -> Iterator[None]:
     """Lets each Ray node that starts inside the block come up before its two agents have.
 
     A node dies unless they report their ports within 15 seconds, which no setting changes, and a busy machine or a slow
-    disk can take longer. So the dashboard's agent, which nothing here calls, is declared to have none. The other agent
-    is given a port, which is held for it until the block ends. Only Linux lets it listen on a port that is held.
+    disk can take longer. So the dashboard's agent, which nothing here calls, is declared to have none. The agent for
+    runtime environments is given a port, which is held for it until the block ends. Only Linux lets it listen on a port
+    that is held, so on other systems the limit still applies to that agent.
     """
     start_raylet: Any = node.Node.start_raylet
 
@@ -69,7 +70,7 @@ def waiting_for_slow_agents() -> Iterator[None]:
             holder = stack.enter_context(socket.socket())
             holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             holder.bind(("127.0.0.1", 0))
-            self._ray_params.runtime_env_agent_port = holder.getsockname()[1]
+            self._ray_params.update(runtime_env_agent_port=holder.getsockname()[1])
         return start_raylet(self, *arguments, **options)
 
     with contextlib.ExitStack() as stack, mock.patch.object(node.Node, "start_raylet", start_with_ports):

@@ -6,7 +6,7 @@ import threading
 import time
 import uuid
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 
@@ -99,7 +99,7 @@ class ReplicaGroup:
         answers = dict(self._events(lambda replica: [work(replica)], self._start_seconds))
         return [answers[rank] for rank in range(len(self.replicas))]
 
-    def stream(self, collective: str, work: "Callable[[Replica, Rendezvous], Iterable[T]]") -> Iterator[T]:
+    def stream(self, collective: str, work: "Callable[[Replica, Rendezvous], Iterable[T]]") -> Generator[T, None, None]:
         """Runs `work` in each replica's process, with what it needs to join the others, and yields what it yields.
 
         The process group of the last call is kept if it is of the same replicas.

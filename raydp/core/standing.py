@@ -22,7 +22,10 @@ class Standing:
         return self.pruned or (self.reached_target and self._settings.stop_at_target)
 
     def add(self, scores: Mapping[str, float], *, progress: float, seconds: float, is_last: bool) -> None:
-        """Takes the scores after so many epochs (or else samples) and seconds, and prunes a trial that is behind."""
+        """Takes an evaluation's scores, and prunes the trial if it is behind.
+
+        `progress` is how far the trial has trained, in epochs. For a script that has no epochs, it is in samples.
+        """
         quality = self._started.quality(scores)
         self.best_quality = max(self.best_quality, -math.inf if quality is None else quality)
         self.reached_target |= self._started.reaches(scores, self._settings.target_accuracy)

@@ -1,5 +1,6 @@
 """Runs a trial in raydp's own training loop."""
 
+import contextlib
 from collections.abc import Generator
 
 from raydp.cluster.pool import ReplicaPool
@@ -27,8 +28,9 @@ class LoopExecutor:
 
     def _train(self, group: ReplicaGroup, spec: TrialSpec, checkpoint: bytes | None) -> Generator[Event, None, None]:
         group.load(spec)
-        events = group.stream(spec.settings.collective, lambda replica, peers: replica.train(peers, spec, checkpoint))
-        for event in events:
-            if isinstance(event, StepTimings) and self._pool.is_contended(group):
-                yield Contended()
-            yield event
+        stream = group.stream(spec.settings.collective, lambda replica, peers: replica.train(peers, spec, checkpoint))
+        with contextlib.closing(stream):  # which marks replicas that are still training, before the pool has them back
+            for event in stream:
+                if isinstance(event, StepTimings) and self._pool.is_contended(group):
+                    yield Contended()
+                yield event

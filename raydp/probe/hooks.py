@@ -65,7 +65,7 @@ class Hooks:
         if not self._is_trainer():
             return call(module, *args, **kwargs)
         self.inside = True
-        following = self.safely(self.recorder.before_forward, module, (*args, kwargs))
+        following = self.safely(self.recorder.before_forward, module, (args, kwargs))
         try:
             return call(module, *args, **kwargs)
         finally:

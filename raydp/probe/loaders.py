@@ -43,6 +43,7 @@ class Loaders:
         self.other_draws = 0  # from loaders that do not train
         self.epoch_length: int | None = None  # in batches; 0 once the script has trained on loaders of two lengths
         self.repeats_order = False  # two epochs of training have had the same shuffle
+        self._drawn_before = 0  # from the training loader, at the last step
         self._trained_epoch: tuple[Source, int, int | None] | None = None
         self._recent: list[Source] = []  # that were drawn from since the last backward pass, with the latest first
         self._sources: weakref.WeakKeyDictionary[Any, Source] = weakref.WeakKeyDictionary()
@@ -92,9 +93,18 @@ class Loaders:
         before, self._trained_epoch = self._trained_epoch, (source, source.epochs, source.sampler_epoch)
         if before and before[0] is source and before[1] != source.epochs and source.sampler_epoch is not None:
             self.repeats_order |= before[2] == source.sampler_epoch
-        self.epoch_length = source.length if self.epoch_length in (None, source.length) else 0
         count, source.claimed, self.training = min(max(1, source.claimed), len(source.waiting)), 0, source
         return [source.waiting.popleft() for _ in range(count)]
+
+    def end_step(self) -> None:
+        """Notes that the optimizer has taken a step."""
+        if source := self.training:
+            self.epoch_length = source.length if self.epoch_length in (None, source.length) else 0
+            self._drawn_before = source.drawn
+
+    def has_drawn(self) -> bool:
+        """Returns whether the training loader has delivered a batch since the last step."""
+        return bool(self.training and self.training.drawn != self._drawn_before)
 
     def _to_train_on(self) -> Source | None:
         if self.training and self.training.waiting:

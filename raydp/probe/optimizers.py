@@ -74,6 +74,14 @@ def parameters(optimizer: Optimizer) -> Iterator[torch.Tensor]:
     return (parameter for group in optimizer.param_groups for parameter in group["params"])
 
 
+def device_of(optimizer: Optimizer) -> torch.device | None:
+    """Returns the device of the optimizer's first parameter."""
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            return parameter.device  # type: ignore[no-any-return]
+    return None
+
+
 def weights_checksum(optimizer: Optimizer) -> list[Number]:
     """Returns a checksum of some of the optimizer's trained parameters, or nothing if each rank has only a shard."""
     trained = [each for each in parameters(optimizer) if each.requires_grad]

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from .channel import HOLD, NO_LIMIT, Channel
 from .loaders import CHECKED_BATCHES, Loaders, Source
-from .optimizers import Optimizers, parameters, weights_checksum
+from .optimizers import Optimizers, device_of, weights_checksum
 from .passes import Passes
 from .steps import Counts, EndedStep
 from .tensors import Number, is_plain, on_host
@@ -33,9 +33,8 @@ class Recorder:
         self.updates = self.saves = self._forwards = 0
         self._pending: deque[EndedStep] = deque()
         self._before = self._counts()  # at the end of the last step
-        self._drawn_before, self._sent_at = 0, 0.0
+        self._sent_at = 0.0
         self._kept_gradients = self._cleared_gradients = False  # in this step
-        self._device: torch.device | None = None  # that the trained weights are on
         self._facts: dict[str, Any] = {}
 
     def tell(self, **facts: Any) -> None:
@@ -75,7 +74,7 @@ class Recorder:
 
     def end_epoch(self, source: Source) -> None:
         """Notes that a loader has run out."""
-        if self.loaders.end_epoch(source) and not self.passes.all and not self._has_drawn():
+        if self.loaders.end_epoch(source) and not self.passes.all and not self.loaders.has_drawn():
             self.timeline.count_all_as("evaluating")
 
     def before_backward(self, losses: Any) -> None:
@@ -128,13 +127,9 @@ class Recorder:
         compiled = compiler.get("frames", {}).get("total", 0) + compiler.get("stats", {}).get("unique_graphs", 0)
         return Counts(self._forwards, self.loaders.inferences + self.loaders.other_draws, self.saves, compiled)
 
-    def _has_drawn(self) -> bool:
-        """Returns whether the training loader has delivered a batch since the last step."""
-        return bool(self.loaders.training and self.loaders.training.drawn != self._drawn_before)
-
     def _is_evaluation(self, model: nn.Module) -> bool:
         """Returns whether the trained model runs in eval mode between steps. Within one, it may be making labels."""
-        between_steps = not (self.passes.all or self.passes.forward or self._has_drawn())
+        between_steps = not (self.passes.all or self.passes.forward or self.loaders.has_drawn())
         return between_steps and not model.training and id(model) in self.passes.trained_models
 
     def _begin_training(self) -> bool:
@@ -162,10 +157,10 @@ class Recorder:
             self.optimizers.remember_gradient(optimizer)
             distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
             self.tell(detects_anomalies=torch.is_anomaly_enabled(), has_process_group=distributed)
-            self._device = next((each.device for each in parameters(optimizer)), None)
-        laps, rates = self.timeline.cut(self._device), self.optimizers.rates(optimizer)
+        laps, rates = self.timeline.cut(device_of(optimizer)), self.optimizers.rates(optimizer)
         self._pending.append(EndedStep(laps, self.passes.of_step(), self._before, counts, rates, weights, ended_at))
-        self._before, self._drawn_before = counts, self.loaders.training.drawn if self.loaders.training else 0
+        self._before = counts
+        self.loaders.end_step()
         self.channel.tie_output()
         self.control.done = number
         if ended_at - self._sent_at > SEND_EVERY_SECONDS:
@@ -181,7 +176,7 @@ class Recorder:
 
     def _send_steps(self) -> None:
         """Sends the steps that the device has finished, after what they have shown about the script's loader."""
-        if self.loaders.training:
+        if self.loaders.training and self.control.done:
             self.tell(has_loader=True, loader_length=self.loaders.epoch_length, same_order=self.loaders.repeats_order)
         steps, self._sent_at = [], time.time()
         while self._pending and self._pending[0].laps.have_passed():

@@ -1,7 +1,7 @@
 """What the probe keeps of a step until it reports it.
 
 Between two steps the processor's caches hold the model and not the probe, whose code then runs several times slower.
-So a step only leaves what the script could still change, and the reports on many steps are worked out together.
+So at a step's end it copies only what the script could still change. It works out many steps' reports together, later.
 """
 
 from dataclasses import dataclass

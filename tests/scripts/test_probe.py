@@ -13,7 +13,7 @@ from tests.support.helpers import ROOT
 LOOPS = """plain workers_and_a_collate_that_hides_the_batch a_stream_of_dicts no_loader reentrant_checkpoints a_teacher
 a_closure a_gan a_gan_with_no_loader a_scaler_that_skips a_scaler_and_a_fused_optimizer a_new_optimizer_for_each_step
 evaluating_and_saving_with_a_batch_fetched_ahead a_look_at_the_first_batch losses_added_up_before_backward
-a_batch_cut_by_hand adversarial_examples sequence_first saving_in_a_pool""".split()  # noqa: SIM905
+a_batch_cut_by_hand adversarial_examples sequence_first saving_in_a_pool gradients_of_other_data_at_the_end""".split()  # noqa: SIM905
 EVALUATIONS = {  # with the seconds that each sleeps between its steps
     "a_slow_evaluation_after_each_step": 0.7,
     "a_slow_evaluation_after_each_step_with_no_loader": 0.14,
@@ -46,6 +46,10 @@ def test_three_steps_of_8_8_and_6_samples(told, name):
     steps, facts = told(name)
     assert [step["samples"] for step in steps] == [8, 8, 6]
     assert not any(map(facts.get, ("broken", "keeps_gradients", "left_in_eval_mode", "same_order")))
+
+
+def test_an_epoch_is_that_of_the_loader_that_the_steps_train_on(told):
+    assert told("gradients_of_other_data_at_the_end")[1]["loader_length"] == 3
 
 
 def test_a_scaled_loss_is_reported_as_it_was_before_scaling(told):

@@ -157,6 +157,13 @@ def a_look_at_the_first_batch():
     return plain(loader)
 
 
+def gradients_of_other_data_at_the_end():
+    model = plain()
+    for inputs, _ in DataLoader(DATA, 11):
+        model(inputs.requires_grad_()).sum().backward()
+    return model
+
+
 def losses_added_up_before_backward():
     (model, optimizer), batches = model_and_optimizer(), iter(DataLoader(DATA, 4))
     for _ in range(3):

@@ -1,6 +1,7 @@
 """What the scripts share: their flags, their data, and the account of their own training that they print."""
 
 import argparse
+import gc
 import json
 import os
 import time
@@ -14,6 +15,7 @@ SAMPLES, EPOCHS, WARMUP = 1000, 2, 10
 DEVICE = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if torch.cuda.is_available() else "cpu")
 if DEVICE.type == "cuda":
     torch.cuda.set_device(DEVICE)
+gc.freeze()  # or the script's exit spends a second on the libraries' objects
 
 
 def flags(**more):

@@ -1,10 +1,8 @@
 """Python loads this in every process that the tests start, of which there are hundreds.
 
-The garbage collector takes about a third of the time that such a process needs to import torch and to exit.
+With its usual threshold, the garbage collector takes about a fifth of the time that importing torch needs.
 """
 
-import atexit
 import gc
 
 gc.set_threshold(100_000)
-atexit.register(gc.freeze)
