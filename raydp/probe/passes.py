@@ -31,7 +31,7 @@ class Pass:
     loss: Number | None
 
 
-@dataclass
+@dataclass(kw_only=True)
 class StepPasses:
     """The passes of a step that has ended."""
 
@@ -121,7 +121,8 @@ class Passes:
 
     def of_step(self) -> StepPasses:
         """Returns the passes of the step that an update is ending."""
-        return StepPasses(self.all, self.all[self._first_in_gradient :] or self.all[-1:], self._batch_dimension)
+        in_gradient = self.all[self._first_in_gradient :] or self.all[-1:]
+        return StepPasses(all=self.all, in_gradient=in_gradient, batch_dimension=self._batch_dimension)
 
     def trains_in_eval_mode(self) -> bool:
         """Returns whether the last pass was of a model that used to train in training mode, where that matters."""

@@ -125,7 +125,8 @@ class Recorder:
     def _counts(self) -> Counts:
         compiler = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
         compiled = compiler.get("frames", {}).get("total", 0) + compiler.get("stats", {}).get("unique_graphs", 0)
-        return Counts(self._forwards, self.loaders.inferences + self.loaders.other_draws, self.saves, compiled)
+        inferences = self.loaders.inferences + self.loaders.other_draws
+        return Counts(forwards=self._forwards, inferences=inferences, saves=self.saves, compiled=compiled)
 
     def _is_evaluation(self, model: nn.Module) -> bool:
         """Returns whether the trained model runs in eval mode between steps. Within one, it may be making labels."""
@@ -157,8 +158,16 @@ class Recorder:
             self.optimizers.remember_gradient(optimizer)
             distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
             self.tell(detects_anomalies=torch.is_anomaly_enabled(), has_process_group=distributed)
-        laps, rates = self.timeline.cut(device_of(optimizer)), self.optimizers.rates(optimizer)
-        self._pending.append(EndedStep(laps, self.passes.of_step(), self._before, counts, rates, weights, ended_at))
+        step = EndedStep(
+            passes=self.passes.of_step(),
+            before=self._before,
+            after=counts,
+            rates=self.optimizers.rates(optimizer),
+            weights_checksum=weights,
+            ended_at=ended_at,
+            laps=self.timeline.cut(device_of(optimizer)),
+        )
+        self._pending.append(step)
         self._before = counts
         self.loaders.end_step()
         self.channel.tie_output()

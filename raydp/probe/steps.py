@@ -12,7 +12,7 @@ from .tensors import Number
 from .timeline import Laps
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Counts:
     """How often the script has so far done each thing that may take a step off the clock."""
 
@@ -22,7 +22,7 @@ class Counts:
     compiled: int
 
 
-@dataclass
+@dataclass(kw_only=True)
 class EndedStep:
     """A step that the host has finished, and whose times and values the device may not have computed yet."""
 
