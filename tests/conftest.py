@@ -20,7 +20,7 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [str(ROOT), os.environ.get("PYTHONPATH"), str(ROOT / "tests/support/startup")])
 )
 if "RAYDP_TEST_TPUS" not in os.environ:
-    # XLA's CPU device then compiles six times as fast. The tests' models are too small for its code to matter.
+    # XLA's CPU device then compiles four times as fast. The tests' models are too small for its code to matter.
     os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false")
 gc.set_threshold(100_000)  # for the reason that `support/startup/sitecustomize.py` gives
 pytest.register_assert_rewrite("tests.training.contract")
@@ -46,9 +46,9 @@ def cluster(home):
     import ray
 
     from raydp.cluster.connection import PRIVATE_RAY_CONFIG
-    from raydp.cluster.ray_private import loopback_only, waiting_for_slow_agents
+    from raydp.cluster.ray_private import allowing_slow_agents, loopback_only
 
-    with loopback_only(), waiting_for_slow_agents():
+    with loopback_only(), allowing_slow_agents():
         resources = {"TPU": int(os.environ.get("RAYDP_TEST_TPUS", 0))}
         context = ray.init(
             "local", num_cpus=12, num_gpus=0, resources=resources, _system_config=dict(PRIVATE_RAY_CONFIG)

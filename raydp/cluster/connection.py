@@ -13,7 +13,7 @@ from typing import Any
 
 import ray
 
-from raydp.cluster.ray_private import loopback_only, shielded_from_signals, waiting_for_slow_agents
+from raydp.cluster.ray_private import allowing_slow_agents, loopback_only, shielded_from_signals
 from raydp.core.errors import InputError
 from raydp.core.offline import stop_calls_home
 from raydp.core.secrets import without_passwords
@@ -50,7 +50,7 @@ def connect(address: str | None) -> Iterator[bool]:
         stack.enter_context(leaving_ray(ray.shutdown))
         if address == "local":
             stack.enter_context(loopback_only())
-            stack.enter_context(waiting_for_slow_agents())
+            stack.enter_context(allowing_slow_agents())
             _start_private_ray()
         else:
             _check_reachable(address)

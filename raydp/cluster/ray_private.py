@@ -21,11 +21,11 @@ from ray._raylet import (  # type: ignore[attr-defined]
 )
 
 __all__ = [
+    "allowing_slow_agents",
     "available_resources_per_node",
     "estimate_available_memory",
     "loopback_only",
     "shielded_from_signals",
-    "waiting_for_slow_agents",
 ]
 
 _ENDING_SIGNALS = {signal.SIGTERM, signal.SIGHUP}
@@ -53,7 +53,7 @@ def loopback_only() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def waiting_for_slow_agents() -> Iterator[None]:
+def allowing_slow_agents() -> Iterator[None]:
     """Lets each Ray node that starts inside the block come up before its two agents have.
 
     A node dies unless they report their ports within 15 seconds, which no setting changes, and a busy machine or a slow

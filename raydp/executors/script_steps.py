@@ -89,10 +89,12 @@ class ScriptSteps:
         self._untimed = self._untimed[len(steps) :]
         if not (steps and self.samples_by(first + len(steps)) > self.samples_by(first)):
             return
-        evaluates, saves = self._evaluates(steps), _unusual(steps, "saves")
+        if sum(map(_has_evaluation, steps)) > len(steps) / 2:
+            self.evaluation_seconds += sum(map(_without_evaluation, steps))  # or no step would be left to time
+        warmup, evaluates, saves = warmup_steps(len(self)), _evaluates(steps), _unusual(steps, "saves")
         paused = [first + n > 0 and (evaluates[n] or saves[n]) for n in range(len(steps))]
         steady = [
-            first + n >= warmup_steps(len(self)) and not (paused[n] or any(each["compiled"] for each in step))
+            first + n >= warmup and not (paused[n] or any(each["compiled"] for each in step))
             for n, step in enumerate(steps)
         ]
         by_rank = [[step[rank]["seconds"] for step in steps] for rank in range(len(self._unjoined))]
@@ -114,16 +116,6 @@ class ScriptSteps:
             parts=tuple(tuple(parts[name] for name in names) for parts in totals),
             lost_seconds=lost * timed / (sum(map(sum, by_rank[slowest])) or 1),
         )
-
-    def _evaluates(self, steps: Sequence[JointStep]) -> list[bool]:
-        """Returns for each step whether it has an evaluation in it.
-
-        Where most of them have, no step would be left to time. So there, the evaluations are taken out of the steps.
-        """
-        if sum(map(_has_evaluation, steps)) > len(steps) / 2:
-            self.evaluation_seconds += sum(map(_without_evaluation, steps))
-        signs = _unusual(steps, "inferences"), _unusual(steps, "forwards"), map(_has_evaluation, steps)
-        return list(map(any, zip(*signs, strict=True)))
 
     def _add_pause(self, step: JointStep, seconds: float, evaluates: bool) -> None:
         """Counts the `seconds` by which a step took longer than usual as evaluating, as saving, or as both."""
@@ -159,6 +151,12 @@ def _unusual(steps: Sequence[JointStep], name: str) -> list[bool]:
     counts = [max(each[name] for each in step) for step in steps]  # type: ignore[literal-required]
     usual = statistics.median_low(counts)
     return [count > 2 * usual for count in counts]
+
+
+def _evaluates(steps: Sequence[JointStep]) -> list[bool]:
+    """Returns for each step whether it has an evaluation in it."""
+    signs = _unusual(steps, "inferences"), _unusual(steps, "forwards"), map(_has_evaluation, steps)
+    return list(map(any, zip(*signs, strict=True)))
 
 
 def _has_evaluation(step: JointStep) -> bool:

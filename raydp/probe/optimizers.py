@@ -32,12 +32,9 @@ class Optimizers:
 
     def rates(self, leader: Optimizer) -> list[float]:
         """Returns the distinct learning rates of all groups. One that is kept on a GPU cannot be read."""
-        rates: dict[float, None] = {}
-        for optimizer in (leader, *self.all) if len(self.all) > 1 else (leader,):
-            for group in optimizer.param_groups:
-                if _is_readable(rate := group.get("lr", "")):
-                    rates[float(rate)] = None
-        return list(rates)[:MAX_RATES]
+        optimizers = (leader, *self.all) if len(self.all) > 1 else (leader,)
+        values = [group.get("lr", "") for optimizer in optimizers for group in optimizer.param_groups]
+        return list(dict.fromkeys(float(value) for value in values if _is_readable(value)))[:MAX_RATES]
 
     def facts(self) -> dict[str, Any]:
         """Returns the size of what is trained, and the learning rates that the optimizers were set up with."""
@@ -74,14 +71,6 @@ def parameters(optimizer: Optimizer) -> Iterator[torch.Tensor]:
     return (parameter for group in optimizer.param_groups for parameter in group["params"])
 
 
-def device_of(optimizer: Optimizer) -> torch.device | None:
-    """Returns the device of the optimizer's first parameter."""
-    for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            return parameter.device  # type: ignore[no-any-return]
-    return None
-
-
 def weights_checksum(optimizer: Optimizer) -> list[Number]:
     """Returns a checksum of some of the optimizer's trained parameters, or nothing if each rank has only a shard."""
     trained = [each for each in parameters(optimizer) if each.requires_grad]
@@ -91,4 +80,4 @@ def weights_checksum(optimizer: Optimizer) -> list[Number]:
 
 
 def _is_readable(rate: Any) -> bool:
-    return isinstance(rate, (float, int)) or (isinstance(rate, torch.Tensor) and rate.is_cpu)
+    return isinstance(rate, float | int) or (isinstance(rate, torch.Tensor) and rate.is_cpu)

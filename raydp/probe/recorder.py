@@ -13,13 +13,13 @@ from torch.optim import Optimizer
 
 from .channel import HOLD, NO_LIMIT, Channel
 from .loaders import CHECKED_BATCHES, Loaders, Source
-from .optimizers import Optimizers, device_of, weights_checksum
+from .optimizers import Optimizers, parameters, weights_checksum
 from .passes import Passes
 from .steps import Counts, EndedStep
 from .tensors import Number, is_plain, on_host
 from .timeline import Timeline
 
-SEND_EVERY_SECONDS = 0.1
+SEND_EVERY_SECONDS = 0.1  # a message for each step would add to every step's time
 
 
 class Recorder:
@@ -165,7 +165,7 @@ class Recorder:
             rates=self.optimizers.rates(optimizer),
             weights_checksum=weights,
             ended_at=ended_at,
-            laps=self.timeline.cut(device_of(optimizer)),
+            laps=self.timeline.cut(next((each.device for each in parameters(optimizer)), None)),
         )
         self._pending.append(step)
         self._before = counts

@@ -1,7 +1,6 @@
 """What the probe keeps of a step until it reports it.
 
-Between two steps the processor's caches hold the model and not the probe, whose code then runs several times slower.
-So at a step's end it copies only what the script could still change. It works out many steps' reports together, later.
+At a step's end the probe copies only what the script could still change. It works out many steps' reports together.
 """
 
 from dataclasses import dataclass
