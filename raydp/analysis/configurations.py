@@ -45,7 +45,8 @@ class Training:
         """Returns the variance of an accuracy that is due to the size of the held-out set, or None for other scores."""
         started = self.records[0].started
         samples = started and (started.validation_samples or started.test_samples)
-        return accuracy * (1 - accuracy) / samples if samples and self.metric.endswith("_accuracy") else None
+        is_share = self.metric.partition("_")[2] == "accuracy" and 0 <= accuracy <= 1
+        return accuracy * (1 - accuracy) / samples if samples and is_share else None
 
     def is_chance(self, score: float) -> bool:
         """Returns whether `score` is no better than that of a model that has learnt nothing."""

@@ -18,7 +18,7 @@ def edges(info: SweepInfo, settings: Settings, tried: Sequence[Settings]) -> dic
     """
     found = {}
     values: list[Any] = [vars(each) | each.params() for each in (settings, *tried)]
-    for axis in info.axes.keys() - {"seed", "evals_per_epoch", *LAYOUT, *CANNOT_AFFECT_RESULT}:
+    for axis in info.axes.keys() - {"seed", "evals_per_epoch", "eval_steps", *LAYOUT, *CANNOT_AFFECT_RESULT}:
         own, *others = (each.get(axis) for each in values)
         numbers: list[Any] = info.axes[axis] if axis in info.ranges else others
         if not all(type(number) in (int, float) for number in (own, *numbers)) or len(set(numbers)) < 2:

@@ -1,14 +1,13 @@
 """Estimates how long a trial will take, from the timings of earlier ones."""
 
-import math
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 
 from raydp.core.identity import speed_key
 from raydp.core.records import TrialRecord
-from raydp.core.settings import Settings
-from raydp.core.spec import SCRIPT_TIMING_STEPS, timing_steps
+from raydp.core.settings import Settings, rounded_up
+from raydp.core.spec import OPEN_TIMING_STEPS, timing_steps
 
 
 class Estimator:
@@ -34,11 +33,10 @@ class Estimator:
             return None
         if settings.command:
             return self._script_seconds(settings, records, timing)
-        if started.train_samples and started.steps_per_epoch:
-            steps = settings.total_steps(started.train_samples)
-            evaluations = min(steps, math.ceil(steps * settings.evals_per_epoch / started.steps_per_epoch))
-        else:
-            steps, evaluations = settings.max_steps or started.total_steps or 0, len(records[0].evaluations)
+        if not (steps := settings.total_steps(started.train_samples)):
+            return None
+        interval = settings.eval_steps or (started.steps_per_epoch or steps) / settings.evals_per_epoch
+        evaluations = min(steps, rounded_up(steps / interval))
         samples = settings.samples_by(timing_steps(steps) if timing else steps, started.train_samples)
         evaluation_seconds = [each.seconds for record in records for each in record.evaluations if not timing]
         startup = statistics.median([_startup_seconds(record) for record in records if not record.restarts] or [0])
@@ -56,8 +54,8 @@ class Estimator:
             if (each.trial.settings.epochs, each.trial.settings.steps) == (settings.epochs, settings.steps)
         )
         whole = next((each.steps for each in alike if each.script and not each.script.stopped), settings.steps)
-        whole = whole or (per_epoch and settings.decides("epochs") and per_epoch * settings.epochs)
-        limits = [whole, settings.max_steps, SCRIPT_TIMING_STEPS if timing else None]
+        whole = whole or (per_epoch and settings.decides("epochs") and rounded_up(per_epoch * settings.epochs))
+        limits = [whole, settings.max_steps, OPEN_TIMING_STEPS if timing else None]
         if not (any(limits) and latest.script and latest.speed and latest.wall_seconds):
             return None
         self.hardware.update(latest.hardware)

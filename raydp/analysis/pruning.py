@@ -9,7 +9,7 @@ from raydp.core.records import Objective, TrialRecord
 from raydp.core.spec import StopRule
 
 MIN_FINISHED = 3
-GRACE = 0.1  # the fraction of a trial that stands in for an epoch, where the data has none
+GRACE = 0.1  # the fraction of a trial that stands in for an epoch, where it is not measured in whole epochs
 SLACK = 0.1  # the fraction of its gap to a good final score by which a trial may lag; noise on a plateau is far less
 TOO_LATE = 2  # a trial may take this many times the best time so far, which leaves room for noise in the timings
 
@@ -34,7 +34,8 @@ def _thresholds(finished: list[TrialRecord]) -> tuple[tuple[float, float], ...]:
     good = sorted(finished, key=lambda record: record.quality or 0)[len(finished) // 2 :]
     curves = [_qualities(record) for record in good]
     length, final = curves[0][-1][0], max(quality for _, quality in curves[0])
-    thresholds, grace = [], 1 if good[0].epoch_samples else GRACE * length
+    in_epochs = good[0].epoch_samples and not good[0].trial.settings.steps and length >= 1
+    thresholds, grace = [], 1 if in_epochs else GRACE * length
     for progress in sorted({progress for progress, _ in curves[0]}):
         level = min(max((quality for at, quality in curve if at <= progress), default=-math.inf) for curve in curves)
         thresholds.append((progress + grace, (level - SLACK * final) / (1 - SLACK)))
@@ -49,5 +50,4 @@ def _qualities(record: TrialRecord) -> list[tuple[float, float]]:
 
 
 def _progress(record: TrialRecord, step: int) -> float:
-    """Returns the epochs that a trial had trained for by `step`, or the samples if its data has no epochs."""
-    return record.samples_by(step) / (record.epoch_samples or 1)
+    return record.trial.settings.progress(step, record.samples_by(step), record.epoch_samples)

@@ -95,6 +95,7 @@ def _timing(point: ScalingPoint, lost: LostTime | None) -> dict[str, float]:
     """Returns the point's pooled speed, and how it compares with its baseline."""
     figures = {"pooled_timings": len(point.pooled), "pooled_samples_per_sec": point.samples_per_sec}
     figures |= {"measured_batch_size": point.measured[0].ran_with.global_batch} if point.settings.command else {}
+    figures |= {"pooled_tokens_per_sec": point.tokens_per_sec} if point.tokens_per_sec else {}
     if point.epoch_samples:
         figures["pooled_sec_per_epoch"] = seconds = point.epoch_samples * point.timing.seconds_per_sample
         figures |= {"pooled_sec_per_epoch_sd": seconds * point.timing.spread} if point.timing.spread else {}

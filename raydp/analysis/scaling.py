@@ -69,6 +69,8 @@ class ScalingPoint:
         speeds = [each.speed for each in self.pooled if each.speed]
         self.timing = _pool(speeds)
         self.samples_per_sec = 1 / self.timing.seconds_per_sample
+        lengths = [speed.tokens_per_sec / speed.samples_per_sec for speed in speeds if speed.tokens_per_sec]
+        self.tokens_per_sec = self.samples_per_sec * statistics.fmean(lengths) if lengths else None
         steps = [speed.step_ms[speed.busiest_rank] for speed in speeds if speed.step_ms]
         self.step_ms = {part: statistics.fmean(step.get(part, 0) for step in steps) for part in next(iter(steps), ())}
         self.scaling: Scaling | None = None  # is set if the curve has a baseline to compare the point with

@@ -54,6 +54,7 @@ def measure_speed(
     computing = [sum(parts.values()) - parts["allreduce"] for parts in step_ms] or [0.0]
     busiest = int(np.argmax(computing))
     others = computing[:busiest] + computing[busiest + 1 :]
+    tokens = sum(window.tokens or 0 for window in windows)
     return Speed(
         samples_per_sec=unit / unit_seconds,
         sec_per_epoch=unit_seconds if started.train_samples else None,
@@ -65,6 +66,7 @@ def measure_speed(
         straggler_ms=computing[busiest] - statistics.median(others or computing),
         block_rates=tuple(block_rates(100)),
         buckets=buckets,
+        tokens_per_sec=float(tokens / samples.sum() * unit / unit_seconds) or None,
     )
 
 

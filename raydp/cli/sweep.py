@@ -33,6 +33,9 @@ def sweep(
         bool, typer.Option("--resume", help="Continue this job's latest sweep, or the one whose id follows.")
     ] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List the trials, and estimate their cost.")] = False,
+    check: Annotated[
+        bool, typer.Option("--check", help="Try a step and an evaluation in this process, and list the problems.")
+    ] = False,
     address: Address = None,
     as_json: AsJson = False,
 ) -> None:
@@ -45,7 +48,16 @@ def sweep(
         words, job = [job, *words], None
     sweep_id = next((word for word in words if resume and "=" not in word), None)
     with working():
+        if check and (dry_run or resume):
+            raise InputError("--check runs no sweep, so it cannot go with --dry-run or --resume.")
         resolved = resolve_job(_job(job, [word for word in words if word != sweep_id], script), address)
+    if check:
+        with working():
+            from raydp.commands.check import check as check_workload
+
+            document, lines = check_workload(resolved)
+        show(as_json, document, lines)
+        raise typer.Exit(2 if document["problems"] else 0)
     if dry_run:
         with working():
             from raydp.commands import dry_run as command

@@ -9,11 +9,12 @@ import socket
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import ray
 
-from raydp.cluster.ray_private import allowing_slow_agents, loopback_only, shielded_from_signals
+from raydp.cluster.ray_private import Head, allowing_slow_agents, loopback_only, shielded_from_signals
 from raydp.core.errors import InputError
 from raydp.core.offline import stop_calls_home
 from raydp.core.secrets import without_passwords
@@ -32,10 +33,11 @@ _LEAVING_THREAD = "raydp-leaving"
 
 
 @contextlib.contextmanager
-def connect(address: str | None) -> Iterator[bool]:
-    """Connects to Ray, and yields whether the cluster is a private one that this call started.
+def connect(address: str | None, keep: bool = False) -> Iterator[bool]:
+    """Connects to Ray, and yields whether the cluster is a private one.
 
-    If the caller is already connected, that connection is used and left open.
+    If the caller is already connected, that connection is used and left open. With `keep`, a private Ray stays up for
+    the next call. This process still disconnects from it, so the program remains free to call `ray.init` itself.
     """
     stop_calls_home()
     for thread in _unfinished_clean_ups():  # of an interrupted call, in a program that has gone on
@@ -52,6 +54,8 @@ def connect(address: str | None) -> Iterator[bool]:
             stack.enter_context(loopback_only())
             stack.enter_context(allowing_slow_agents())
             _start_private_ray()
+            if keep:
+                stack.enter_context(_kept.keeping())
         else:
             _check_reachable(address)
             try:
@@ -94,10 +98,44 @@ def _unfinished_clean_ups() -> list[threading.Thread]:
     return [thread for thread in threading.enumerate() if thread.name == _LEAVING_THREAD]
 
 
+class _KeptRay:
+    """The private Ray of an earlier sweep, with the environment and the working directory that its workers inherit."""
+
+    def __init__(self) -> None:
+        self._head: Head | None = None
+        self._surroundings: object = None
+        atexit.register(self._stop)  # which runs after whatever is registered later has disconnected
+
+    def address(self) -> str | None:
+        """Returns its address. If it has died, or its workers would not be like this process, it is stopped."""
+        if self._head and not (self._head.is_alive() and self._surroundings == (dict(os.environ), Path.cwd())):
+            self._stop()
+        return self._head.address if self._head else None
+
+    @contextlib.contextmanager
+    def keeping(self) -> Iterator[None]:
+        """Takes over the private Ray when the block ends, so that `ray.shutdown` then leaves it running."""
+        try:
+            yield
+        finally:
+            self._head, self._surroundings = self._head or Head(), (dict(os.environ), Path.cwd())
+
+    def _stop(self) -> None:
+        if self._head:
+            self._head.stop()
+        self._head = None
+
+
+_kept = _KeptRay()
+
+
 def _start_private_ray() -> None:
     try:
         with shielded_from_signals() as options:
-            _init("local", include_dashboard=False, _system_config=dict(PRIVATE_RAY_CONFIG), **options)
+            if address := _kept.address():
+                _init(address, **options)
+            else:
+                _init("local", include_dashboard=False, _system_config=dict(PRIVATE_RAY_CONFIG), **options)
     except Exception as error:  # Ray raises this very class when its node does not come up
         raise InputError(
             f"Ray could not start on this machine: {error}\n"

@@ -41,6 +41,7 @@ def environment(config: ReplicaConfig) -> dict[str, str]:
         **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(config.threads)),
         "MALLOC_ARENA_MAX": "1",  # only the main arena can be told to keep its memory
         "TORCH_CPP_LOG_LEVEL": "ERROR",  # or every group warns that DNS has no name for its peers
+        "TOKENIZERS_PARALLELISM": "false",  # or Hugging Face's tokenizers take every core, and warn after a fork
         "PYTHONHASHSEED": "0",  # a vocabulary made from a set comes out the same on every replica
     }
     if config.accelerator == "cuda":

@@ -31,9 +31,9 @@ class DevicesUnavailable(Exception):
 
 
 @contextmanager
-def open_pool(address: str | None) -> Iterator["ReplicaPool"]:
+def open_pool(address: str | None, keep_ray: bool = False) -> Iterator["ReplicaPool"]:
     """Connects to Ray and yields a pool, whose replicas are all stopped when the block ends."""
-    with connect(address) as private:
+    with connect(address, keep_ray) as private:
         pool = ReplicaPool(Inventory(AutoscalerLimits() if private else find_autoscaler_limits()))
         with leaving_ray(pool.close):
             yield pool

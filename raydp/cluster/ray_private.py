@@ -10,7 +10,7 @@ from typing import Any
 from unittest import mock
 
 import psutil
-from ray._private import node, ray_constants, services
+from ray._private import node, ray_constants, services, worker
 from ray._private.state import available_resources_per_node
 from ray._private.utils import estimate_available_memory
 from ray._raylet import (  # type: ignore[attr-defined]
@@ -21,6 +21,7 @@ from ray._raylet import (  # type: ignore[attr-defined]
 )
 
 __all__ = [
+    "Head",
     "allowing_slow_agents",
     "available_resources_per_node",
     "estimate_available_memory",
@@ -30,6 +31,28 @@ __all__ = [
 
 _ENDING_SIGNALS = {signal.SIGTERM, signal.SIGHUP}
 _DASHBOARD_PORTS = (DASHBOARD_AGENT_LISTEN_PORT_NAME, METRICS_AGENT_PORT_NAME, METRICS_EXPORT_PORT_NAME)
+
+
+class Head:
+    """The processes that `ray.init` has started. From now on, `ray.shutdown` only disconnects from them."""
+
+    def __init__(self) -> None:
+        self._node: Any = worker._global_node
+        worker._global_node = None
+
+    @property
+    def address(self) -> str:
+        """The address to connect to."""
+        return str(self._node.gcs_address)
+
+    def is_alive(self) -> bool:
+        """Returns whether all of the processes still run."""
+        return bool(self._node.remaining_processes_alive())
+
+    def stop(self) -> None:
+        """Ends the processes."""
+        self._node.destroy_external_storage()
+        self._node.kill_all_processes(check_alive=False, allow_graceful=True)
 
 
 @contextlib.contextmanager

@@ -14,6 +14,7 @@ from raydp.collectives.protocol import Collective, SingleProcess, self_test
 from raydp.core.errors import InputError
 from raydp.core.events import Checkpointed, Evaluated, Progress, TrialFinished
 from raydp.core.spec import TrialSpec
+from raydp.training.description import check_length
 from raydp.training.devices import open_device
 from raydp.training.loaded_workload import LoadedWorkload
 from raydp.training.loop import train
@@ -28,8 +29,8 @@ class TrainWorker:
 
     __name__ = "raydp"
 
-    def __init__(self, spec: TrialSpec, threads: int) -> None:
-        self._spec, self._threads = spec, threads
+    def __init__(self, spec: TrialSpec, threads: int, has_length: bool) -> None:
+        self._spec, self._threads, self._has_length = spec, threads, has_length
 
     def __call__(self) -> None:
         """Trains this worker's rank of the trial, from Ray Train's latest checkpoint if there is one."""
@@ -42,7 +43,9 @@ class TrainWorker:
         if state == b"":  # the last attempt had finished
             return
         workload = load_workload(self._spec.source, settings, self._spec.data)
-        trainer = Trainer(LoadedWorkload(workload, device, settings.loader_workers), settings, collective)
+        loaded = LoadedWorkload(workload, device, settings.loader_workers, settings.seed)
+        check_length(loaded.stream, self._has_length)
+        trainer = Trainer(loaded, settings, collective)
         metrics: dict[str, Any] = {}
         for event in train(trainer, state):
             match event:

@@ -61,9 +61,9 @@ class Replica:
         self._workload_for(spec)
         return self._load_seconds
 
-    def inspect(self, spec: TrialSpec) -> None:
+    def inspect(self, spec: TrialSpec, has_length: bool) -> None:
         """Raises `InputError` if the workload shows that every trial of it would fail."""
-        description.check_before_training(self._workload_for(spec), spec.settings)
+        description.check_before_training(self._workload_for(spec), spec.settings, has_length)
 
     def loader_report(self) -> str:
         """Returns what the loader workers are busy with. Another thread calls it when the working one hangs."""
@@ -106,7 +106,10 @@ class Replica:
             self._workload, began = None, time.monotonic()  # frees the old data before the new is loaded
             workload = load_workload(spec.source, spec.settings, spec.data)
             share_on_node(workload, Path(session_folder()))
-            self._workload = key, LoadedWorkload(workload, self.device, spec.settings.loader_workers)
+            self._workload = (
+                key,
+                LoadedWorkload(workload, self.device, spec.settings.loader_workers, spec.settings.seed),
+            )
             self._load_seconds = time.monotonic() - began
         gc.collect()  # frees the last trial's model, before this one's memory is measured
         return self._workload[1]

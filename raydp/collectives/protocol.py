@@ -1,10 +1,12 @@
 """Defines the operations that training needs from a group of replicas, and helpers that are built on them."""
 
+import pickle
 from collections.abc import Callable, Sequence
-from typing import Literal, Protocol
+from typing import Literal, Protocol, TypeVar
 
 import torch
 
+T = TypeVar("T")
 Op = Literal["sum", "prod", "max", "min"]
 Wait = Callable[[], None]
 COMBINE: dict[Op, Callable[..., torch.Tensor]] = {
@@ -84,6 +86,18 @@ def gather(collective: Collective, values: Sequence[float]) -> torch.Tensor:
     rows[collective.rank] = torch.tensor(values, dtype=torch.float64)
     collective.host.allreduce(rows)
     return rows
+
+
+def gather_objects(collective: Collective, own: T) -> list[T]:
+    """Returns every rank's object on every rank. They are pickled, so their tensors have to be on the host."""
+    if collective.size == 1:
+        return [own]
+    content = bytearray(pickle.dumps(own))
+    sizes = gather(collective, [len(content)]).long().flatten().tolist()
+    parts = (whole := torch.zeros(sum(sizes), dtype=torch.uint8)).split(sizes)
+    parts[collective.rank].copy_(torch.frombuffer(content, dtype=torch.uint8))
+    collective.host.allreduce(whole)
+    return [pickle.loads(part.numpy().data) for part in parts]
 
 
 def barrier(collective: Collective) -> None:

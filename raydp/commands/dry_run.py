@@ -128,6 +128,7 @@ def _row(settings: Settings, job: JobSpec, estimator: Estimator) -> dict[str, st
     seconds, reason = estimator.seconds(settings), too_few_micro_batches(settings)
     limit = f", at most {settings.max_steps} steps" if settings.max_steps else ""
     length = counted(settings.epochs, "epoch") if settings.decides("epochs") else "the script's own"
+    length = counted(settings.samples, "sample") if settings.samples else length
     return settings.labels(job.axes) | {
         "per device": str(settings.local_batch) if settings.decides("batch_size") else "",
         "effective lr": f"{settings.effective_lr:g}" if settings.lr_scaling != "none" else "",

@@ -47,7 +47,7 @@ class Check:
     def lines(self) -> list[str]:
         """Returns the lines that describe the result, with the likely causes of a mismatch."""
         compared = self.compared
-        if compared is None or compared.steps == 0:
+        if compared is None or not (compared.steps or compared.verdict.causes):
             reason = f"{compared.verdict.unchecked}." if compared else self.error
             return [f"{self.trial.name}: could not be checked: {reason}"]
         basis = f"{compared.precision}, tolerance {compared.tolerance:g}"

@@ -7,7 +7,16 @@ from typing import Literal
 from raydp.core.settings import Settings
 
 Cause = Literal[
-    "batch_norm", "randomness", "unseeded", "mixed_samples", "loss", "batch_loss", "parameters", "state", "unknown"
+    "batch_norm",
+    "randomness",
+    "unseeded",
+    "mixed_samples",
+    "loss",
+    "batch_loss",
+    "parameters",
+    "state",
+    "sharded",
+    "unknown",
 ]
 
 # Relative to a tensor's norm. In fp32, a ReLU input that rounds across zero changes a gradient by far more than an ulp.
@@ -23,6 +32,7 @@ CAUSES: dict[Cause, str] = {
     "batch_loss": "The loss looks at a batch as a whole, as a contrastive loss does, and a replica has only a part.",
     "parameters": "The forward pass changes parameters, so each replica sets them from its own part of the batch.",
     "state": "The model keeps state in a buffer that each replica updates from its own part of the batch.",
+    "sharded": "Each replica reads its own shard of the stream, so a step's samples change with the device count.",
     "unknown": "The steps differ for a reason that raydp could not find.",
 }
 # The causes that are not listed here go away with `micro_batch`.
@@ -31,6 +41,7 @@ _CODE_REMEDIES: dict[Cause, str] = {
     "loss": "Make the loss return (sum, weight).",
     "parameters": "Change no parameter in forward. Set any that start from the data in model(), from a fixed batch.",
     "state": "Fill that buffer in model(), or train on one device.",
+    "sharded": "For the same batches on any number of devices, remove shard_stream.",
     "unknown": "Look for code that reads the batch size, the rank or a counter, or train on one device.",
 }
 
@@ -95,9 +106,9 @@ class Difference:
 class Equivalence:
     """How a group's steps compare with those of one replica."""
 
-    precision: str
-    tolerance: float
-    steps: int
-    largest: tuple[Difference, ...]  # one of each kind
-    mismatch: Difference | None  # the first that is above the tolerance
+    precision: str = "fp32"
+    tolerance: float = TOLERANCES["fp32"]
+    steps: int = 0
+    largest: tuple[Difference, ...] = ()  # one of each kind
+    mismatch: Difference | None = None  # the first that is above the tolerance
     verdict: Verdict

@@ -64,7 +64,7 @@ class TrialStarted:
     metrics: tuple[str, ...] = ()  # that may judge the trial; the first one that an evaluation has decides
     higher_is_better: bool = True  # for those metrics, except that a name ending in `_loss` is better when lower
     metric_is_named: bool = False  # by the job, so its name makes no such exception, and a target applies to a loss too
-    train_samples: int | None = None  # None, as is the next, for data that has no epochs
+    train_samples: int | None = None  # None, as is the next, for data of unknown size
     steps_per_epoch: int | None = None
     test_samples: int | None = None
     validation_samples: int | None = None
@@ -88,7 +88,11 @@ class TrialStarted:
         name = self.deciding_metric(scores)
         if name is None or not math.isfinite(scores[name]):
             return None
-        return scores[name] if self.higher_is_better and not self._is_a_fallback(name) else -scores[name]
+        return scores[name] if self.is_better_when_higher(name) else -scores[name]
+
+    def is_better_when_higher(self, name: str) -> bool:
+        """Returns which way is better for one of `metrics`."""
+        return self.higher_is_better and not self._is_a_fallback(name)
 
     def reaches(self, scores: Mapping[str, float], target: float | None) -> bool:
         """Returns whether the deciding metric is as good as `target`."""
@@ -121,6 +125,7 @@ class StepTimings:
     steady: tuple[bool, ...]  # False for steps of warm-up or compilation
     parts: tuple[tuple[float, ...], ...] = ()  # for each rank, the steady steps' seconds in each of the parts
     part_names: tuple[str, ...] = STEP_PARTS
+    tokens: float | None = None  # that count in the loss, over all steps and ranks, if it is a mean over tokens
     lost_seconds: float = 0.0  # for which other processes kept a rank off its cores, on the worst rank
 
 
@@ -131,6 +136,7 @@ class Evaluated:
     step: int
     metrics: dict[str, float]
     samples: int | None = None  # that have been trained on, if the settings do not tell
+    ends_pause: bool = True  # the time since the last timing window went into this evaluation
 
 
 @dataclass(frozen=True, kw_only=True)

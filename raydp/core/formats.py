@@ -41,7 +41,7 @@ SCHEMAS: dict[type, str] = {
     events.RankInfo: "host address node_id device threads cores",
     records.Evaluation: "step metrics seconds samples",
     records.Speed: """samples_per_sec sec_per_epoch epoch_seconds repeats warmup_seconds step_ms busiest_rank
-        straggler_ms pace:block_rates buckets""",
+        straggler_ms pace:block_rates buckets tokens_per_sec""",
     records.SweepInfo: """name workload code_digest axes ranges target price objective command job_keys keys ended
         script_folder""",
     comparable.ComparableRun: """name kind ranks losses epoch_starts rates rate_unit warm rows operation curves metrics
@@ -51,7 +51,7 @@ SCHEMAS: dict[type, str] = {
     History: """steps progress stretches:timing_windows first_attempt_steps evaluations seats:ranks simulated contended
         differences wall_seconds restarts -versions -started -paused_at -outcome""",
     events.Progress: "first_step losses learning_rates",
-    events.StepTimings: "first_step seconds samples steady parts part_names lost_seconds",
+    events.StepTimings: "first_step seconds samples steady parts part_names lost_seconds tokens",
     Update: "run name params tags points figures:metrics status links withdrawn time_ms",
 }
 

@@ -62,7 +62,7 @@ def fold(history: History, event: events.Event, wall_seconds: float) -> History:
                 history, timing_windows=as_series(history.timing_windows).plus(event), paused_at=wall_seconds
             )
         case events.Evaluated():
-            seconds = wall_seconds - history.paused_at if event.samples is None else 0.0  # a script's facts have them
+            seconds = wall_seconds - history.paused_at if event.ends_pause else 0.0
             evaluation = Evaluation(step=event.step, metrics=event.metrics, seconds=seconds, samples=event.samples)
             return replace(history, evaluations=as_series(history.evaluations).plus(evaluation))
         case events.TrialFinished() | events.TrialFailed():

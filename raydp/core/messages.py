@@ -31,6 +31,6 @@ def show_messages() -> None:
         logger.propagate = False
 
 
-def counted(amount: int, noun: str) -> str:
+def counted(amount: float, noun: str) -> str:
     """Returns a number with its noun, such as `1 trial` or `2 trials`."""
     return f"{amount:,} {noun}" if amount == 1 else f"{amount:,} {noun}s"

@@ -1,4 +1,4 @@
-"""The metric that judges a script's trials, and how it is found in what the script prints."""
+"""The names of metrics, and how the one that judges a script's trials is found in what the script prints."""
 
 import functools
 import math
@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
+
+HELD_OUT = ("validation", "test")  # the first that a workload has judges its trials
 
 _LOWER_IS_BETTER = re.compile(r"\b(loss|err|error|perplexity|ppl|wer|cer|r?mse|mae|mape|nll|bpc|bpb|fid)\b")
 _HIGHER_IS_BETTER = re.compile(

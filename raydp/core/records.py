@@ -17,6 +17,7 @@ Objective = Literal["accuracy", "time_to_target", "cost_to_target"]
 
 WEIGHTS_FILE = "weights.pt"  # on the run of each trial that trained to its end
 RESULTS: tuple[Status, ...] = ("finished", "diverged", "pruned")  # a resumed sweep does not run these again
+_LOSSES = ("_loss", "_perplexity")
 _CHANGE_THE_LOSS: set[Cause] = {"loss", "batch_loss", "mixed_samples", "unknown"}
 
 
@@ -54,6 +55,7 @@ class Speed:
     straggler_ms: float = 0.0  # how much longer that rank computes than the median of the others
     block_rates: tuple[float, ...] = ()  # samples per second, in up to a hundred consecutive blocks of steady steps
     buckets: tuple[Bucket, ...] = ()
+    tokens_per_sec: float | None = None  # where the loss is a mean over tokens
 
     @property
     def seconds_per_sample(self) -> list[float]:
@@ -138,13 +140,13 @@ class TrialRecord:
     @property
     def score_depends_on_devices(self) -> bool:
         """Whether the trial is judged by a loss whose value changes with the device count, even for the same model."""
-        return str(self.deciding_metric).endswith("_loss") and not _CHANGE_THE_LOSS.isdisjoint(self.causes)
+        return str(self.deciding_metric).endswith(_LOSSES) and not _CHANGE_THE_LOSS.isdisjoint(self.causes)
 
     @property
     def score_depends_on_batch(self) -> bool:
         """Whether the trial is judged by a loss whose scale changes with the number of samples that it sees."""
         depends = (self.started and self.started.loss_depends_on_batch) or "batch_loss" in self.causes
-        return str(self.deciding_metric).endswith("_loss") and bool(depends)
+        return str(self.deciding_metric).endswith(_LOSSES) and bool(depends)
 
     @property
     def hardware(self) -> tuple[str, ...]:
@@ -163,7 +165,7 @@ class TrialRecord:
 
     def samples_by(self, step: int) -> int:
         """Returns the number of samples that the trial had trained on by `step`."""
-        if self.script and (counted := self._counted_samples.get(step)):
+        if counted := self._counted_samples.get(step):
             return counted
         return self.ran_with.samples_by(step, self.epoch_samples)
 
@@ -186,7 +188,7 @@ class TrialRecord:
             metrics |= {name: value for name, value in vars(facts).items() if name.endswith("_seconds")}
         if speed := self.speed:
             metrics |= {"sec_per_epoch": speed.sec_per_epoch, "samples_per_sec": speed.samples_per_sec}
-            metrics["warmup_seconds"] = speed.warmup_seconds
+            metrics |= {"tokens_per_sec": speed.tokens_per_sec, "warmup_seconds": speed.warmup_seconds}
             if speed.step_ms:
                 metrics |= {f"step_ms/{part}": value for part, value in speed.step_ms[speed.busiest_rank].items()}
             if len(speed.step_ms) > 1:

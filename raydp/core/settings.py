@@ -17,12 +17,15 @@ Accelerator = Literal["cpu", "cuda", "xla"]
 Precision = Literal["fp32", "tf32", "fp64", "bf16", "fp16"]
 
 BUILT_IN_DATA = ("fashion-mnist", "mnist", "cifar10", "synthetic")
-OPTIMIZER_SETTINGS = ("optimizer", "momentum", "nesterov", "weight_decay")  # a workload's own optimizer replaces them
+# A workload's own optimizer replaces the first of these, and its own scheduler the second.
+OPTIMIZER_SETTINGS = ("optimizer", "momentum", "nesterov", "weight_decay", "betas", "eps", "no_decay")
+SCHEDULE_SETTINGS = ("schedule", "min_lr_ratio", "warmup_epochs", "warmup_steps", "warmup_ratio")
 # All that a job with a `command` may set. Those in the first line reach the script only through a placeholder.
 SCRIPT_SETTINGS = (
     *("batch_size", "batch_per_device", "lr", "lr_scaling", "base_batch_size", "seed", "epochs", "steps", "args"),
     *("command", "accelerator", "devices", "cpus_per_device", "devices_per_node", "share_devices", "env", "max_steps"),
-    *("target_accuracy", "stop_at_target", "price_per_device_hour", "timeout_seconds", "max_restarts"),
+    *("metric", "higher_is_better", "target_accuracy", "stop_at_target", "price_per_device_hour"),
+    *("timeout_seconds", "max_restarts"),
 )
 DEFAULT_DATA = {"lenet": "fashion-mnist", "resnet18": "fashion-mnist", "resnet50": "synthetic"}
 
@@ -56,6 +59,7 @@ class Settings:
     train_samples: Annotated[int | None, _BOTH | Affects.DATA] = None
     test_samples: Annotated[int | None, _TRAINING | Affects.DATA] = None
     loader_workers: Annotated[int | None, _BOTH] = None
+    shard_stream: Annotated[bool | None, _BOTH] = None
 
     accelerator: Annotated[Accelerator | Literal["auto"], _BOTH] = "auto"
     devices: Annotated[int, _SPEED] = 1
@@ -73,23 +77,34 @@ class Settings:
     lr_scaling: Annotated[Literal["none", "linear", "sqrt"], _TRAINING] = "none"
     base_batch_size: Annotated[int | None, _TRAINING] = None
     warmup_epochs: Annotated[float, _TRAINING] = 0.0
-    schedule: Annotated[Literal["constant", "step", "cosine"], _TRAINING] = "constant"
+    warmup_steps: Annotated[int | None, _TRAINING] = None
+    warmup_ratio: Annotated[float | None, _TRAINING] = None
+    schedule: Annotated[Literal["constant", "step", "cosine", "linear"], _TRAINING] = "constant"
+    min_lr_ratio: Annotated[float | None, _TRAINING] = None
 
     optimizer: Annotated[Literal["sgd", "adam", "adamw"], _BOTH] = "sgd"
     momentum: Annotated[float, _TRAINING | Affects.SPEED_IF_SET] = 0.0
     nesterov: Annotated[bool, _BOTH] = False
     weight_decay: Annotated[float, _TRAINING | Affects.SPEED_IF_SET] = 0.0
+    betas: Annotated[list[float] | None, _TRAINING] = None
+    eps: Annotated[float | None, _TRAINING] = None
+    no_decay: Annotated[bool | None, _TRAINING] = None
     grad_clip: Annotated[float | None, _TRAINING | Affects.SPEED_IF_SET] = None
 
     precision: Annotated[Precision, _BOTH] = "fp32"
     deterministic: Annotated[bool, _BOTH] = False
     compile: Annotated[bool, _BOTH] = False
 
-    epochs: Annotated[int, _TRAINING] = 1
+    epochs: Annotated[int | float, _TRAINING] = 1
     steps: Annotated[int | None, _TRAINING] = None
+    samples: Annotated[int | None, _TRAINING] = None
     max_steps: Annotated[int | None, _TRAINING] = None
     seed: Annotated[int, _TRAINING] = 0
     evals_per_epoch: Annotated[int, _TRAINING] = 1
+    eval_steps: Annotated[int | None, _TRAINING] = None
+    # A trial's record holds what judged it, so another metric makes another trial.
+    metric: Annotated[str | None, _TRAINING] = None
+    higher_is_better: Annotated[bool | None, _TRAINING] = None
     target_accuracy: Annotated[float | None, Affects.JUDGING] = None
     stop_at_target: Annotated[bool, _TRAINING] = False
     price_per_device_hour: Annotated[float | None, Affects.JUDGING] = None
@@ -121,10 +136,29 @@ class Settings:
         exponent = {"none": 0.0, "linear": 1.0, "sqrt": 0.5}[self.lr_scaling]
         return float(self.lr * (self.global_batch / (self.base_batch_size or self.global_batch)) ** exponent)
 
-    def total_steps(self, train_samples: int) -> int:
-        """Returns the number of optimizer steps that the trial takes on a training set of that size."""
-        whole = self.epochs * math.ceil(train_samples / self.global_batch)
-        return min(whole, self.max_steps or whole)
+    def scheduled_steps(self, train_samples: int | None) -> int | None:
+        """Returns the number of optimizer steps that the schedule spans. For a stream's epochs, that is not known."""
+        if self.steps:
+            return self.steps
+        if self.samples:
+            epochs, rest = divmod(self.samples, train_samples) if train_samples else (0, self.samples)
+            return epochs * math.ceil((train_samples or 0) / self.global_batch) + math.ceil(rest / self.global_batch)
+        return train_samples and rounded_up(self.epochs * math.ceil(train_samples / self.global_batch))
+
+    def total_steps(self, train_samples: int | None) -> int | None:
+        """Returns the most optimizer steps that the trial takes, or None if only its stream's end limits them."""
+        return min(filter(None, (self.scheduled_steps(train_samples), self.max_steps)), default=None)
+
+    def progress(self, step: int, samples: int, train_samples: int | None) -> float:
+        """Returns how far a trial has got, in the unit in which it is compared with others.
+
+        That is steps if they are its length, and otherwise epochs, or samples if its data has no known size.
+        """
+        return step if self.steps else samples / (train_samples or 1)
+
+    def changed(self, names: Iterable[str]) -> list[str]:
+        """Returns those of the named settings that are neither unset, nor zero, nor at their default."""
+        return [name for name in names if getattr(self, name) and getattr(self, name) != getattr(Settings, name)]
 
     def samples_by(self, step: int, train_samples: int | None) -> int:
         """Returns the number of samples trained on by `step`. An epoch's last batch may be short."""
@@ -136,7 +170,7 @@ class Settings:
     def decides(self, name: str) -> bool:
         """Returns whether the setting applies. What a command has no placeholder for is the script's own business."""
         if self.command is None:
-            return True
+            return name != "epochs" or not (self.steps or self.samples)
         if name == "batch_size":
             return bool(self.batch_size or self.batch_per_device)
         if name in ("lr", "lr_scaling", "seed", "epochs"):
@@ -169,6 +203,11 @@ class Settings:
         chosen |= {label: values[name] for label, name in (("batch", "batch_size"), ("lr", "lr")) if self.decides(name)}
         chosen |= {axis: values.get(axis) for axis in axes if axis not in ("batch_size", *chosen)}
         return {name: _label(value) for name, value in chosen.items()}
+
+
+def rounded_up(steps: float) -> int:
+    """Returns a product such as 1.1 × 50 as a whole number of steps, which its rounding error must not raise."""
+    return math.ceil(steps * (1 - 1e-14))
 
 
 def number_text(value: float) -> str:

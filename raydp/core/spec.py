@@ -10,7 +10,7 @@ from raydp.core.settings import Settings
 
 MAX_WARMUP_STEPS = 10
 DIVERGENCE_FACTOR = 1e6  # times the first loss; dead ReLUs can keep a ruined model's loss finite
-SCRIPT_TIMING_STEPS = 60  # in a script's timing run, as nothing tells how long its trial is
+OPEN_TIMING_STEPS = 60  # in a timing run, if nothing tells how long its trial is
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +54,9 @@ class Source:
     folder: str | None = None
     files: dict[str, SourceFile] = field(default_factory=dict, compare=False)  # by module name
     script: Script | None = field(default=None, compare=False)
+    # A workload or its function that was given as an object, and the text of the notebook cells that defined it.
+    pickled: bytes | None = field(default=None, compare=False, repr=False)
+    cells: tuple[SourceFile, ...] = field(default=(), compare=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,11 +64,11 @@ class StopRule:
     """What may end a trial early. Every rank applies it to the same numbers, so they all stop at the same step."""
 
     timing: bool = False  # run only `timing_steps`, with no evaluation, checkpoint or weights
-    thresholds: tuple[tuple[float, float], ...] = ()  # from so many epochs (or else samples) on, prune below this
+    thresholds: tuple[tuple[float, float], ...] = ()  # from this `Settings.progress` on, prune below this quality
     seconds: float = math.inf  # prune after training for this long, unless the target has been reached
 
     def prunes(self, best: float, progress: float, seconds: float) -> bool:
-        """Returns whether a trial whose `best` quality is that, after so many epochs and seconds, is too far behind."""
+        """Returns whether a trial whose `best` quality is that, at that progress and time, is too far behind."""
         return seconds > self.seconds or any(best < quality for due, quality in self.thresholds if progress >= due)
 
 
@@ -79,8 +82,10 @@ def has_blown_up(loss: float, first_loss: float) -> bool:
     return not math.isfinite(loss) or loss > DIVERGENCE_FACTOR * max(1.0, abs(first_loss))
 
 
-def timing_steps(trial_steps: int) -> int:
+def timing_steps(trial_steps: int | None) -> int:
     """Returns the length of a timing run: 10 steps of warm-up, and a tenth of the trial, from 30 to 200 steps."""
+    if trial_steps is None:
+        return OPEN_TIMING_STEPS
     return min(trial_steps, 10 + min(max(trial_steps // 10, 30), 200))
 
 

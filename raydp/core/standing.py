@@ -24,7 +24,7 @@ class Standing:
     def add(self, scores: Mapping[str, float], *, progress: float, seconds: float, is_last: bool) -> None:
         """Takes an evaluation's scores, and prunes the trial if it is behind.
 
-        `progress` is how far the trial has trained, in epochs. For a script that has no epochs, it is in samples.
+        `progress` is how far the trial has trained, as `Settings.progress` gives it.
         """
         quality = self._started.quality(scores)
         self.best_quality = max(self.best_quality, -math.inf if quality is None else quality)

@@ -10,7 +10,7 @@ from raydp.core.equivalence import Comparison, Equivalence, Verdict, explanation
 from raydp.core.identity import data_key
 from raydp.core.messages import logger
 from raydp.core.secrets import without_passwords
-from raydp.core.settings import OPTIMIZER_SETTINGS, Settings
+from raydp.core.settings import OPTIMIZER_SETTINGS, SCHEDULE_SETTINGS, Settings
 from raydp.core.spec import TrialSpec
 from raydp.driver.resolved_job import ResolvedJob
 
@@ -82,7 +82,7 @@ class EquivalenceChecks:
 
 def _check_key(settings: Settings) -> object:
     """Returns a value that is equal for the trials that share one check."""
-    return data_key(settings, also=("accelerator", "env")), settings.micro_batch is None
+    return data_key(settings, also=("accelerator", "env", "shard_stream")), settings.micro_batch is None
 
 
 def _small(settings: Settings) -> Settings:
@@ -90,9 +90,10 @@ def _small(settings: Settings) -> Settings:
     each = max(2, min(settings.forward_batch, MAX_BATCH) // 4 * 2)
     each = min(each, settings.micro_batch or each)
     batches = {"batch_size": 2 * each, "batch_per_device": None, "micro_batch": settings.micro_batch and each}
-    plain_sgd = {name: getattr(Settings, name) for name in OPTIMIZER_SETTINGS}
+    plain_sgd = {name: getattr(Settings, name) for name in (*OPTIMIZER_SETTINGS, *SCHEDULE_SETTINGS)}
     rate = {"lr": min(settings.effective_lr, 1e-3), "lr_scaling": "none"}
-    changes: dict[str, Any] = {"devices": 2, "epochs": MAX_STEPS, **batches, **plain_sgd, **rate}
+    length = {"steps": 2 * MAX_STEPS, "samples": None}  # with room for the short batches that are left out
+    changes: dict[str, Any] = {"devices": 2, **length, **batches, **plain_sgd, **rate}
     return dataclasses.replace(settings, **changes)
 
 

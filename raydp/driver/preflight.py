@@ -43,11 +43,12 @@ def check_workload(
     same_replicas = [spec for spec in runnable if _workload_key(spec, *placement) == _workload_key(first, *placement)]
     # With nodes that are there already, it costs nothing to start all the replicas at once.
     largest = first if pool.inventory.can_grow else max(same_replicas, key=lambda spec: spec.resources.devices)
+    has_length = job.spec.has_length
     logger.info("Starting replicas and loading data.")
     try:
         with pool.group(largest.resources, largest.settings.timeout_seconds) as group:
             group.load(largest)
-            group.call(lambda replica: replica.inspect(largest))
+            group.call(lambda replica: replica.inspect(largest, has_length))
     except (GroupError, DevicesUnavailable) as error:
         job_is_at_fault = isinstance(error, GroupError) and error.cause != "lost"
         if job_is_at_fault and all(_workload_key(other) == _workload_key(first) for other in runnable):

@@ -56,7 +56,7 @@ def torch_trainer(job: Job | str | PathLike[str]) -> TorchTrainer:
     storage = spec.storage or str(home() / "ray_train")
     backend = "nccl" if settings.collective == "nccl" else "gloo"
     return TorchTrainer(
-        TrainWorker(trial, threads),
+        TrainWorker(trial, threads, spec.has_length),
         torch_config=TorchConfig(backend=backend, timeout_s=round(settings.timeout_seconds)),
         scaling_config=ScalingConfig(
             num_workers=request.devices,

@@ -1,12 +1,14 @@
-"""Checks a job against its workload's code. This needs neither Ray nor torch, so a bad job fails at once."""
+"""Checks a job against its workload's code. A job file needs neither Ray nor torch for that, so it fails at once."""
 
+import functools
 import math
 import os
 import sys
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from raydp.core.command import secrets_of_command
-from raydp.core.errors import InputError, did_you_mean
+from raydp.core.errors import InputError, SettingError, did_you_mean
 from raydp.core.identity import EarlierTrials, data_key
 from raydp.core.messages import counted
 from raydp.core.records import SweepInfo
@@ -24,6 +26,11 @@ class ResolvedJob:
     spec: JobSpec
     source: Source
     earlier: EarlierTrials = field(default_factory=dict)  # of this workload, in the sweep that is being resumed
+
+    def data_of(self, settings: Settings) -> str | None:
+        """Returns the setting `data` as the workload gets it, with a path made absolute."""
+        is_path = settings.data and settings.data not in BUILT_IN_DATA and os.path.exists(self.spec.path(settings.data))
+        return str(self.spec.path(settings.data or "")) if is_path else settings.data
 
     def info(self) -> SweepInfo:
         """Returns what is stored about a sweep of this job."""
@@ -51,22 +58,31 @@ def resolve_job(spec: JobSpec, address: str | None = None) -> ResolvedJob:
     if spec.command:
         return ResolvedJob(spec=spec, source=_script_source(spec, spec.command))
     try:
-        source = find_source(spec.workload, spec.folder)
+        source, argument_problem = _workload_source(spec)
     except InputError as error:
         raise spec.error("workload", str(error)) from None
     built_in, ray = spec.workload in BUILT_IN, sys.modules.get("ray")
     elsewhere = (address or os.environ.get("RAY_ADDRESS") or "local") != "local" or (ray and ray.is_initialized())
-    if built_in and spec.target is not None and not 0 < spec.target <= 1:
+    if built_in and spec.metric_name is None and spec.target is not None and not 0 < spec.target <= 1:
         raise spec.error("target_accuracy", f"{spec.target:g} is not between 0 and 1. Write 80% as 0.8.")
     for settings in {data_key(settings): settings for settings in spec.grid}.values():
         data = settings.data or ""
         if "data" in settings.args and data:
             raise spec.error("args.data", "is given as the setting `data`, not under args.")
-        if wrong := argument_error(source, settings.args | ({"data": data} if data else {})):
+        if wrong := argument_problem(settings.args | ({"data": data} if data else {})):
             raise spec.error(wrong.setting, wrong.problem)
         if built_in and not elsewhere and data not in BUILT_IN_DATA and not os.path.isdir(spec.path(data)):
             raise spec.error("data", f"{data!r} is neither built in nor a folder. {did_you_mean(data, BUILT_IN_DATA)}")
     return ResolvedJob(spec=spec, source=source)
+
+
+def _workload_source(spec: JobSpec) -> tuple[Source, Callable[[Mapping[str, object]], SettingError | None]]:
+    """Returns a snapshot of the workload, and a function that says what is wrong with arguments for it."""
+    if spec.in_memory is None:
+        return (source := find_source(spec.workload, spec.folder)), functools.partial(argument_error, source)
+    from raydp.workloads.in_memory import call_error, object_source  # imports torch, as the caller has already
+
+    return object_source(spec.in_memory, spec.workload), functools.partial(call_error, spec.in_memory)
 
 
 def _script_source(spec: JobSpec, command: str) -> Source:

@@ -1,14 +1,13 @@
 """Turns settings into a trial for one cluster: it decides what `auto` means there, and whether the trial can run."""
 
 import dataclasses
-import os
 from typing import Any
 
 from raydp.cluster.inventory import Inventory
 from raydp.core.errors import SettingError
 from raydp.core.identity import identify
 from raydp.core.resources import ResourceRequest
-from raydp.core.settings import BUILT_IN_DATA, Settings
+from raydp.core.settings import Settings
 from raydp.core.spec import StopRule, TrialSpec
 from raydp.driver.resolved_job import ResolvedJob, too_few_micro_batches
 from raydp.job.schema import accelerator_conflict
@@ -17,15 +16,12 @@ from raydp.job.schema import accelerator_conflict
 def resolve_trial(job: ResolvedJob, inventory: Inventory, settings: Settings, timing: bool = False) -> TrialSpec:
     """Returns the trial, or with `timing` the timing run, that has these settings on this cluster."""
     settings, resources, error = fit_to_cluster(settings, inventory)
-    data = settings.data
-    if data and data not in BUILT_IN_DATA and os.path.exists(job.spec.path(data)):
-        data = str(job.spec.path(data))
     return TrialSpec(
         trial=identify(settings, job.spec.axes, job.source, timing, job.earlier),
         settings=settings,
         source=job.source,
         resources=resources,
-        data=data,
+        data=job.data_of(settings),
         stop_rule=StopRule(timing=timing),
         skip_reason=str(job.spec.error(error.setting, error.problem)) if error else None,
     )

@@ -5,18 +5,22 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from raydp.analysis.findings import Findings
 from raydp.analysis.rows import Row
 from raydp.core.records import Caveat, Status, TrialRecord
 from raydp.report.answer import answer, command
 from raydp.report.files import Origin, report_files
+from raydp.report.notebook import notebook_html
 from raydp.report.spreadsheets import RunIds
 from raydp.report.summary import summary
 from raydp.report.sweep_tables import row_notes
 from raydp.tracking.links import has_own_ui, run_page, ui_address, where_to_look
 from raydp.tracking.store import Run
+
+if TYPE_CHECKING:
+    import pandas
 
 
 @dataclass(frozen=True)
@@ -74,6 +78,24 @@ class SweepResult:
     timings: list[TrialResult]
     configurations: list[ConfigurationResult] = field(default_factory=list)
 
+    def to_pandas(self) -> "pandas.DataFrame":
+        """Returns a table with a row for each trial, and a column for each setting and each metric."""
+        import pandas
+
+        rows = (
+            {"run_id": each.run_id, "status": each.status, "caveats": " ".join(each.caveats)}
+            | each.params
+            | each.metrics
+            for each in self.trials
+        )
+        return pandas.DataFrame(rows)
+
+    def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
+        """Returns what a notebook shows. The findings are no field, as those are the JSON's keys."""
+        if not (findings := vars(self).get("_findings")):
+            return {}
+        return {"text/html": notebook_html(findings), "text/plain": "\n".join(summary(findings))}
+
 
 Outcome = tuple[SweepResult, list[str]]  # the result, and the lines that sum it up for people
 
@@ -92,6 +114,7 @@ def sweep_outcome(findings: Findings, sweep: Run, uri: str, page: Path | None, r
         timings=[_trial(record, findings, run_id) for record in findings.timings],
         configurations=[_configuration(row, findings, run_id) for row in findings.rows],
     )
+    vars(result)["_findings"] = findings
     return result, [*summary(findings), "", *where_to_look(uri, sweep.info.experiment_id, result.sweep_id, page)]
 
 

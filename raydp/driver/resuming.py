@@ -70,12 +70,9 @@ def take_over(job: ResolvedJob, log: SweepLog) -> tuple[ResolvedJob, SweepState]
     Trials that failed or were interrupted will run again.
     """
     stored = log.store.trials(log.as_opened)
-    if (
-        job.spec.command
-        and stored
-        and all(each.tags.get("code_digest") != job.source.digest for each in stored.values())
-    ):
-        logger.warning("A file in the script's folder has changed since that sweep, so every trial runs anew.")
+    if stored and all(each.tags.get("code_digest") != job.source.digest for each in stored.values()):
+        changed = "A file in the script's folder" if job.spec.command else "The workload"
+        logger.warning(f"{changed} has changed since that sweep, so every trial runs anew.")
     workloads = {each.tags.get("workload", "") for each in stored.values()}
     ours = {workload for workload in workloads if is_same_module(workload, job.source, job.spec.folder)}
     earlier = {

@@ -8,6 +8,7 @@ from os import PathLike
 from raydp.cluster.pool import ReplicaPool, open_pool
 from raydp.core.errors import StorageError
 from raydp.core.messages import show_messages
+from raydp.core.metric import HELD_OUT
 from raydp.core.plan import Listener, SweepState
 from raydp.core.records import TrialRecord
 from raydp.driver.checkpoints import CheckpointCleaner, Checkpoints
@@ -39,8 +40,9 @@ def sweep(job: Job | str | PathLike[str], *, address: str | None = None, resume:
 
     `address` is that of a Ray cluster. `resume` continues the job's latest sweep, or the one with that id.
     Bad input raises `InputError`. A trial that fails raises nothing, and is returned with the status `failed`.
+    A private Ray that it has started stays up for the next sweep, until this process ends.
     """
-    return run_sweep(resolve_job(as_spec(job), address), address, resume)[0]
+    return run_sweep(resolve_job(as_spec(job), address), address, resume, keep_ray=True)[0]
 
 
 def run_sweep(
@@ -48,6 +50,7 @@ def run_sweep(
     address: str | None = None,
     resume: bool | str = False,
     executor: Callable[[ReplicaPool], TrialExecutor] | None = None,
+    keep_ray: bool = False,
 ) -> Outcome:
     """Runs a sweep, and returns its result and the lines that sum it up."""
     show_messages()
@@ -60,7 +63,7 @@ def run_sweep(
                 sweep_id = sweep_to_resume(store, job, resume if isinstance(resume, str) else None)
                 log = SweepLog.reopen(store, sweep_id)
                 job, state = take_over(job, log)
-            pool = stack.enter_context(open_pool(address))
+            pool = stack.enter_context(open_pool(address, keep_ray))
             planner, checks = _planner(job, pool), EquivalenceChecks(job, pool)
             if log:
                 update_shown_values([*planner.grid, *planner.ask(state).trials], state, log)
@@ -114,9 +117,12 @@ def _planner(job: ResolvedJob, pool: ReplicaPool) -> Planner:
 
 def _headlines(job: ResolvedJob) -> tuple[str, ...]:
     """Returns the metrics that MLflow's table of trials shows."""
-    if not job.spec.command:
-        return HEADLINE_METRICS
-    return (*([job.spec.metric.name] if job.spec.metric else []), "samples_per_sec", "measured_batch_size")
+    name = job.spec.metric_name
+    if job.spec.command:
+        return (*([name] if name else []), "samples_per_sec", "measured_batch_size")
+    if name:
+        return (*(f"{split}_{name}" for split in HELD_OUT), "sec_per_epoch", "samples_per_sec")
+    return HEADLINE_METRICS
 
 
 def _optional_listeners(job: ResolvedJob, log: SweepLog) -> list[Listener]:

@@ -12,7 +12,7 @@ from raydp.cluster.script_group import ScriptGroup
 from raydp.cluster.script_messages import RankReport, RankResult
 from raydp.core.events import Contended, Evaluated, Event, Logged, TrialFailed, TrialFinished, TrialStarted
 from raydp.core.home import home
-from raydp.core.spec import SCRIPT_TIMING_STEPS, TrialSpec
+from raydp.core.spec import OPEN_TIMING_STEPS, TrialSpec
 from raydp.core.standing import Standing
 from raydp.executors.group import attempt_on_group
 from raydp.executors.script_findings import script_facts, shared_files, unmeasured
@@ -53,7 +53,7 @@ class _Attempt:
         settings, timing = spec.settings, spec.stop_rule.timing
         self._max_steps = settings.max_steps
         if timing:
-            self._max_steps = min(settings.max_steps or SCRIPT_TIMING_STEPS, SCRIPT_TIMING_STEPS)
+            self._max_steps = min(settings.max_steps or OPEN_TIMING_STEPS, OPEN_TIMING_STEPS)
         self._metric = None if timing else self._script.metric
         self._started = TrialStarted(
             total_steps=self._max_steps or settings.steps,
@@ -116,8 +116,9 @@ class _Attempt:
         samples = self._steps.samples_by(step)
         _, epoch_samples = self._steps.epoch(self._loader_length) or (None, 1)
         seconds = self._steps.training_seconds
-        self._standing.add(scores, progress=samples / epoch_samples, seconds=seconds, is_last=is_last)
-        return Evaluated(step=step, metrics=scores, samples=samples)
+        progress = self._spec.settings.progress(step, samples, epoch_samples)
+        self._standing.add(scores, progress=progress, seconds=seconds, is_last=is_last)
+        return Evaluated(step=step, metrics=scores, samples=samples, ends_pause=False)
 
     def _logged(self, results: Sequence[RankResult]) -> Logged:
         """Returns each rank's output, with what the first rank that logs to MLflow has logged."""

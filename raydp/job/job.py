@@ -12,7 +12,7 @@ from typing import Any
 
 from raydp.core.command import joined, shown_command
 from raydp.core.errors import InputError, SettingError
-from raydp.core.metric import Metric
+from raydp.core.metric import Metric, stored_name
 from raydp.core.secrets import redacted, redacted_apart
 from raydp.core.settings import DEFAULT_DATA, Settings
 from raydp.job import schema
@@ -27,11 +27,19 @@ class Job:
     """A workload with the settings to try: `Job(workload="lenet", sweep={"devices": [1, 2]})`.
 
     It takes the keys of a job file, and raises `InputError` if one is wrong. Relative paths start from the working
-    directory.
+    directory. Unlike in a file, `workload` may also be a `Workload`, or a function that returns one.
     """
 
     def __init__(self, **keys: Any) -> None:
+        given = keys.get("workload")
+        # This module must not import torch, and so it knows a `Workload` by its members.
+        in_memory = given if callable(given) or (hasattr(given, "model") and hasattr(given, "train")) else None
+        if in_memory is not None:
+            name = getattr(given, "__name__", "")
+            name = name if name.isidentifier() else "workload"
+            keys = {"name": name} | keys | {"workload": f"<{name}>"}
         self._spec = JobSpec(Document(keys, {(): "Job"}), Path.cwd())
+        self._spec.in_memory = in_memory
 
     @classmethod
     def load(cls, path: str | PathLike[str], *overrides: str) -> "Job":
@@ -57,6 +65,7 @@ class JobSpec:
         self.reference = reference  # how the command line names this job
         self.axes: dict[str, list[Any]] = {}
         self.ranges: dict[str, bool] = {}  # axes that hold a range's two ends, and whether it is on a log scale
+        self.in_memory: Any = None  # the workload or its function, if `workload` only names it, as `<build>` does
         self._keys: dict[str, Any] = {}
         for key, value in document.content.items():
             with self._located(key):
@@ -71,7 +80,8 @@ class JobSpec:
                     values, self.ranges[key] = schema.checked_range(key, values)
                 self.axes[key] = schema.checked_axis(_stored_key(key), values)
         self.command: str | None = self._keys.get("command")
-        self.workload, self.metric = self._workload(), self._metric()
+        self.workload = self._workload()
+        self.metric_name, self.metric = self._metric()
         first, *rest = shlex.split(self.command) if self.command else [self.workload.partition(":")[0]]
         self.name: str = self._keys.get("name") or (
             rest[0] if first == "-m" and not file else Path(reference or first).stem
@@ -80,6 +90,8 @@ class JobSpec:
         self.storage: str | None = self._keys.get("storage")
         self.target: float | None = self._keys.get("target_accuracy")
         self.price: float | None = self._keys.get("price_per_device_hour")
+        lengths = ("epochs", "steps", "samples", "max_steps")
+        self.has_length = any((self._keys | self.axes).get(key) for key in lengths)  # or else it is one epoch
         self.search = self._search()
         self.planner: str = "search" if self.search else self._keys.get("plan", "full")
         if (count := math.prod(map(len, self.axes.values()))) > MAX_TRIALS and not self.search:
@@ -101,15 +113,20 @@ class JobSpec:
             raise self.error(conflict.setting, conflict.problem)
         return shown_command(self.command)
 
-    def _metric(self) -> Metric | None:
-        """Returns the metric to look for in the script's output. Without one, the job studies speed alone."""
-        for key in ("metric", "higher_is_better"):
-            if not self.command and self._keys.get(key) is not None:
-                raise self.error(key, "is for a script's command. A Workload has its own score and higher_is_better.")
-        if self._keys.get("metric") is None:
-            return None
-        with self._located("metric"):
-            return checked_metric(self._keys["metric"], self._keys.get("higher_is_better"))
+    def _metric(self) -> tuple[str | None, Metric | None]:
+        """Returns the name of the metric that the job gives, and for a script, how to find it in the output."""
+        given, higher_is_better = self._keys.get("metric"), self._keys.get("higher_is_better")
+        if given is None:
+            if higher_is_better is not None:
+                raise self.error("higher_is_better", "describes the metric, and the job names none. Set metric too.")
+            return None, None
+        if self.command:
+            with self._located("metric"):
+                metric = checked_metric(given, higher_is_better)
+            return metric.name, metric
+        if not (isinstance(given, str) and stored_name(given)):
+            raise self.error("metric", "should be the name of one of the workload's metrics, such as loss.")
+        return stored_name(given), None
 
     def _search(self) -> Search | None:
         """Returns the job's search. It is None if there is none, or if overrides have fixed every axis but the seed."""
@@ -144,6 +161,7 @@ class JobSpec:
             else:
                 values[key] = point[key]
         values["data"] = values.get("data") or DEFAULT_DATA.get(self.workload)
+        values["metric"] = self.metric_name
         settings = Settings(**values)
         if conflict := schema.find_conflict(settings):
             raise self.error(conflict.setting, conflict.problem)

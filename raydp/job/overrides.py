@@ -12,14 +12,14 @@ from raydp.core.errors import InputError
 from raydp.core.secrets import redacted, without_passwords
 from raydp.core.settings import BUILT_IN_DATA
 from raydp.job.document import Document, Key, parse, parse_scalar
+from raydp.job.schema import SAME_PURPOSE
 from raydp.job.search import is_range
 
-_REPLACES = {"batch_size": "batch_per_device", "batch_per_device": "batch_size"}
-_REPLACES |= {"target": "target_accuracy", "target_accuracy": "target"}
+_ALTERNATIVES = [("batch_size", "batch_per_device"), ("target", "target_accuracy")]
 
 
 def overridden(document: Document, overrides: Sequence[str]) -> Document:
-    """Returns a copy of `document` with `overrides` applied. Giving one kind of batch size removes the other."""
+    """Returns a copy of `document` with `overrides` applied. Giving a batch or a length removes its other forms."""
     content, origins = copy.deepcopy(document.content), dict(document.origins)
     for group in ("sweep", "args", "env"):
         if content.get(group) is None:
@@ -27,6 +27,7 @@ def overridden(document: Document, overrides: Sequence[str]) -> Document:
         if not isinstance(content[group], dict):
             return document  # the job's own checks will refuse it, with a better message
     seen: set[str] = set()
+    alternatives = [*_ALTERNATIVES, *(() if content.get("command") else SAME_PURPOSE.values())]
     for override in overrides:
         name, equals, text = override.partition("=")
         name = name.removeprefix("sweep.")
@@ -37,7 +38,7 @@ def overridden(document: Document, overrides: Sequence[str]) -> Document:
         if name in seen:
             raise InputError(f"command line: {name} is given twice. For an axis, write {name}=A,B.")
         seen.add(name)
-        if (other := _REPLACES.get(name)) and other not in seen:
+        for other in {other for names in alternatives if name in names and text != "null" for other in names} - seen:
             content.pop(other, None)
             content["sweep"].pop(other, None)
         origins[_set(content, name, _parse_values(name, text))] = "command line"
@@ -87,7 +88,7 @@ def _parse_values(name: str, text: str) -> list[Any]:
             raise InputError(f"command line: {name} has an empty value between its commas.")
         is_yaml = item[0] in "[{'\""
         values.append(parse(item, f"command line: {name}", (name,))[0] if is_yaml else parse_scalar(item, (name,)))
-    if len(values) == 1 and isinstance(values[0], list) and not name.startswith("args."):
+    if len(values) == 1 and isinstance(values[0], list) and not (name.startswith("args.") or name == "betas"):
         values = values[0] or [[]]
     return [_absolute(name, value) for value in values]
 

@@ -23,7 +23,10 @@ def rerun_command(words: Sequence[str], keys: Mapping[str, Any], axes: Iterable[
         return shlex.join(["raydp", "sweep", *words, *(_override(axis, value) for axis, value in values.items())])
     groups = {axis.partition(".")[0] for axis in axes}
     chosen = {**keys, **{name: value for name, value in vars(settings).items() if name in groups}}
-    return f"raydp.sweep(raydp.Job({', '.join(f'{name}={value!r}' for name, value in chosen.items() if value != {})}))"
+    texts = {name: repr(value) for name, value in chosen.items() if value != {}}
+    if variable := re.fullmatch(r"<(\w+)>", keys.get("workload", "")):  # the workload was an object
+        texts["workload"] = variable[1]
+    return f"raydp.sweep(raydp.Job({', '.join(f'{name}={text}' for name, text in texts.items())}))"
 
 
 def torchrun_command(settings: Settings, ranks: Sequence[RankInfo], folder: str) -> str:

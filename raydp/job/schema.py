@@ -4,7 +4,7 @@ import functools
 import re
 from typing import Annotated, Any, Literal, get_type_hints
 
-from pydantic import BeforeValidator, Field, JsonValue, TypeAdapter, ValidationError
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, TypeAdapter, ValidationError
 
 from raydp.core.errors import SettingError, did_you_mean
 from raydp.core.identity import settings_that_affect
@@ -14,6 +14,12 @@ from raydp.job.script_rules import checked_command, script_conflict
 from raydp.job.search import Search
 
 MAX_TRIALS = 10_000
+# The settings of raydp's own loop that say one thing in different units.
+SAME_PURPOSE = {
+    "the length of the training": ("epochs", "steps", "samples"),
+    "the length of the warm-up": ("warmup_epochs", "warmup_steps", "warmup_ratio"),
+    "the time between evaluations": ("evals_per_epoch", "eval_steps"),
+}
 
 
 def _not_boolean(value: Any) -> Any:
@@ -32,6 +38,16 @@ def _environment(value: Any) -> Any:
     return {name: str(item) if isinstance(item, int | float) else item for name, item in value.items()}
 
 
+def _two_betas(value: Any) -> Any:
+    if not (isinstance(value, list | tuple) and len(value) == 2):
+        raise ValueError("should be a pair such as [0.9, 0.95], and an axis a list of such pairs")
+    return value
+
+
+def _whole_if_possible(value: float) -> float:
+    return int(value) if value.is_integer() else value
+
+
 def _integer(**limits: Any) -> Any:
     return Annotated[int, Field(**limits), BeforeValidator(_not_boolean)]
 
@@ -41,6 +57,7 @@ def _real(**limits: Any) -> Any:
 
 
 _COUNT = _integer(ge=1, le=2**40)
+_BETA: Any = _real(ge=0, lt=1)
 _TEXT = Annotated[str, Field(min_length=1)]
 
 # A setting that is not listed here is checked against its type in `Settings`.
@@ -49,7 +66,7 @@ _TRIAL_RULES: dict[str, Any] = {
     "env": Annotated[dict[str, str], BeforeValidator(_environment)],
     "data": _TEXT | None,
     "devices": _integer(ge=1, le=2**16),
-    "epochs": _integer(ge=1, le=10**6),
+    "epochs": Annotated[_real(gt=0, le=10**6), AfterValidator(_whole_if_possible)],
     "seed": _integer(ge=0, lt=2**32),
     "loader_workers": _integer(ge=0, le=256) | None,
     "max_restarts": _integer(ge=0),
@@ -57,6 +74,11 @@ _TRIAL_RULES: dict[str, Any] = {
     "momentum": _real(ge=0, lt=1),
     "weight_decay": _real(ge=0),
     "warmup_epochs": _real(ge=0),
+    "warmup_steps": _integer(ge=0, le=2**40) | None,
+    "warmup_ratio": _real(ge=0, le=1) | None,
+    "min_lr_ratio": _real(ge=0, le=1) | None,
+    "betas": Annotated[list[_BETA], BeforeValidator(_two_betas)] | None,
+    "eps": _real(gt=0) | None,
     "grad_clip": _real(gt=0) | None,
     "evals_per_epoch": _integer(ge=1, le=10**4),
     "target_accuracy": _real() | None,
@@ -65,7 +87,7 @@ _TRIAL_RULES: dict[str, Any] = {
     "timeout_seconds": _real(ge=1, le=10**6),
     **dict.fromkeys(("train_samples", "test_samples", "cpus_per_device", "devices_per_node"), _COUNT | None),
     **dict.fromkeys(("batch_size", "batch_per_device", "micro_batch", "base_batch_size", "max_steps"), _COUNT | None),
-    "steps": _COUNT | None,
+    **dict.fromkeys(("steps", "samples", "eval_steps"), _COUNT | None),
 }
 _JOB_RULES: dict[str, Any] = {
     "name": Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f]*$")],
@@ -92,9 +114,20 @@ _SYNONYMS = {
     "dataset": "data",
     "batch": "batch_size",
     "script": "command",
-    **dict.fromkeys(("eval_every", "eval_steps", "eval_interval"), "evals_per_epoch"),
+    "num_train_epochs": "epochs",
+    "per_device_train_batch_size": "batch_per_device",
+    "lr_scheduler_type": "schedule",
+    "max_grad_norm": "grad_clip",
+    "adam_epsilon": "eps",
+    "greater_is_better": "higher_is_better",
+    **dict.fromkeys(("adam_beta1", "adam_beta2", "beta1", "beta2"), "betas"),
+    **dict.fromkeys(("eval_every", "eval_interval"), "eval_steps"),
     **dict.fromkeys(("gpus", "num_gpus", "num_workers", "workers", "replicas", "world_size"), "devices"),
 }
+_ACCUMULATION = (
+    "To accumulate gradients, set batch_size to the samples of one optimizer step, and micro_batch to those of one "
+    "forward pass."
+)
 
 
 @functools.cache
@@ -112,8 +145,8 @@ def checked(setting: str, value: Any) -> Any:
         return checked(group, {member: value})[member]
     if setting not in _RULES:
         problem = "unknown key" if setting.isascii() else f"unknown key {setting!a}"  # shows look-alike characters
-        advice = did_you_mean(_SYNONYMS.get(setting, setting), (*TRIAL_KEYS, *_JOB_RULES))
-        raise SettingError(setting, f"{problem}. {advice}")
+        advice = did_you_mean(_SYNONYMS.get(setting, setting), {*TRIAL_KEYS, *_JOB_RULES})
+        raise SettingError(setting, f"{problem}. {_ACCUMULATION if 'accum' in setting else advice}")
     if value is None and setting in ("args", "env", "sweep"):
         return {}
     if setting == "command" and value is not None:
@@ -125,7 +158,7 @@ def checked(setting: str, value: Any) -> Any:
         rule = rule.replace("a valid dictionary", "`key: value` lines, indented below it")
         shown = "an empty value" if value is None else repr(redacted(value, setting))[:80]
         advice = ""
-        if isinstance(value, list) and setting in TRIAL_KEYS:
+        if isinstance(value, list) and setting in TRIAL_KEYS and setting not in ("betas", *_JOB_RULES):
             advice = " To try each of them, put it under `sweep:`."
         elif isinstance(value, dict) and "low" in value:
             advice = " Put a range under `sweep:`."
@@ -190,13 +223,23 @@ def find_conflict(settings: Settings) -> SettingError | None:
         return SettingError(setting, f"applies to sgd alone, and optimizer is {settings.optimizer}. Remove it.")
     if settings.nesterov and not settings.momentum:
         return SettingError("nesterov", "needs momentum above 0.")
-    if settings.warmup_epochs > settings.epochs:
-        return SettingError("warmup_epochs", f"{settings.warmup_epochs:g} is more than epochs ({settings.epochs}).")
+    if settings.optimizer == "sgd" and (of_adam := settings.changed(("betas", "eps"))):
+        return SettingError(of_adam[0], "applies to adam and adamw alone, and optimizer is sgd.")
     if settings.stop_at_target and settings.target_accuracy is None:
         return SettingError("stop_at_target", "needs a target.")
-    if settings.steps and not settings.command:
-        return SettingError("steps", "fills {steps} in a script's command. Did you mean max_steps?")
-    return (script_conflict(settings) if settings.command else None) or accelerator_conflict(settings)
+    return (script_conflict if settings.command else _length_conflict)(settings) or accelerator_conflict(settings)
+
+
+def _length_conflict(settings: Settings) -> SettingError | None:
+    """Returns the problem if a span of the training is given in two ways, or the warm-up is longer than all of it."""
+    for what, names in SAME_PURPOSE.items():
+        if len(given := settings.changed(names)) > 1:
+            return SettingError(given[1], f"cannot be set with {given[0]}, as both give {what}. Keep one.")
+    if settings.decides("epochs") and settings.warmup_epochs > settings.epochs:
+        return SettingError("warmup_epochs", f"{settings.warmup_epochs:g} is more than epochs ({settings.epochs}).")
+    if settings.steps and (settings.warmup_steps or 0) > settings.steps:
+        return SettingError("warmup_steps", f"{settings.warmup_steps} is more than steps ({settings.steps}).")
+    return None
 
 
 def accelerator_conflict(settings: Settings) -> SettingError | None:

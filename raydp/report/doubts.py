@@ -71,7 +71,8 @@ def _target_doubts(findings: Findings, winner: Winner) -> Iterator[str]:
         yield f"the times vary too much to rule out {findings.row(winner.unsettled[0]).name}"
     samples = best.training.samples
     if record.samples_by(record.evaluations[0].step) > COARSE * sum(samples) / len(samples):
-        remedy = " (raise evals_per_epoch)" if record.epoch_samples and not record.script else ""
+        by_epoch = record.epoch_samples and not record.trial.settings.eval_steps
+        remedy = "" if record.script else " (raise evals_per_epoch)" if by_epoch else " (set a smaller eval_steps)"
         yield f"evaluations are far apart, so the time to the target is a coarse upper bound{remedy}"
 
 

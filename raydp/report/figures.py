@@ -20,7 +20,7 @@ _FORMATS: dict[str, Callable[[float], str]] = {
     **dict.fromkeys(("pooled_trials", "counted_trials", "diverged_trials", "reached_trials"), str),
     **dict.fromkeys(("pooled_timings", "baseline_devices", "measured_batch_size"), str),
     **dict.fromkeys(("pooled_time_to_target", "pooled_device_seconds_to_target"), time_text),
-    **dict.fromkeys(("pooled_sec_per_epoch", "pooled_samples_per_sec"), significant),
+    **dict.fromkeys(("pooled_sec_per_epoch", "pooled_samples_per_sec", "pooled_tokens_per_sec"), significant),
     **dict.fromkeys(
         ("speedup", "scaling_efficiency", "scaling_efficiency_low", "scaling_efficiency_high"), "{:.2f}".format
     ),

@@ -9,6 +9,7 @@ from raydp.analysis.findings import Findings
 from raydp.analysis.rows import Row
 from raydp.analysis.target import dollars, lost_target, steps_at_target
 from raydp.core.identity import CANNOT_AFFECT_SPEED
+from raydp.core.metric import HELD_OUT
 from raydp.core.records import TrialRecord
 from raydp.report.figures import figure, score_text, share, time_text, with_spread
 from raydp.report.table import Rows, money, significant
@@ -72,6 +73,7 @@ def _figures(findings: Findings, row: Row, headings: dict[str, str]) -> dict[str
         "reached": share(row, "reached_trials") if "reached_trials" in row.figures else "",
         "sec/epoch": with_spread(row, "pooled_sec_per_epoch"),
         "samples/s": figure(row, "pooled_samples_per_sec"),
+        "tokens/s": figure(row, "pooled_tokens_per_sec"),
         "speedup": figure(row, "speedup"),
         "efficiency": figure(row, "scaling_efficiency") + (f" ({low}–{high})" if low else ""),
         "main limit": f"{row.limit} {figure(row, 'main_limit_fraction')}" if row.limit else "",
@@ -139,6 +141,7 @@ def _trial_row(findings: Findings, record: TrialRecord, headings: dict[str, str]
     if speed and row["sec/epoch"] and len(speed.repeats) > 1 and (spread := statistics.stdev(speed.repeats)):
         row["sec/epoch"] += f" ± {significant(spread, 2)}"
     row["samples/s"] = significant(speed.samples_per_sec) if speed else ""
+    row["tokens/s"] = significant(speed.tokens_per_sec) if speed and speed.tokens_per_sec else ""
     remarks = [
         "timing run" if record.trial.timing else "",
         *notes,
@@ -162,10 +165,9 @@ def _score_headings(records: Iterable[TrialRecord]) -> dict[str, str]:
 def _shown_scores(record: TrialRecord) -> dict[str, float]:
     """Returns the metrics of the trial's last evaluation, beginning with the one that judges it.
 
-    Of the metrics that could judge it on one held-out set, only the first is shown. So `test_accuracy` hides
-    `test_loss`.
+    Every workload has a loss and a perplexity, so those are shown only if they judge.
     """
     ranked = [name for name in record.started.metrics if name in record.scores] if record.started else []
-    by_set = ([name for name in ranked if name.startswith(prefix)] for prefix in ("validation_", "test_"))
-    hidden = {name for names in by_set for name in names[1:]}
+    judge = ranked[0].partition("_")[2] if ranked else None
+    hidden = {f"{split}_{name}" for split in HELD_OUT for name in ("loss", "perplexity") if ranked and name != judge}
     return {name: record.scores[name] for name in (*ranked, *record.scores) if name not in hidden}

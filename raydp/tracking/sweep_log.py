@@ -17,7 +17,7 @@ from raydp.core.messages import logger
 from raydp.core.plan import Listener
 from raydp.core.records import RESULTS, WEIGHTS_FILE, Caveat, Status, Trial, TrialRecord
 from raydp.core.run_update import SWEEP, MetricPoint, Update
-from raydp.core.settings import OPTIMIZER_SETTINGS
+from raydp.core.settings import OPTIMIZER_SETTINGS, SCHEDULE_SETTINGS
 from raydp.tracking.blow_up import BlowUpFilter
 from raydp.tracking.links import runs_view
 from raydp.tracking.names import safe_name, texts
@@ -43,6 +43,7 @@ class SweepLog(Listener):
         self._uploader = Uploader(store, outbox, heartbeat=True)
         self._filters: dict[str, BlowUpFilter] = {}  # by the key of each running trial
         self._judged_by: dict[str, tuple[str, ...]] = {}
+        self._scheduled: set[str] = set()  # the trials whose workload has its own scheduler
 
     @classmethod
     def begin(cls, store: Store, job_name: str) -> "SweepLog":
@@ -112,11 +113,10 @@ class SweepLog(Listener):
     def on_start(self, trial: Trial, tags: Mapping[str, str]) -> None:
         """Opens the trial's run, with its settings as params.
 
-        A param cannot be changed, so those of the optimizer wait until it is known which optimizer runs.
+        A param cannot be changed, so those of the optimizer and the schedule wait until it is known which ones run.
         """
-        params = _params(
-            {name: each for name, each in trial.settings.params().items() if name not in OPTIMIZER_SETTINGS}
-        )
+        later = (*OPTIMIZER_SETTINGS, "schedule")
+        params = _params({name: each for name, each in trial.settings.params().items() if name not in later})
         tags = texts({**tags, "status": "running", "timing": "true" if trial.timing else ""})
         self._outbox.put(Update(run=trial.key, name=trial.name, params=params, tags=tags, status="RUNNING"))
 
@@ -131,7 +131,7 @@ class SweepLog(Listener):
                 losses = enumerate(event.losses, event.first_step)
                 if "train_loss" not in self._judged_by.get(trial.key, ()):  # or the name is the printed metric's
                     points += [("train_loss", loss, step) for step, loss in losses if loss is not None]
-                if trial.settings.schedule != "constant" or trial.settings.warmup_epochs or trial.settings.command:
+                if trial.settings.changed(SCHEDULE_SETTINGS) or trial.settings.command or trial.key in self._scheduled:
                     rates = enumerate(event.learning_rates, event.first_step)
                     points += [("learning_rate", rate, step) for step, rate in rates if not math.isnan(rate)]
             elif isinstance(event, Logged):
@@ -139,6 +139,7 @@ class SweepLog(Listener):
                 self._outbox.put_files(trial.key, event.files)
             elif isinstance(event, TrialStarted):
                 self._judged_by[trial.key] = event.metrics
+                self._scheduled |= {trial.key} if "schedule" in event.own_settings else set()
                 params = _params(trial.settings.params() | event.own_settings)
                 self._outbox.put(Update(run=trial.key, name=trial.name, params=params))
             elif isinstance(event, TrialFinished) and event.weights:

@@ -22,7 +22,7 @@ def check_same_workload(workload: LoadedWorkload, modules: nn.Module, collective
         if (different := (~column.isclose(column[0], rounding, 0)).nonzero()).numel():
             raise InputError(
                 f"Workload: rank {int(different[0])} has other {name} than rank 0. "
-                "Give every node the same files, and seed any generator that the workload makes."
+                "Give every node the same files, and seed any generator or shuffle that the workload makes."
             )
 
 

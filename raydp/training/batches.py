@@ -24,6 +24,12 @@ def seed_numpy_and_random(seed: int) -> None:
     random.seed(seed)
 
 
+def seed_host(seed: int) -> None:
+    """Seeds all the generators that a data set or a collate function may draw from."""
+    torch.default_generator.manual_seed(seed)
+    seed_numpy_and_random(seed)
+
+
 def sample_order(samples: int, seed: int, epoch: int) -> torch.Tensor:
     """Returns the shuffled sample indices of an epoch. NumPy promises that `RandomState`'s streams never change."""
     return torch.from_numpy(np.random.RandomState([seed, epoch]).permutation(samples))
@@ -43,6 +49,7 @@ class LocalBatch:
     step: int
     global_batch: range
     micro_batches: tuple[range, ...]  # one forward and backward pass each; none if the replica gets nothing
+    ends_epoch: int = 0  # the number of the epoch whose last step this is, counted from 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,6 +73,7 @@ class BatchResult:
     loss_sum: torch.Tensor
     weight: torch.Tensor | float
     outputs: Any
+    targets: Any  # as the metrics get them
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,7 +95,13 @@ class BatchSampler:
         """Returns this replica's part of the global batch of `step`."""
         start = step % self.steps_per_epoch * self.batch_size
         batch = range(start, min(start + self.batch_size, self.samples))
-        return LocalBatch(step=step, global_batch=batch, micro_batches=self._micro_batches(batch, self.rank))
+        ends_epoch = (step + 1) // self.steps_per_epoch if batch.stop == self.samples else 0
+        parts = self._micro_batches(batch, self.rank)
+        return LocalBatch(step=step, global_batch=batch, micro_batches=parts, ends_epoch=ends_epoch)
+
+    def cut(self, samples: int) -> tuple[range, ...]:
+        """Returns this replica's micro-batches in a batch of so many samples."""
+        return self._micro_batches(range(samples), self.rank)
 
     def _micro_batches(self, batch: range, rank: int) -> tuple[range, ...]:
         if self.micro_batch is None:

@@ -31,9 +31,10 @@ def survives_channels_last(workload: "LoadedWorkload", model: nn.Module) -> bool
     def outputs_of(candidate: nn.Module) -> torch.Tensor:
         # Each pass has an autocast block of its own, as a block keeps its first casts of the weights.
         with workload.evaluating(candidate), workload.device.autocast(workload.settings.precision):
-            outputs = workload.batch_loss(candidate, batch := example.map(torch.clone)).outputs
+            result = workload.batch_loss(candidate, example.map(torch.clone))
             if workload.score:
-                workload.score(outputs, batch.targets)
+                workload.score(result.outputs, result.targets)
+        outputs = result.loss_sum if result.outputs is None else result.outputs
         return torch.cat([leaf.detach().flatten().float() for leaf in tree_leaves(outputs) if torch.is_tensor(leaf)])
 
     try:

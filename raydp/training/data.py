@@ -2,17 +2,17 @@
 
 import shutil
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only, tree_structure
-from torch.utils.data import DataLoader, StackDataset, Subset, TensorDataset, default_collate
+from torch.utils.data import DataLoader, Dataset, StackDataset, Subset, TensorDataset
 
-from raydp.core.errors import InputError
 from raydp.training.devices import Device
-from raydp.training.loader_workers import HINT, Loaded, LoaderError, MicroBatches, WorkerWatch
+from raydp.training.loader_workers import HINT, LoaderError, MicroBatches, WorkerWatch
+from raydp.training.model_inputs import Pairs
 
 Batch = tuple[Any, Any]
 MIN_SHARED_MEMORY = 512 * 2**20
@@ -22,7 +22,7 @@ class BatchLoader(Protocol):
     """Loads micro-batches of one data set onto the device."""
 
     samples: int
-    kind: str  # resident, streamed or lazy
+    kind: str  # resident, streamed, lazy or iterable
     fingerprint: dict[str, float]  # the same on every replica that has the same data
     note: str | None
     workers: WorkerWatch
@@ -38,21 +38,19 @@ class BatchLoader(Protocol):
         """Ends any worker processes. The loader can be used again afterwards."""
 
 
-def open_loader(
-    dataset: Any, collate: Callable[[list[Any]], Batch] | None, device: Device, workers: int
-) -> BatchLoader:
+def open_loader(dataset: Any, form: Pairs, device: Device, workers: int) -> BatchLoader:
     """Returns a loader that indexes tensors if the data set consists of nothing else, or one that uses workers."""
     whole, indices = dataset, None
     while type(whole) is Subset:
         inner = torch.as_tensor(whole.indices, dtype=torch.int64)
         whole, indices = whole.dataset, inner if indices is None else inner[indices]
-    tensors = None if collate else _as_tensors(whole)
+    tensors = None if form.own_collate else _as_tensors(whole, form)
     if tensors is None:
-        return _WorkerLoader(dataset, collate or default_collate, device, workers)
-    return _TensorLoader(_pair(tensors), indices, device)
+        return WorkerLoader(dataset, form, device, workers)
+    return _TensorLoader(form.split(tensors), indices, device)
 
 
-def _as_tensors(dataset: Any) -> Any:
+def _as_tensors(dataset: Any, form: Pairs) -> Any:
     """Returns the whole data set as nested tensors, or None if indexing it may do more than index them."""
     if isinstance(dataset, torch.Tensor):
         return dataset
@@ -61,24 +59,16 @@ def _as_tensors(dataset: Any) -> Any:
     if type(dataset) is StackDataset:
         members = dataset.datasets
         named = members if isinstance(members, dict) else dict(enumerate(members))
-        tensors = {name: _as_tensors(member) for name, member in named.items()}
+        tensors = {name: _as_tensors(member, form) for name, member in named.items()}
         if all(member is not None for member in tensors.values()):
             return tensors if isinstance(members, dict) else list(tensors.values())
     if type(dataset) is list:
         try:
-            tensors = default_collate(dataset)
+            tensors = form.collate(dataset)
         except (RuntimeError, TypeError):
             return None
         return tensors if all(isinstance(leaf, torch.Tensor) for leaf in tree_leaves(tensors)) else None
     return None
-
-
-def _pair(batch: Any) -> Batch:
-    """Returns a batch as `(inputs, targets)`, and refuses one of any other form."""
-    if not isinstance(batch, tuple | list) or len(batch) != 2:
-        found = f"{len(batch)} members" if isinstance(batch, tuple | list) else f"a {type(batch).__name__}"
-        raise InputError(f"Workload: a sample must be (input, target), not {found}. Nest inputs as ((a, b), target).")
-    return batch[0], batch[1]
 
 
 class _TensorLoader:
@@ -116,7 +106,8 @@ class _TensorLoader:
         for positions in micro_batches:
             rows = order[positions.start : positions.stop]
             taken = [self._device.upload(leaf[rows]) for leaf in self._leaves]
-            yield _pair(self._nesting.unflatten(taken) if self._nesting else taken)
+            inputs, targets = self._nesting.unflatten(taken) if self._nesting else taken
+            yield inputs, targets
 
     def close(self) -> None:
         pass
@@ -131,51 +122,71 @@ class _Requests:
         yield from self.current
 
 
-class _WorkerLoader:
+class WorkerLoader:
     """A `BatchLoader` for any map-style data set. The workers of a `DataLoader` fetch its samples ahead of time."""
 
     kind = "lazy"
     busy_seconds = 0.0
 
-    def __init__(self, dataset: Any, collate: Callable[[list[Any]], Batch], device: Device, workers: int) -> None:
+    def __init__(self, dataset: Any, form: Pairs, device: Device, workers: int) -> None:
         self.samples = len(dataset)
         self.fingerprint: dict[str, float] = {"data": self.samples}  # its samples may be random
-        self.note = None
-        if workers and Path("/dev/shm").is_dir() and shutil.disk_usage("/dev/shm").total < MIN_SHARED_MEMORY:
-            workers = 0
-            self.note = "/dev/shm is too small for loader workers, so nothing is prefetched. Raise --shm-size."
-        self._dataset, self._collate, self._device, self._workers = dataset, collate, device, workers
+        self._workers, self.note = usable_workers(workers)
+        self._dataset, self.form, self.device = dataset, form, device
         self._requests, self.workers = _Requests(), WorkerWatch(0)
         self._loader: DataLoader[Any] | None = None
 
     def batches(self, order: torch.Tensor, micro_batches: Iterable[range], draws: int) -> Iterator[Batch]:
+        """Yields the micro-batches, as `BatchLoader.batches` describes."""
         self._requests.current = ((draws, order[each.start : each.stop].tolist()) for each in micro_batches)
-        for batch, seconds in self._loaded():
+        if self._loader is None:
+            self.workers = WorkerWatch(self._workers)
+            source = MicroBatches(self._dataset, self.form.collate, self.workers)
+            self._loader = data_loader(source, self.device, self.workers, range(self._workers), self._requests)
+        for batch, seconds in watched(self._loader, self.workers):
             if isinstance(batch, str):
                 raise LoaderError(f"{batch}\n{HINT}" if self._workers else batch)
             self.busy_seconds += seconds / self._workers if self._workers else 0
-            yield _pair(tree_map_only(torch.Tensor, self._device.upload, batch))
+            yield self.on_device(batch)
 
-    def _loaded(self) -> Iterator[Loaded]:
-        if self._loader is None:
-            self.workers = WorkerWatch(self._workers)
-            self._loader = DataLoader(
-                MicroBatches(self._dataset, self._collate, self.workers),
-                batch_size=None,
-                sampler=self._requests,
-                collate_fn=lambda loaded: loaded,
-                num_workers=self._workers,
-                worker_init_fn=self.workers.start_worker,
-                persistent_workers=self._workers > 0,
-                multiprocessing_context="fork" if self._workers else None,  # users' data sets need not pickle
-                pin_memory=self._device.data_target.type == "cuda",
-                generator=torch.Generator(),
-            )
-        try:
-            yield from self._loader
-        except Exception as error:  # the user's errors come as values, so a worker has died or cannot send
-            problem = f"A loader worker failed: {type(error).__name__}: {error}"
-            raise LoaderError(f"{problem}\n{self.workers.report() or HINT}") from None
+    def on_device(self, batch: Any) -> Batch:
+        """Returns the inputs and the targets of a collated batch, on the device."""
+        return self.form.split(tree_map_only(torch.Tensor, self.device.upload, batch))
 
     def close(self) -> None:
+        """Ends the workers."""
         self._loader, self.workers = None, WorkerWatch(0)
+
+
+def usable_workers(wanted: int) -> tuple[int, str | None]:
+    """Returns how many loader workers this machine allows, and a note if that is fewer than `wanted`."""
+    if wanted and Path("/dev/shm").is_dir() and shutil.disk_usage("/dev/shm").total < MIN_SHARED_MEMORY:
+        return 0, "/dev/shm is too small for loader workers, so nothing is prefetched. Raise --shm-size."
+    return wanted, None
+
+
+def data_loader(
+    source: Dataset[Any], device: Device, watch: WorkerWatch, workers: range, sampler: Iterable[Any] | None = None
+) -> DataLoader[Any]:
+    """Returns a `DataLoader` that passes on the items of `source` as they are. `workers` are their rows in `watch`."""
+    return DataLoader(
+        source,
+        batch_size=None,
+        sampler=sampler,
+        collate_fn=lambda item: item,
+        num_workers=len(workers),
+        worker_init_fn=lambda number: watch.start_worker(workers[number]),
+        persistent_workers=bool(workers),
+        multiprocessing_context="fork" if workers else None,  # users' data sets need not pickle
+        pin_memory=device.data_target.type == "cuda",
+        generator=torch.Generator(),
+    )
+
+
+def watched(loader: DataLoader[Any], watch: WorkerWatch) -> Iterator[Any]:
+    """Yields the loader's items. If a worker fails, the error says what it was doing."""
+    try:
+        yield from loader
+    except Exception as error:  # the user's errors come as values, so a worker has died or cannot send
+        problem = f"A loader worker failed: {type(error).__name__}: {error}"
+        raise LoaderError(f"{problem}\n{watch.report() or HINT}") from None

@@ -9,12 +9,10 @@ import torch
 
 from raydp.collectives.protocol import gather
 from raydp.core.events import Event, TrialStarted
+from raydp.core.metric import HELD_OUT
 from raydp.training.batches import MicroBatch, seed_for
-from raydp.training.metrics import Accuracy, Metric
+from raydp.training.metrics import Accuracy, Metric, perplexity
 from raydp.training.trainer import Trainer
-
-HELD_OUT = ("validation", "test")  # the first that a workload has judges its trials
-
 
 KeepAlive = Callable[[], Iterator[Event]]
 
@@ -24,14 +22,14 @@ class Scores:
     """The result of one evaluation."""
 
     metrics: dict[str, float]  # such as `test_accuracy`
-    majority: float | None  # if accuracy judges the trial, the share of the most common class
+    majorities: dict[str, float]  # for each accuracy among them, the share of the most common class
 
 
 def evaluate(
     trainer: Trainer, keep_alive: KeepAlive, splits: Iterable[str] = HELD_OUT
 ) -> Generator[Event, None, Scores]:
     """Returns the scores on the workload's held-out sets. After each micro-batch it yields what `keep_alive` does."""
-    workload, scores, majorities = trainer.workload, dict[str, float](), list[float | None]()
+    workload, scores, majorities = trainer.workload, dict[str, float](), dict[str, float]()
     with workload.evaluating(trainer.model):
         for split in (split for split in splits if split in workload.loaders):
             metrics, samples = workload.metrics(), workload.loaders[split].samples
@@ -41,9 +39,17 @@ def evaluate(
                 trainer.device.launch()
                 yield from keep_alive()
             values = {name: metric.compute(trainer.collective) for name, metric in metrics.items()}
+            if (loss := values["loss"]) is not None:
+                values.setdefault("perplexity", perplexity(loss))
             scores |= {f"{split}_{name}": value for name, value in values.items() if value is not None}
-            majorities += [metric.chance for metric in metrics.values() if isinstance(metric, Accuracy)]
-    return Scores(metrics=scores, majority=next(iter(majorities), None))
+            if isinstance(accuracy := metrics.get("accuracy"), Accuracy) and accuracy.chance is not None:
+                majorities[f"{split}_accuracy"] = accuracy.chance
+    return Scores(metrics=scores, majorities=majorities)
+
+
+def needs_untrained_score(trainer: Trainer, started: TrialStarted) -> bool:
+    """Returns whether to evaluate before training. That also shows an error in the user's metrics at once."""
+    return bool(trainer.workload.definition.metrics) or not started.metrics[0].endswith("_accuracy")
 
 
 def untrained_score(
@@ -54,9 +60,11 @@ def untrained_score(
     A warm replica remembers it, so a sweep pays for one evaluation for each seed and per-device batch.
     """
     workload, settings = trainer.workload, trainer.settings
-    key = "untrained", settings.seed, settings.precision, settings.forward_batch
+    key = "untrained", started.metrics, settings.seed, settings.precision, settings.forward_batch
     if gather(trainer.collective, [key not in workload.remembered]).any():
-        split = next(split for split in HELD_OUT if split in workload.loaders)
+        split = next(
+            split for split in (name.partition("_")[0] for name in started.metrics) if split in workload.loaders
+        )
         untrained = copy.copy(trainer)  # with a model of its own, as a first forward pass may set parameters
         untrained.workload = workload.examined(settings)
         untrained.model = untrained.workload.new_model()

@@ -96,7 +96,7 @@ class BatchExperiments:
         assert score
         with workload.evaluating(self._model), WithoutDraws() as draws:
             batch = self._batch(self._whole)
-            whole = workload.forward(self._model, batch), batch.targets
+            whole = workload.outputs_and_targets(self._model, batch)
             # Cutting the outputs keeps the model's own rounding out of it, but needs a row for each sample.
             has_rows = all(torch.is_tensor(leaf) and leaf.shape[:1] == (batch.size,) for leaf in tree_leaves(whole))
             has_rows &= not workload.facts.takes_gradients
@@ -106,7 +106,7 @@ class BatchExperiments:
                     rows = slice(part.start - self._whole.start, part.stop - self._whole.start)
                     pair = tree_map_only(torch.Tensor, lambda tensor: tensor[rows].clone(), whole)
                 else:
-                    pair = workload.forward(self._model, own := self._batch(part)), own.targets
+                    pair = workload.outputs_and_targets(self._model, self._batch(part))
                 return torch.stack([as_numbers(each) for each in weighted(score(*pair), len(part), "score")])
 
             together = sum_and_weight(self._whole)

@@ -11,16 +11,22 @@ from typing import Any, Self
 import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
+from torch.utils.data import IterableDataset
 
 from raydp.core.errors import InputError
 from raydp.core.settings import Settings
 from raydp.training import channels_last, model_checks
 from raydp.training.batches import BatchResult, MicroBatch, sample_order, seed_numpy_and_random
-from raydp.training.data import open_loader
+from raydp.training.data import Batch, BatchLoader, open_loader
 from raydp.training.devices import Device
 from raydp.training.losses import exact, lending_tensors
 from raydp.training.metrics import Accuracy, MeanMetric, Metric, weighted
+from raydp.training.model_inputs import Keywords, Pairs, WholeBatches
 from raydp.training.modes import in_eval_mode, start_training
+from raydp.training.own_loss import own_result
+from raydp.training.pretrained import ModelMaker
+from raydp.training.streams import StreamLoader, read_head
+from raydp.training.user_metrics import user_metrics
 from raydp.workloads.workload import BatchFunction, Workload
 
 Model = Callable[..., Any]  # a module, or its compiled form
@@ -30,26 +36,44 @@ class LoadedWorkload:
     """A workload with its data in place. It outlives a trial, and each trial works on a view from `for_trial`."""
 
     settings: Settings
-    loss: BatchFunction
+    loss: BatchFunction | None
     score: BatchFunction | None
     loss_module: nn.Module  # the trial's copy of the workload's loss, or an empty module if that is a function
     facts = model_checks.ModelFacts()  # `examined` finds them
     draws_are_off = False
 
-    def __init__(self, workload: Workload, device: Device, workers: int | None = None) -> None:
+    def __init__(self, workload: Workload, device: Device, workers: int | None = None, seed: int = 0) -> None:
         self.definition, self.device = workload, device
+        self._maker = ModelMaker(workload.model)
         workers = max(1, device.threads - 1) if workers is None else workers
-        datasets = {"train": workload.train, "test": workload.test, "validation": workload.validation}
-        self.loaders = {
-            split: open_loader(dataset, workload.collate, device, workers)
-            for split, dataset in datasets.items()
-            if dataset is not None
+        self.stream = workload.train if isinstance(workload.train, IterableDataset) else None
+        train = workload.train if self.stream is None else read_head(self.stream, device, workers)
+        self.form = self._form(train, seed)
+        self.loaders: dict[str, BatchLoader] = {
+            "train": open_loader(train, self.form, device, workers)
+            if self.stream is None
+            else StreamLoader(self.stream, train, self.form, device, workers)
         }
+        for split in ("test", "validation"):
+            if (dataset := getattr(workload, split)) is not None:
+                self.loaders[split] = open_loader(dataset, self.form, device, workers)
         self.remembered: dict[object, Any] = {}  # results that hold for more than one trial
         self._handed_out = weakref.WeakValueDictionary[int, Any]()
         for function in (workload.augment, workload.transform):
             if isinstance(function, nn.Module):
                 function.to(device.data_target)
+
+    def _form(self, train: Any, seed: int) -> Pairs:
+        """Returns how samples become batches. `seed` is that of the first trial, which can then copy this model."""
+        workload = self.definition
+        if workload.loss is not None or workload.step is not None:
+            return (WholeBatches if workload.loss is None else Pairs)(workload.collate)
+        return Keywords(workload.collate, self._made(seed), [train[0]])
+
+    @property
+    def train_samples(self) -> int | None:
+        """The size of the training set, or None for a stream."""
+        return self.loaders["train"].samples if self.stream is None else None
 
     def for_trial(self, settings: Settings) -> Self:
         """Returns a view with the same data, these settings, and its own copy of a loss or score that is a module."""
@@ -61,7 +85,7 @@ class LoadedWorkload:
             return view.placed(function) if isinstance(function, nn.Module) else function
 
         loss, score = self.definition.loss, self.definition.score
-        view.loss = own(loss)
+        view.loss = None if loss is None else own(loss)
         view.score = view.loss if score is loss else own(score) if score else None
         view.loss_module = copies.get(id(loss), nn.Module())
         return view
@@ -100,26 +124,37 @@ class LoadedWorkload:
             yield
 
     def forward(self, model: Model, batch: MicroBatch) -> Any:
-        """Returns the model's outputs for a micro-batch."""
-        return model(batch.inputs)
+        """Returns what the model, or the workload's `step`, makes of a micro-batch."""
+        if self.definition.loss is not None:
+            return model(batch.inputs)
+        return model(**batch.inputs) if self.definition.step is None else self.definition.step(model, batch.inputs)
 
     def batch_loss(self, model: Model, batch: MicroBatch, lap: Callable[[str], None] = lambda _: None) -> BatchResult:
         """Returns the summed loss of a micro-batch, with its weight and the outputs. `lap` times the forward pass."""
         with self.device.autocast(self.settings.precision):
             outputs = self.forward(model, batch)
             lap("forward")
+            if self.loss is None:
+                return own_result(outputs, batch, self.facts.labels, "step" if self.definition.step else "model")
             loss_sum, weight = weighted(self.loss(outputs, batch.targets), batch.size)
-        return BatchResult(loss_sum=loss_sum, weight=weight, outputs=outputs)
+        return BatchResult(loss_sum=loss_sum, weight=weight, outputs=outputs, targets=batch.targets)
+
+    def outputs_and_targets(self, model: Model, batch: MicroBatch) -> tuple[Any, Any]:
+        """Returns what a score is called with. A loss that is apart from the model is not computed."""
+        if self.loss is not None:
+            return self.forward(model, batch), batch.targets
+        return (result := self.batch_loss(model, batch)).outputs, result.targets
 
     def metrics(self) -> dict[str, Metric]:
-        """Returns new metrics for one held-out set, by name. The last one that has a value judges the trial."""
-        loss, score = MeanMetric(lambda _, result: (result.loss_sum, result.weight)), self.score
-        if score is None:
-            return {"loss": loss} | (
-                {"accuracy": Accuracy(self.facts.ignored_labels)} if self.facts.has_accuracy else {}
+        """Returns new metrics for one held-out set, by name."""
+        metrics: dict[str, Metric] = {"loss": MeanMetric(lambda _, result: (result.loss_sum, result.weight))}
+        if (score := self.score) is not None:
+            metrics["score"] = MeanMetric(
+                lambda batch, result: weighted(score(result.outputs, result.targets), batch.size, "score")
             )
-        scored = MeanMetric(lambda batch, result: weighted(score(result.outputs, batch.targets), batch.size, "score"))
-        return {"loss": loss, "score": scored}
+        elif self.facts.has_accuracy:
+            metrics["accuracy"] = Accuracy(self.facts.ignored_labels)
+        return metrics | user_metrics(self.definition.metrics or {}, self.device)
 
     def batches(
         self,
@@ -135,6 +170,12 @@ class LoadedWorkload:
         """
         wanted, ahead = itertools.tee(wanted)  # the loader may prefetch
         pairs = self.loaders[split].batches(order, (positions for positions, _ in ahead), draws)
+        return self.prepared(wanted, pairs, augment)
+
+    def prepared(
+        self, wanted: Iterable[tuple[range, int]], pairs: Iterable[Batch], augment: bool
+    ) -> Iterator[MicroBatch]:
+        """Yields each loaded `(inputs, targets)` as a micro-batch, with every generator set to its seed in `wanted`."""
         for (positions, seed), (inputs, targets) in zip(wanted, pairs, strict=False):
             self._seed(0 if self.draws_are_off else seed)
             yield self._prepare(inputs, targets, len(positions), augment)
@@ -148,10 +189,7 @@ class LoadedWorkload:
 
     def fresh_model(self) -> nn.Module:
         """Returns a new model on the host, which shares no memory with the workload or with an earlier trial."""
-        self._seed(self.settings.seed)
-        model = self.definition.model()
-        if not isinstance(model, nn.Module):
-            raise InputError(f"Workload: model() returned {type(model).__name__}, not an nn.Module.")
+        model = self._made(self.settings.seed)
         stateful = [*model.parameters(), *(module for module in model.modules() if any(module._buffers))]
         if any(id(each) in self._handed_out for each in stateful):
             raise InputError(
@@ -189,6 +227,13 @@ class LoadedWorkload:
         """Ends the loader workers of the trial. The data stays."""
         for loader in self.loaders.values():
             loader.close()
+
+    def _made(self, seed: int) -> nn.Module:
+        self._seed(seed)
+        model = self._maker.make(seed)
+        if not isinstance(model, nn.Module):
+            raise InputError(f"Workload: model() returned {type(model).__name__}, not an nn.Module.")
+        return model
 
     def _seed(self, seed: int) -> None:
         self.device.seed(seed)

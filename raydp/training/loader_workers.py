@@ -14,18 +14,18 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.data import Dataset
 
-from raydp.training.batches import seed_for, seed_numpy_and_random
+from raydp.core.errors import InputError
+from raydp.training.batches import seed_for, seed_host
 from raydp.workloads.loading import explain
 
 HINT = (
     "Loader workers are forked, so they share any file handle or connection that the data set had opened. "
     "Set loader_workers=0 to rule that out."
 )
-_IDLE, _COLLATING = -1, -2  # in place of the index of a sample
+IDLE, COLLATING, READING = -1, -2, -3  # in place of the index of a sample
 _PID, _INDEX = 0, 1  # the columns of `WorkerWatch`'s table
 
 
@@ -46,12 +46,13 @@ class WorkerWatch:
     def __init__(self, workers: int) -> None:
         self._table = np.frombuffer(mmap.mmap(-1, 16 * (workers or 1)), np.int64).reshape(-1, 2)  # shared by forks
         self._stacks = [tempfile.TemporaryFile("a+") for _ in range(workers)]  # noqa: SIM115  (closed with this object)
+        self.size = workers
         self._own: int | None = None  # the worker's number, in a worker
 
     def start_worker(self, worker: int) -> None:
         """Prepares a worker that has just been forked."""
         _unshare_file_offsets()
-        self._own, self._table[worker] = worker, (os.getpid(), _IDLE)
+        self._own, self._table[worker] = worker, (os.getpid(), IDLE)
         faulthandler.enable(self._stacks[worker], all_threads=False)
         faulthandler.register(signal.SIGUSR1, self._stacks[worker], all_threads=False)  # also works in a stuck C call
 
@@ -74,7 +75,7 @@ class WorkerWatch:
 
     def report(self) -> str:
         """Returns what the workers are busy with, or were when they died. It is empty if all are idle."""
-        busy = [(number, index) for number, (pid, index) in enumerate(self._table.tolist()) if pid and index != _IDLE]
+        busy = [(number, index) for number, (pid, index) in enumerate(self._table.tolist()) if pid and index != IDLE]
         lines = []
         for number, index in busy:
             self._stacks[number].seek(0)
@@ -104,20 +105,25 @@ class MicroBatches(Dataset[Loaded]):
         try:
             for index in indices:
                 self._watch.at(index)
-                seed = seed_for(draws, index)
-                torch.default_generator.manual_seed(seed)
-                seed_numpy_and_random(seed)
+                seed_host(seed_for(draws, index))
                 samples.append(self._dataset[index])
-            self._watch.at(index := _COLLATING)
+            self._watch.at(index := COLLATING)
             batch = self._collate(samples)
         except Exception as error:  # which torch would bury under its own frames, and without the index
-            batch = f"{_describe(index).capitalize()} failed: {explain(error)}"
-        self._watch.at(_IDLE)
+            batch = failure(index, error)
+        self._watch.at(IDLE)
         return batch
 
 
+def failure(index: int, error: Exception) -> str:
+    """Returns the text of an error that came while a worker was at `index`."""
+    if isinstance(error, InputError):
+        return explain(error)
+    return f"{_describe(index).capitalize()} failed: {explain(error)}"
+
+
 def _describe(index: int) -> str:
-    return "the collate function" if index == _COLLATING else f"the sample with index {index}"
+    return {COLLATING: "the collate function", READING: "the stream"}.get(index, f"the sample with index {index}")
 
 
 def _unshare_file_offsets() -> None:

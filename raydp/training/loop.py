@@ -1,6 +1,7 @@
 """Runs a whole trial on one replica. The clock stops between steps for evaluation and checkpoints."""
 
 import io
+import sys
 import time
 from collections.abc import Generator, Iterator, Mapping
 from typing import Any, Protocol
@@ -14,7 +15,7 @@ from raydp.core.spec import StopRule, has_blown_up, warmup_steps
 from raydp.training.agreement import reconcile
 from raydp.training.description import describe
 from raydp.training.devices import Device
-from raydp.training.evaluation import Scores, evaluate, untrained_score
+from raydp.training.evaluation import Scores, evaluate, needs_untrained_score, untrained_score
 from raydp.training.results import Results, serialised
 from raydp.training.stopping import Stopping
 from raydp.training.trainer import Trainer
@@ -30,16 +31,21 @@ def train(trainer: Trainer, checkpoint: bytes | None = None, stop_rule: StopRule
     started = describe(trainer, stop_rule.timing)
     yield started
     losses, stopping, results = _Losses(trainer), Stopping(settings, started, stop_rule), Results(trainer, started)
-    parts: dict[str, _Stateful] = {"first_loss": losses, "stopping": stopping, "results": results}
+    parts: dict[str, _Stateful] = {"first_loss": losses, "stopping": stopping, "results": results, "feed": trainer.feed}
     done = losses.next_step = _restore(trainer, checkpoint, parts) if checkpoint else 0
-    if not (checkpoint or stop_rule.timing or trainer.workload.facts.has_accuracy):
+    if checkpoint:
+        for _ in trainer.feed.catch_up():
+            yield from losses.report_if_due()
+    elif not stop_rule.timing and needs_untrained_score(trainer, started):
         results.chance = yield from untrained_score(trainer, started, losses.report_if_due)
-    steps = range(done, started.total_steps or 0)
+    if settings.shard_stream and collective.size > 1:
+        yield ReplicasDiffer(("sharded",))
+    steps = range(done, started.total_steps or sys.maxsize)
     warmup, peak = _Warmup(trainer, steps), _PeakMemory(trainer.device)
     barrier(collective)
     timer.start(done)
     saved_at = time.monotonic()
-    for local, data in trainer.local_batches(steps):
+    for local, data in trainer.feed.local_batches(steps):
         if local.step == warmup.last_step:
             trainer.profile.wanted = not trainer.device.lazy
         save_due = collective.rank == 0 and time.monotonic() - saved_at >= settings.checkpoint_seconds
@@ -48,9 +54,9 @@ def train(trainer: Trainer, checkpoint: bytes | None = None, stop_rule: StopRule
         timer.end_step(len(local.global_batch), steady)
         losses.add(totals)
         done = local.step + 1
-        save = (save or done % trainer.sampler.steps_per_epoch == 0) and not stop_rule.timing
-        evaluates = stopping.evaluates_at(done)
-        pause = evaluates or save or done == steps.stop
+        save = (save or local.ends_epoch > 0) and not stop_rule.timing
+        evaluates, is_last = stopping.evaluates_after(local), stopping.is_last(local)
+        pause = evaluates or save or is_last
         if read := pause or done % CHECK_EVERY_STEPS == 0:
             timer.read_laps()
             losses.read()
@@ -58,14 +64,16 @@ def train(trainer: Trainer, checkpoint: bytes | None = None, stop_rule: StopRule
         if not (pause or losses.diverged):
             yield from losses.report_if_due()
             continue
-        yield (window := timer.stop(collective))
+        yield (window := timer.stop(collective, losses.take_tokens()))
         stopping.timed(window)
         yield losses.report()
         if evaluates and not losses.diverged:
-            scores = yield from _evaluate(trainer, done, losses)
-            stopping.evaluated(done, scores.metrics)
+            scores = yield from _evaluate(trainer, losses)
+            yield (evaluated := Evaluated(step=done, metrics=scores.metrics, samples=trainer.feed.samples))
+            stopping.evaluated(evaluated, is_last)
             results.evaluated(done, scores)
-        if losses.diverged or stopping.stops or done == steps.stop:
+            trainer.schedule.evaluated(scores.metrics, started)
+        if losses.diverged or stopping.stops or is_last:
             break
         if save:
             yield Checkpointed(step=done, state=_checkpoint(trainer, done, parts))
@@ -105,6 +113,7 @@ class _Losses:
         self._unread: list[torch.Tensor] = []
         self._losses: list[float | None] = []
         self._rates: list[float] = []
+        self._weight = 0.0  # of the losses that have been read in this timing window
         self.next_step = 0
         self._first_loss: float | None = None
         self._reported_at = time.monotonic()
@@ -119,9 +128,15 @@ class _Losses:
         """Brings the kept losses to the host, and checks each of them."""
         for total, weight in (totals.tolist() for totals in self._unread):
             self._losses.append(total / weight if weight else None)
+            self._weight += weight
             if weight:
                 self.check(total / weight)
         self._unread = []
+
+    def take_tokens(self) -> float | None:
+        """Returns the tokens of the steps since the last call, if those are what the loss is a mean over."""
+        weight, self._weight = self._weight, 0.0
+        return weight if self._trainer.workload.facts.counts_tokens else None
 
     def check(self, loss: float) -> None:
         """Sets `diverged` if the loss is not finite, or has grown far beyond the first one."""
@@ -211,22 +226,20 @@ class _PeakMemory:
         return self._steady_bytes if self._tunes else self._device.peak_memory() or 0
 
 
-def _evaluate(trainer: Trainer, step: int, losses: _Losses) -> Generator[Event, None, Scores]:
-    """Compares the replicas, evaluates the model, yields the events, and returns the scores."""
+def _evaluate(trainer: Trainer, losses: _Losses) -> Generator[Event, None, Scores]:
+    """Compares the replicas, evaluates the model, and returns the scores."""
     if causes := reconcile(trainer.modules, trainer.collective):
         yield ReplicasDiffer(causes)
     scores = yield from evaluate(trainer, keep_alive=losses.report_if_due)
-    if "test_loss" in scores.metrics:
-        losses.check(scores.metrics["test_loss"])  # the last update has shown in no training loss yet
-    yield Evaluated(step=step, metrics=scores.metrics)
+    if (loss := scores.metrics.get("test_loss", scores.metrics.get("validation_loss"))) is not None:
+        losses.check(loss)  # the last update has shown in no training loss yet
     return scores
 
 
 def _checkpoint(trainer: Trainer, step: int, parts: Mapping[str, _Stateful]) -> bytes:
-    """Returns the state to go on from. The schedule, the data order and all seeds are computed from `step`."""
-    if trainer.collective.rank > 0:
-        return b""
-    return serialised({"step": step, **trainer.state(), **{name: part.state() for name, part in parts.items()}})
+    """Returns the state to go on from. All seeds are computed from `step`."""
+    states = {name: part.state() for name, part in parts.items()}  # for which a feed may need every rank
+    return serialised({"step": step, **trainer.state(), **states}) if trainer.collective.rank == 0 else b""
 
 
 def _restore(trainer: Trainer, checkpoint: bytes, parts: Mapping[str, _Stateful]) -> int:

@@ -1,5 +1,6 @@
 """Expresses losses and scores as `(sum, weight)`, which adds up exactly over micro-batches and replicas."""
 
+import math
 from collections.abc import Callable, Collection
 from typing import Any, Protocol
 
@@ -58,9 +59,9 @@ class Accuracy(MeanMetric):
         self.chance: float | None = None
 
     def _right_answers(self, batch: MicroBatch, result: BatchResult) -> Weighted | None:
-        if not is_classification(outputs := result.outputs, batch.targets):
+        if not is_classification(outputs := result.outputs, result.targets):
             return None
-        labels, classes = batch.targets.long(), outputs.shape[1]
+        labels, classes = result.targets.long(), outputs.shape[1]
         counted = (labels >= 0) & (labels < classes)
         for label in self._ignored:
             counted &= labels != label
@@ -92,6 +93,11 @@ def weighted(value: Any, samples: int, name: str = "loss") -> Weighted:
         f"Workload: {name} returned {found} for {samples} samples. "
         "Return the batch's mean, one value per sample, or (sum, weight)."
     )
+
+
+def perplexity(loss: float) -> float:
+    """Returns the exponential of a loss. Above 88 it is infinite, as in fp32, so that no statistic overflows."""
+    return math.inf if loss > 88 else math.exp(loss)
 
 
 def is_classification(outputs: Any, targets: Any) -> bool:

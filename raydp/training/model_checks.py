@@ -8,14 +8,17 @@ from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 from raydp.core.equivalence import Cause
 from raydp.core.errors import InputError
-from raydp.training.batches import sample_order
+from raydp.training.batches import BatchResult, MicroBatch, sample_order
 from raydp.training.devices import HALF
 from raydp.training.experiments import BatchExperiments
 from raydp.training.losses import ClassLoss, IgnoredLabels, trained_parameters
 from raydp.training.metrics import is_classification, weighted
+from raydp.training.own_loss import Labels, WatchedLabels
+from raydp.training.user_metrics import check_size
 
 if TYPE_CHECKING:
     from raydp.training.loaded_workload import LoadedWorkload
@@ -41,6 +44,8 @@ class ModelFacts:
     ignored_labels: frozenset[int] = frozenset()
     has_accuracy: bool = False
     weight_per_sample: float = 1.0  # in the loss, such as its tokens or pixels; a power of 2, which divides exactly
+    labels: Labels | None = None  # that the model's own loss is a mean over
+    counts_tokens: bool = False  # in the loss's weight
     loss_depends_on_batch: bool = False  # in its scale, which a weighted mean keeps
     notes: tuple[str, ...] = ()
 
@@ -53,14 +58,20 @@ def examine(workload: "LoadedWorkload") -> ModelFacts:
     model, trained = workload.placed(workload.fresh_model()), trained_parameters(workload.loss_module)
     modules = nn.ModuleList([model, workload.loss_module]).eval()
     batch = workload.example(max(2, workload.settings.forward_batch))
-    with IgnoredLabels() as ignored:
+    with IgnoredLabels() as ignored, WatchedLabels() as watched:
         try:
             with torch.no_grad():
                 result, takes_gradients = workload.batch_loss(model, batch.map(torch.clone)), False
         except RuntimeError:
             result, takes_gradients = workload.batch_loss(model, batch), True
+    if labels := watched.among(batch.inputs) if workload.loss is None else None:
+        workload.facts = ModelFacts(labels=labels)
+        with torch.set_grad_enabled(takes_gradients):
+            result = workload.batch_loss(model, batch)
 
-    notes, has_accuracy = [], workload.score is None and is_classification(result.outputs, batch.targets)
+    notes, has_accuracy = [], workload.score is None and is_classification(result.outputs, result.targets)
+    held_out = max(loader.samples for split, loader in workload.loaders.items() if split != "train")
+    check_size(workload.definition.metrics or {}, result, times=held_out / batch.size)
     if trained:
         count = sum(parameter.numel() for parameter in trained)
         notes.append(
@@ -75,6 +86,8 @@ def examine(workload: "LoadedWorkload") -> ModelFacts:
         takes_gradients=takes_gradients,
         ignored_labels=frozenset(ignored.labels),
         has_accuracy=has_accuracy,
+        labels=labels,
+        counts_tokens=_counts_tokens(batch, result),
         weight_per_sample=2.0 ** math.floor(math.log2(max(1.0, float(result.weight) / batch.size))),
     )
     del result, batch  # and with them the activations
@@ -93,6 +106,13 @@ def examine(workload: "LoadedWorkload") -> ModelFacts:
         depends = False
         notes.append(_not_checked("loss or the score" if workload.score else "loss", error))
     return dataclasses.replace(facts, loss_depends_on_batch=depends, notes=tuple(notes))
+
+
+def _counts_tokens(batch: MicroBatch, result: BatchResult) -> bool:
+    """Returns whether the loss's weight is a number of positions in a batch of token sequences."""
+    tensors = (leaf for leaf in tree_leaves((batch.inputs, batch.targets)) if torch.is_tensor(leaf))
+    positions = max((each.numel() for each in tensors if each.dim() == 2 and not each.is_floating_point()), default=0)
+    return float(result.weight).is_integer() and batch.size < float(result.weight) <= positions
 
 
 def trained_score_notes(workload: "LoadedWorkload", model: nn.Module) -> Iterator[str]:
@@ -147,7 +167,7 @@ def _outputs_are_embeddings(workload: "LoadedWorkload", example: torch.Tensor) -
 
     In the second case, it notices if the labels are shuffled, but not if the columns of the outputs are.
     """
-    if isinstance(workload.loss, ClassLoss):
+    if (given := workload.loss) is None or isinstance(given, ClassLoss):
         return False
     width, trained = example.shape[1], (each for each in workload.loss_module.parameters() if each.requires_grad)
     if any(parameter.dim() > 1 and width in parameter.shape for parameter in trained):
@@ -158,7 +178,7 @@ def _outputs_are_embeddings(workload: "LoadedWorkload", example: torch.Tensor) -
     )
 
     def loss(outputs: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        return weighted(workload.loss(outputs, labels), len(labels))[0].detach()
+        return weighted(given(outputs, labels), len(labels))[0].detach()
 
     try:
         plain, other_labels, other_columns = (

@@ -1,4 +1,4 @@
-"""Makes the job's optimizer, and gives its learning rate at each step."""
+"""Makes the job's optimizer, or checks the workload's own."""
 
 import math
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from raydp.core.settings import OPTIMIZER_SETTINGS, Settings
 from raydp.training.loaded_workload import LoadedWorkload
 from raydp.training.losses import trained_parameters
 
-_SCHEDULE_REMEDY = "For a schedule, set the job's schedule and warmup_epochs."
+_SCHEDULE_REMEDY = "For a schedule, give the workload a scheduler, or set the job's schedule."
 
 
 def make_optimizer(model: nn.Module, workload: LoadedWorkload) -> torch.optim.Optimizer:
@@ -27,7 +27,7 @@ def make_optimizer(model: nn.Module, workload: LoadedWorkload) -> torch.optim.Op
     if workload.definition.optimizer:
         optimizer = _own_optimizer(model, workload)
     else:
-        optimizer = _named_optimizer(_trainable(model) or of_loss, workload)
+        optimizer = _named_optimizer(model, _trainable(model) or of_loss, workload)
     held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
     for parameter in workload.loss_module.parameters():
         parameter.requires_grad &= id(parameter) in held or id(parameter) in map(id, of_loss)
@@ -40,9 +40,9 @@ def make_optimizer(model: nn.Module, workload: LoadedWorkload) -> torch.optim.Op
 
 
 def own_settings(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-    """Returns the values of `OPTIMIZER_SETTINGS` that describe an optimizer. Where its groups differ, one is a list."""
+    """Returns the job's settings that describe an optimizer. Where its groups differ, one is a list."""
     described: dict[str, Any] = {"optimizer": type(optimizer).__name__.lower()}
-    for name in (name for name in OPTIMIZER_SETTINGS if name not in described):
+    for name in ("momentum", "nesterov", "weight_decay"):
         default = getattr(Settings, name)
         values = sorted({type(default)(group.get(name) or default) for group in optimizer.param_groups})
         described[name] = values if len(values) > 1 else values[0]
@@ -52,6 +52,8 @@ def own_settings(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
 def optimizer_notes(optimizer: torch.optim.Optimizer, model: nn.Module, workload: LoadedWorkload) -> Iterator[str]:
     """Yields a note for each way in which the workload's own optimizer does not do what the job seems to say."""
     if not (make := workload.definition.optimizer):
+        return
+    if workload.definition.scheduler:  # which has changed the rates by now
         return
     if any("initial_lr" in group for group in optimizer.param_groups):
         yield f"The scheduler that the workload's optimizer function makes is never stepped. {_SCHEDULE_REMEDY}"
@@ -69,9 +71,8 @@ def with_fresh_groups(state: dict[str, Any], optimizer: torch.optim.Optimizer) -
 
 def _own_optimizer(model: nn.Module, workload: LoadedWorkload) -> torch.optim.Optimizer:
     settings = workload.settings
-    for name in OPTIMIZER_SETTINGS:
-        if getattr(settings, name) != getattr(Settings, name):
-            raise InputError(f"{name}: has no effect, as the workload makes its own optimizer. Pass it in args.")
+    for name in settings.changed(OPTIMIZER_SETTINGS):
+        raise InputError(f"{name}: has no effect, as the workload makes its own optimizer. Pass it in args.")
     assert workload.definition.optimizer
     with workload.with_trained_loss():
         optimizer = workload.definition.optimizer(model, settings.effective_lr)
@@ -99,14 +100,20 @@ def _own_optimizer(model: nn.Module, workload: LoadedWorkload) -> torch.optim.Op
     return optimizer
 
 
-def _named_optimizer(parameters: list[nn.Parameter], workload: LoadedWorkload) -> torch.optim.Optimizer:
+def _named_optimizer(model: nn.Module, trained: list[nn.Parameter], workload: LoadedWorkload) -> torch.optim.Optimizer:
     settings, lr, device = workload.settings, workload.settings.effective_lr, workload.device
-    fused = device.fused_optimizers and all(parameter.is_floating_point() for parameter in parameters)
+    fused = device.fused_optimizers and all(parameter.is_floating_point() for parameter in trained)
+    spared = set(map(id, _biases_and_norms(model))) if settings.no_decay else set()
+    groups: list[dict[str, Any]] = [
+        {"params": [each for each in trained if id(each) not in spared]},
+        {"params": [each for each in trained if id(each) in spared], "weight_decay": 0.0},
+    ]
+    groups = [group for group in groups if group["params"]]
     if settings.optimizer == "sgd":
         # Fused SGD makes all momentum buffers at once, and so fails when a parameter first gets a gradient
         # later than the others. For the same reason it is wrong after a step that loss scaling skipped.
         return torch.optim.SGD(
-            parameters,
+            groups,
             lr,
             momentum=settings.momentum,
             nesterov=settings.nesterov,
@@ -114,8 +121,18 @@ def _named_optimizer(parameters: list[nn.Parameter], workload: LoadedWorkload) -
             fused=(fused and not settings.momentum) or None,
         )
     kind = torch.optim.Adam if settings.optimizer == "adam" else torch.optim.AdamW
+    options: dict[str, Any] = {"betas": tuple(settings.betas)} if settings.betas else {}
+    options |= {"eps": settings.eps} if settings.eps else {}
     # Without `capturable`, Adam bakes its step count into XLA's graph.
-    return kind(parameters, lr, weight_decay=settings.weight_decay, fused=fused or None, capturable=device.lazy)
+    return kind(groups, lr, weight_decay=settings.weight_decay, fused=fused or None, capturable=device.lazy, **options)
+
+
+def _biases_and_norms(model: nn.Module) -> Iterator[nn.Parameter]:
+    """Yields the parameters that `no_decay` spares. Normalisation layers have no common class, so names decide."""
+    yield from (parameter for name, parameter in model.named_parameters() if "bias" in name)
+    for module in model.modules():
+        if "norm" in type(module).__name__.lower():
+            yield from module.parameters(recurse=False)
 
 
 def _trainable(module: nn.Module) -> list[nn.Parameter]:
@@ -124,19 +141,3 @@ def _trainable(module: nn.Module) -> list[nn.Parameter]:
 
 def _rates(optimizer: torch.optim.Optimizer) -> list[float]:
     return [float(group["lr"]) for group in optimizer.param_groups]
-
-
-def rate_factor(settings: Settings, step: int, steps_per_epoch: int) -> float:
-    """Returns the learning rate at `step` as a fraction of its peak.
-
-    The schedule spans all epochs. `max_steps` cuts it short, and does not compress it.
-    """
-    total = settings.epochs * steps_per_epoch
-    warmup = round(settings.warmup_epochs * steps_per_epoch)
-    if step < warmup:
-        return (step + 1) / warmup
-    if settings.schedule == "cosine":
-        return (1 + math.cos(math.pi * (step - warmup) / (total - warmup))) / 2
-    if settings.schedule == "step":
-        return 0.1 ** ((step >= total / 2) + (step >= total * 3 / 4))
-    return 1.0

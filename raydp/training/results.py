@@ -4,6 +4,7 @@ import dataclasses
 import io
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
@@ -34,7 +35,7 @@ class Results:
 
     def evaluated(self, step: int, scores: Scores) -> None:
         """Takes the scores that the model has after `step` updates."""
-        self.chance = self.chance if scores.majority is None else scores.majority
+        self.chance = scores.majorities.get(str(self._started.deciding_metric(scores.metrics)), self.chance)
         self._holds_target = self._started.reaches(scores.metrics, self._trainer.settings.target_accuracy)
         if self._holds_target and self._target_step is None and self._trainer.collective.rank == 0:
             self._target_step = step
@@ -72,6 +73,7 @@ def serialised(state: _State) -> bytes:
     """Returns what `torch.save` writes for `state`, with every tensor moved to the host."""
     content = io.BytesIO()
     for name, value in state.items():  # in place, as a state dict carries its layers' versions
+        value = tree_map_only(np.generic, np.generic.item, value)  # a scheduler may set such a learning rate
         state[name] = tree_map_only(torch.Tensor, torch.Tensor.cpu, value)
     torch.save(state, content)
     return content.getvalue()

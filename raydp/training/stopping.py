@@ -1,12 +1,12 @@
-"""Decides when a trial evaluates, and whether it ends before its last step."""
+"""Decides when a trial evaluates, and when it ends."""
 
-from collections.abc import Mapping
 from typing import Any
 
-from raydp.core.events import StepTimings, TrialStarted
+from raydp.core.events import Evaluated, StepTimings, TrialStarted
 from raydp.core.settings import Settings
 from raydp.core.spec import StopRule
 from raydp.core.standing import Standing
+from raydp.training.batches import LocalBatch
 
 
 class Stopping(Standing):
@@ -14,8 +14,6 @@ class Stopping(Standing):
 
     def __init__(self, settings: Settings, started: TrialStarted, stop_rule: StopRule) -> None:
         super().__init__(settings, started, stop_rule)
-        assert started.steps_per_epoch and started.total_steps, "raydp's own loop knows its length, in epochs."
-        self._steps_per_epoch, self._total_steps = started.steps_per_epoch, started.total_steps
         self._seconds = 0.0
 
     def state(self) -> list[Any]:
@@ -26,17 +24,28 @@ class Stopping(Standing):
         """Restores what `state` returned."""
         self.best_quality, self._seconds, self.reached_target = state
 
-    def evaluates_at(self, step: int) -> bool:
-        """Returns whether the model is evaluated after `step` updates."""
-        times, per_epoch = self._settings.evals_per_epoch, self._steps_per_epoch
-        due = step * times // per_epoch > (step - 1) * times // per_epoch or step == self._total_steps
-        return due and not self._stop_rule.timing
+    def is_last(self, local: LocalBatch) -> bool:
+        """Returns whether the training has its full length after this step."""
+        has_all_epochs = self._settings.decides("epochs") and local.ends_epoch >= self._settings.epochs
+        return has_all_epochs or local.step + 1 == self._started.total_steps
+
+    def evaluates_after(self, local: LocalBatch) -> bool:
+        """Returns whether the model is evaluated after this step."""
+        times, per_epoch, step = self._settings.evals_per_epoch, self._started.steps_per_epoch, local.step
+        if self._settings.eval_steps:
+            due = (step + 1) % self._settings.eval_steps == 0
+        else:
+            due = (step + 1) * times // per_epoch > step * times // per_epoch if per_epoch else local.ends_epoch > 0
+        return (due or self.is_last(local)) and not self._stop_rule.timing
 
     def timed(self, window: StepTimings) -> None:
         """Adds a timing window's steady steps to the time that the trial has trained."""
         self._seconds += sum(seconds for seconds, steady in zip(window.seconds, window.steady, strict=True) if steady)
 
-    def evaluated(self, step: int, scores: Mapping[str, float]) -> None:
-        """Takes an evaluation's scores, and prunes the trial if it is behind a threshold or out of time."""
-        epochs = step / self._steps_per_epoch
-        self.add(scores, progress=epochs, seconds=self._seconds, is_last=step >= self._total_steps)
+    def evaluated(self, event: Evaluated, is_last: bool) -> None:
+        """Takes an evaluation, and prunes the trial if it is behind a threshold or out of time."""
+        size = self._started.train_samples
+        progress = self._settings.progress(
+            event.step, event.samples or self._settings.samples_by(event.step, size), size
+        )
+        self.add(event.metrics, progress=progress, seconds=self._seconds, is_last=is_last)

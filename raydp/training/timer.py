@@ -52,7 +52,7 @@ class StepTimer:
             self._last = mark
         self._laps = []
 
-    def stop(self, collective: Collective) -> StepTimings:
+    def stop(self, collective: Collective, tokens: float | None = None) -> StepTimings:
         """Ends the window, and returns its timings on the slowest rank. Every rank must call this."""
         self.read_laps()
         lost = lost_seconds(self._usage, core_usage(self._loader.workers.pids))
@@ -73,5 +73,6 @@ class StepTimer:
             samples=tuple(self._samples),
             steady=tuple(steady.tolist()),
             parts=() if self._device.lazy else tuple(map(tuple, totals.tolist())),
+            tokens=tokens,
             lost_seconds=float(lost_by_rank.max()),
         )

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,12 +13,15 @@ from raydp.core.errors import InputError
 from raydp.core.settings import Settings
 from raydp.training.agreement import check_same_workload
 from raydp.training.backward_profile import BackwardProfile
-from raydp.training.batches import BatchSampler, LocalBatch, MicroBatch, sample_order, seed_for
+from raydp.training.batches import BatchSampler, LocalBatch, MicroBatch
 from raydp.training.devices import Device
+from raydp.training.feeds import Feed, ShuffledFeed
 from raydp.training.gradient_sync import BucketedSync, GradientSync, accumulation_dtype
 from raydp.training.loaded_workload import LoadedWorkload
 from raydp.training.normalisation import PooledStatistics, batch_norms, lone_sample_rule
-from raydp.training.optimizers import make_optimizer, rate_factor, with_fresh_groups
+from raydp.training.optimizers import make_optimizer, with_fresh_groups
+from raydp.training.schedules import make_schedule
+from raydp.training.streams import StreamFeed, check_stream_settings
 from raydp.training.timer import StepTimer
 
 
@@ -34,9 +36,10 @@ class Trainer:
         sync: Callable[[list[nn.Parameter], Collective, Device], GradientSync] = BucketedSync,
     ) -> None:
         self.settings, self.collective, self.device = settings, collective, workload.device
+        check_stream_settings(settings, workload.stream)
         self.workload = workload.examined(settings)
         self.sampler = BatchSampler(
-            samples=workload.loaders["train"].samples,
+            samples=workload.train_samples or settings.global_batch,  # a stream is divided one batch at a time
             batch_size=settings.global_batch,
             micro_batch=settings.micro_batch,
             rank=collective.rank,
@@ -51,16 +54,21 @@ class Trainer:
 
         self.forward = _compiled(self.model) if settings.compile else self.model
         self.optimizer = make_optimizer(self.model, self.workload)
+        self.schedule = make_schedule(self.optimizer, self.workload)
         self.parameters = [parameter for parameter in self.modules.parameters() if parameter.requires_grad]
         self._weight_per_sample = float(gather(collective, [self.workload.facts.weight_per_sample])[0])
         self.sync = sync(self.parameters, collective, self.device)
         self.statistics = PooledStatistics(self.modules, collective, enabled=settings.micro_batch is not None)
-        self._peak_rates = [group["lr"] for group in self.optimizer.param_groups]
         self._totals_dtype = accumulation_dtype(self.parameters)
         self.scaler = torch.amp.GradScaler(self.device.data_target.type, enabled=settings.precision == "fp16")
         # The scaler makes its tensors on first use, which a replica with no samples would never reach.
         self.scaler.scale(torch.zeros((), device=self.device.data_target))
         self._stateful: dict[str, Any] = {"model": self.model, "optimizer": self.optimizer, "scaler": self.scaler}
+        self.feed: Feed = (
+            ShuffledFeed(self.workload, self.sampler)
+            if workload.stream is None
+            else StreamFeed(self.workload, self.sampler, collective)
+        )
         self.timer = StepTimer(self.device, self.workload.loaders["train"])
         self.profile = BackwardProfile(self.parameters, self.device)
 
@@ -111,9 +119,7 @@ class Trainer:
 
     def _update(self, step: int) -> None:
         """Sets the step's learning rate, clips the gradients, and runs the optimizer."""
-        factor = rate_factor(self.settings, step, self.sampler.steps_per_epoch)
-        for group, peak in zip(self.optimizer.param_groups, self._peak_rates, strict=True):
-            group["lr"] = peak * factor
+        self.schedule.go_to(step)
         if any(parameter.grad is not None for parameter in self.parameters):
             if self.settings.grad_clip:
                 self.scaler.unscale_(self.optimizer)
@@ -123,28 +129,14 @@ class Trainer:
             self.scaler.update()
         self.device.launch()
 
-    def local_batches(self, steps: range) -> Iterator[tuple[LocalBatch, Iterator[MicroBatch]]]:
-        """Yields this replica's part of each of `steps`, with the iterator that its micro-batches come from."""
-        per_epoch, seed = self.sampler.steps_per_epoch, self.settings.seed
-        for epoch in range(steps.start // per_epoch, math.ceil(steps.stop / per_epoch)):
-            within = range(max(steps.start, epoch * per_epoch), min(steps.stop, (epoch + 1) * per_epoch))
-            wanted = (  # to the epoch's end, or the last steps of a short timing would have no loading beside them
-                (positions, seed_for(seed, step, positions.start))
-                for step in range(within.start, (epoch + 1) * per_epoch)
-                for positions in self.sampler.local_batch(step).micro_batches
-            )
-            order = sample_order(self.sampler.samples, seed, epoch)
-            data = self.workload.batches("train", order, wanted, draws=seed_for(seed, epoch), augment=True)
-            for step in within:
-                yield self.sampler.local_batch(step), data
-
     def state(self) -> dict[str, Any]:
-        """Returns the state dicts of the model, the loss, the optimizer and the loss scaler."""
-        parts = self._stateful | {"loss": self.workload.loss_module}
+        """Returns the state dicts of the model, the loss, the optimizer, its schedule and the loss scaler."""
+        parts: dict[str, Any] = self._stateful | {"loss": self.workload.loss_module, "schedule": self.schedule}
         return {name: part.state_dict() for name, part in parts.items()}
 
     def load_state(self, state: dict[str, Any]) -> None:
         """Restores what `state` returned. In a checkpoint of format 1, the loss is as the workload made it."""
+        self.schedule.load_state_dict(state.get("schedule", {}))
         if "loss" in state:
             self.workload.loss_module.load_state_dict(state["loss"])
         else:
@@ -168,6 +160,7 @@ class Trainer:
     def close(self) -> None:
         """Removes the gradient hooks, and ends the loader workers."""
         self.sync.close()
+        self.feed.close()
         self.workload.close()
 
 

@@ -23,6 +23,7 @@ from raydp.training.experiments import BatchExperiments
 from raydp.training.loaded_workload import LoadedWorkload
 from raydp.training.modes import in_eval_mode
 from raydp.training.normalisation import batch_norms, running_statistics
+from raydp.training.streams import check_stream_settings
 from raydp.training.tensors import ComputedTypes, distance, norm
 from raydp.training.trainer import Trainer
 
@@ -38,6 +39,10 @@ def verify(
 
     Random draws would hide any other cause, so where they are the only one found, it compares again without them.
     """
+    if settings.shard_stream:  # it has other batches by design, so there are no steps to compare
+        check_stream_settings(settings, workload.stream)
+        yield Equivalence(verdict=Verdict(causes=("sharded",)))
+        return
     with torch.compiler.set_stance("force_eager"), contextlib.closing(workload):
         exact = wanted.fp64 and not gather(collective, [not _runs_in_fp64(workload, settings)]).any()
         settings = dataclasses.replace(settings, precision="fp64" if exact else "fp32", compile=False)
@@ -108,10 +113,9 @@ def _compare(
 def _steps(group: Trainer, wanted: Comparison) -> list[int]:
     """Returns the steps to compare. If no batch is full, it takes the one that there is."""
     per_epoch, full = group.sampler.steps_per_epoch, max(1, group.sampler.samples // group.sampler.batch_size)
-    steps = {
-        number // full * per_epoch + number % full for number in range(min(wanted.steps, group.settings.epochs * full))
-    }
-    return sorted(steps | {per_epoch - 1} if wanted.short_batch else steps)
+    steps = {number // full * per_epoch + number % full for number in range(wanted.steps)}
+    length = group.settings.scheduled_steps(group.workload.train_samples) or math.inf
+    return sorted(step for step in (steps | {per_epoch - 1} if wanted.short_batch else steps) if step < length)
 
 
 def _compare_step(group: Trainer, alone: Trainer | None, step: int) -> list[Difference]:
@@ -121,7 +125,7 @@ def _compare_step(group: Trainer, alone: Trainer | None, step: int) -> list[Diff
     """
 
     def take_step(trainer: Trainer) -> torch.Tensor:
-        local, data = next(trainer.local_batches(range(step, step + 1)))
+        local, data = next(trainer.feed.local_batches(range(step, step + 1)))
         with WithoutDraws() if trainer.workload.draws_are_off else contextlib.nullcontext():
             return trainer.step(local, data)[0]
 
@@ -183,8 +187,10 @@ def _differences(step: int, expected: _TensorsByKind, found: _TensorsByKind) -> 
 def _causes(alone: Trainer, mismatches: list[Difference]) -> Iterator[Cause]:
     """Yields the causes of a step's mismatches, which it finds by small experiments on that step's batch."""
     step, sampler = mismatches[0].step, alone.sampler
-    order = sample_order(sampler.samples, alone.settings.seed, step // sampler.steps_per_epoch)
-    experiments = BatchExperiments(alone.workload, alone.model, order, sampler.local_batch(step).micro_batches[0])
+    samples = alone.workload.loaders["train"].samples  # of a stream, only the first ones are at hand
+    order = sample_order(samples, alone.settings.seed, step // sampler.steps_per_epoch)
+    positions = sampler.local_batch(step).micro_batches[0][:samples]
+    experiments = BatchExperiments(alone.workload, alone.model, order, positions)
     splits_differently, layers = alone.settings.micro_batch is None, batch_norms(alone.modules)
     if layers and splits_differently:
         yield "batch_norm"

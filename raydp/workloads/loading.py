@@ -2,6 +2,8 @@
 
 import dataclasses
 import importlib.abc
+import io
+import itertools
 import linecache
 import random
 import sys
@@ -14,12 +16,15 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import Subset
+from torch.utils.data import IterableDataset, Subset
 
 from raydp.core.errors import InputError
+from raydp.core.metric import HELD_OUT
 from raydp.core.settings import Settings
-from raydp.core.spec import Source
+from raydp.core.spec import Source, SourceFile
 from raydp.workloads.workload import Workload
+
+MAX_HELD_OUT_STREAM = 100_000
 
 
 class _SnapshotImporter(importlib.abc.MetaPathFinder, importlib.abc.Loader):
@@ -43,13 +48,17 @@ class _SnapshotImporter(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def exec_module(self, module: ModuleType) -> None:
         """Runs a module's text from the snapshot."""
         if file := self.source.files.get(module.__name__):
-            # An entry with no modification time makes tracebacks show this text, and not the file on the node's disk.
-            linecache.cache[file.path] = (len(file.text), None, file.text.splitlines(keepends=True), file.path)
+            _show_in_tracebacks(file)
             exec(compile(file.text, file.path, "exec", dont_inherit=True), module.__dict__)
 
 
-def _import(source: Source) -> ModuleType:
-    """Imports the workload's module. If the snapshot has changed, the user's modules are imported afresh."""
+def _show_in_tracebacks(file: SourceFile) -> None:
+    """Makes tracebacks show this text. An entry with no modification time hides the file on the node's disk."""
+    linecache.cache[file.path] = (len(file.text), None, file.text.splitlines(keepends=True), file.path)
+
+
+def _use_snapshot(source: Source) -> None:
+    """Makes imports find the user's modules in the snapshot. If that has changed, they are imported afresh."""
     current = next((finder for finder in sys.meta_path if isinstance(finder, _SnapshotImporter)), None)
     if current is None or current.source != source:
         if current:
@@ -60,7 +69,19 @@ def _import(source: Source) -> ModuleType:
         sys.meta_path.insert(0, snapshot)
         if source.folder and source.folder not in sys.path:
             sys.path.append(source.folder)  # for imports that reading the code does not reveal
-    return importlib.import_module(source.module)
+
+
+def _function_or_workload(source: Source) -> Any:
+    _use_snapshot(source)
+    file = source.files.get(source.module)
+    sys.argv = [file.path if file else source.module]  # or an argument parser in the user's code would read Ray's
+    if source.pickled:
+        for cell in source.cells:
+            _show_in_tracebacks(cell)
+        return torch.load(io.BytesIO(source.pickled), map_location="cpu", weights_only=False)
+    if not callable(build := getattr(importlib.import_module(source.module), source.function, None)):
+        raise InputError(f"workload: {source.module} has no function {source.function}.")
+    return build
 
 
 def _seed_everything() -> None:
@@ -72,18 +93,30 @@ def _seed_everything() -> None:
 def load_workload(source: Source, settings: Settings, data: str | None) -> Workload:
     """Returns the workload. Its function runs under a fixed seed, so that every replica makes the same data."""
     _seed_everything()
-    module = _import(source)
-    if not callable(build := getattr(module, source.function, None)):
-        raise InputError(f"workload: {source.module} has no function {source.function}.")
+    workload = _function_or_workload(source)
     _seed_everything()
-    workload = build(**settings.args, **({"data": data} if data else {}))
+    if callable(workload):
+        workload = workload(**settings.args, **({"data": data} if data else {}))
     if not isinstance(workload, Workload):
-        raise InputError(f"workload: {source.function}() returned {type(workload).__name__}, not a raydp.Workload.")
-    return dataclasses.replace(
-        workload,
-        train=_first(workload.train, settings.train_samples, "train_samples"),
-        test=_first(workload.test, settings.test_samples, "test_samples"),
-    )
+        name = source.function or "the function"
+        raise InputError(f"workload: {name}() returned {type(workload).__name__}, not a raydp.Workload.")
+    limits = {"validation" if workload.test is None else "test": settings.test_samples}
+    sets = {name: _held_out(name, getattr(workload, name), limits.get(name)) for name in HELD_OUT}
+    if not isinstance(workload.train, IterableDataset):
+        sets["train"] = _first(workload.train, settings.train_samples, "train_samples")
+    return dataclasses.replace(workload, **sets)
+
+
+def _held_out(name: str, dataset: Any, count: int | None) -> Any:
+    """Returns the first `count` samples of a held-out set. A stream is read into a list, which replicas can divide."""
+    if isinstance(dataset, IterableDataset):
+        dataset = list(itertools.islice(dataset, count or MAX_HELD_OUT_STREAM + 1))
+        if not count and len(dataset) > MAX_HELD_OUT_STREAM:
+            raise InputError(
+                f"Workload: {name} is a stream of over {MAX_HELD_OUT_STREAM:,} samples, and it has to fit in memory. "
+                "Give only its start, as with .take(1000), or a map-style data set."
+            )
+    return _first(dataset, count, "test_samples")
 
 
 def _first(dataset: Any, count: int | None, setting: str) -> Any:

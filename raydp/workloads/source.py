@@ -40,9 +40,9 @@ def find_source(workload: str, folder: Path) -> Source:
     if not all(part.isidentifier() for part in location.split(".")):
         raise InputError(f"{location!r} is neither a .py file nor the name of a module.")
     for root in (folder, Path.cwd()):
-        if files := _local_modules(root, [location]):
+        if files := local_modules(root, [location]):
             return _snapshot(location, function, root, files)
-    return _installed_source(location, function)
+    return installed_source(location, function)
 
 
 def is_same_module(workload: str, source: Source, folder: Path) -> bool:
@@ -50,7 +50,7 @@ def is_same_module(workload: str, source: Source, folder: Path) -> bool:
 
     If that job ran elsewhere and its path leads nowhere here, the end of the path decides.
     """
-    if source.script:
+    if source.script or source.pickled:
         return workload == source.module
     location = workload.rpartition(":")[0]
     if not location.endswith(".py"):
@@ -72,7 +72,7 @@ def _file_source(path: Path, function: str) -> Source:
         module = "raydp_workload"
     main = _read(path)
     imports = list(_imports(main))
-    files = _local_modules(path.parent, imports) | _local_modules(root, [module, *imports]) | {module: main}
+    files = local_modules(path.parent, imports) | local_modules(root, [module, *imports]) | {module: main}
     return _snapshot(module, function, path.parent, files)
 
 
@@ -80,7 +80,7 @@ def _snapshot(module: str, function: str, folder: Path, files: dict[str, SourceF
     """Returns the source that consists of `files`, after checking that `module` may have the function."""
     if module not in files:
         raise InputError(f"there is no module {module} in {folder}.")
-    digest = _digest(f"{name}\n{files[name].text}" for name in sorted(files))
+    digest = digest_of(f"{name}\n{files[name].text}" for name in sorted(files))
     others = (file for name, file in files.items() if name != module)
     is_imported = any(name.partition(".")[0] == module for file in others for name in _imports(file, strict=False))
     shared = is_imported or any("." in name and name.partition(".")[0] == module.partition(".")[0] for name in files)
@@ -92,18 +92,18 @@ def _snapshot(module: str, function: str, folder: Path, files: dict[str, SourceF
     return source
 
 
-def _installed_source(module: str, function: str) -> Source:
+def installed_source(module: str, function: str) -> Source:
     """Returns the source of an installed module. It is hashed but not sent, so every node must have it."""
     spec = importlib.util.find_spec(module.partition(".")[0])
     if spec is None:
         raise InputError(f"the module {module} is neither installed nor beside the job file.")
     paths = [path for root in spec.submodule_search_locations or () for path in sorted(Path(root).rglob("*.py"))]
     paths = paths or [Path(spec.origin or "")]
-    digest = _digest(repr(path.read_bytes()) for path in paths if path.is_file())
+    digest = digest_of(repr(path.read_bytes()) for path in paths if path.is_file())
     return Source(module=module, function=function, digest=digest, shares_digest=True)
 
 
-def _local_modules(root: Path, imports: Iterable[str]) -> dict[str, SourceFile]:
+def local_modules(root: Path, imports: Iterable[str]) -> dict[str, SourceFile]:
     """Returns the modules under `root` that `imports` lead to, directly or not. A package is taken whole."""
     files: dict[str, SourceFile] = {}
     pending, seen, size = list(imports), set(sys.stdlib_module_names) | {"raydp"}, 0
@@ -188,5 +188,6 @@ def _definitions(source: Source) -> dict[str, ast.FunctionDef]:
     return {node.name: node for node in ast.parse(file.text if file else "").body if isinstance(node, ast.FunctionDef)}
 
 
-def _digest(texts: Iterable[str]) -> str:
+def digest_of(texts: Iterable[str]) -> str:
+    """Returns a short hash of the texts."""
     return hashlib.sha256("".join(texts).encode()).hexdigest()[:16]

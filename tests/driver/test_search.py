@@ -9,6 +9,7 @@ from optuna.storages.journal import JournalFileBackend, JournalStorage
 
 import raydp
 from raydp.analysis.pruning import pruning_rule
+from raydp.core.events import Evaluated
 from raydp.core.plan import Listener
 from raydp.driver import sweep as driver
 from raydp.job.job import load_job
@@ -131,7 +132,7 @@ def test_pruning_waits_out_a_plateau_of_one_epoch_whatever_its_length(accuracies
     started = dataclasses.replace(finished[0].started, total_steps=40, train_samples=samples)
     stopping, stopped = Stopping(finished[0].trial.settings, started, pruning_rule(finished, "accuracy", None, 1)), None
     for step, accuracy in zip((10, 20, 30, 40), accuracies, strict=True):
-        stopping.evaluated(step, {"test_accuracy": accuracy})
+        stopping.evaluated(Evaluated(step=step, metrics={"test_accuracy": accuracy}), is_last=step == 40)
         stopped = stopped or (step if stopping.pruned else None)
     assert stopped == pruned_at
 

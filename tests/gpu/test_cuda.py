@@ -108,7 +108,7 @@ def steps_without_waiting(collective, device, name):
     trainer = Trainer(LoadedWorkload(build(), device), Settings(batch_size=8, **options), collective)
     with contextlib.closing(trainer), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        for local, data in trainer.local_batches(range(5)):
+        for local, data in trainer.feed.local_batches(range(5)):
             totals, _ = trainer.step(local, data)
             torch.cuda.set_sync_debug_mode("warn")
         torch.cuda.set_sync_debug_mode("default")

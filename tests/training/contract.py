@@ -310,7 +310,7 @@ def follow_plain(collective, device, work, settings, tolerance, **options):
         return {"loss": loss} | gradients | {name: each.detach().cpu().clone() for name, each in named}
 
     found = []
-    for local, data in trainer.local_batches(range(settings.max_steps)):
+    for local, data in trainer.feed.local_batches(range(settings.max_steps)):
         total, weight = trainer.step(local, data)[0].cpu()
         found.append(snapshot(total / (weight or 1), trainer.model))
     trainer.close()
@@ -491,7 +491,7 @@ def check_random_draws(collective, device):
         loaded = LoadedWorkload(workload(lambda: nn.Linear(4, 2), Drawing()), device, workers)
         trainer = Trainer(loaded, Settings(batch_size=10, precision="fp64"), group)
         rows = torch.zeros(2, 20, 4, dtype=torch.float64)
-        for local, data in trainer.local_batches(range(4)):
+        for local, data in trainer.feed.local_batches(range(4)):
             for inputs in (next(data).inputs for _ in local.micro_batches):
                 rows[local.step // 2, inputs[:, 0].long().cpu()] = inputs.cpu()
         trainer.close()

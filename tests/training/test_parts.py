@@ -17,7 +17,8 @@ from raydp.training.data import open_loader
 from raydp.training.devices import Device
 from raydp.training.export import export_model
 from raydp.training.metrics import is_classification, weighted
-from raydp.training.optimizers import rate_factor
+from raydp.training.model_inputs import Pairs
+from raydp.training.schedules import rate_factor
 from tests.training import contract
 
 
@@ -33,7 +34,7 @@ def test_scaled_rate(scaling, expected):
 
 def test_schedules():
     def factors(**settings):
-        return [rate_factor(Settings(epochs=4, **settings), step, 2) for step in range(8)]
+        return [rate_factor(Settings(epochs=4, **settings), step, 256) for step in range(8)]
 
     assert factors(warmup_epochs=2) == [0.25, 0.5, 0.75, 1, 1, 1, 1, 1]
     assert factors(schedule="step") == pytest.approx([1, 1, 1, 1, 0.1, 0.1, 0.01, 0.01])
@@ -68,7 +69,7 @@ def test_which_path_data_takes():
         (part, Small(1), "streamed"),
         (Doubling(*data.tensors), Device(1), "lazy"),
     ]:
-        loader = open_loader(dataset, None, device, 0)
+        loader = open_loader(dataset, Pairs(), device, 0)
         ((inputs, _),) = loader.batches(torch.tensor([7, 3, 11]), [range(1, 3)], 0)
         assert loader.kind == path and torch.equal(inputs, torch.stack([dataset[3][0], dataset[11][0]]))
 
