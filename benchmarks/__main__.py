@@ -3,7 +3,7 @@
 import argparse
 from functools import partial
 
-from benchmarks import allreduce, equivalence, factored, hosts, probe, scale, scripts, steps, sweeps
+from benchmarks import allreduce, equivalence, factored, hosts, huggingface, probe, scale, scripts, steps, sweeps
 from benchmarks.measuring import accelerator, row
 from raydp.core.offline import stop_calls_home
 
@@ -15,6 +15,8 @@ PARTS = {  # its columns, how it is run, and its turns, if it takes any
     "answers": (PEERS, sweeps.quick_answers, 11),
     "allreduce": ((), allreduce.main, 7),
     "gpu": (PEERS, steps.on_one_gpu, 5),
+    "bert": (PEERS, huggingface.against_the_trainer, 10),
+    "streams": (("what grows tenfold", "memory at 1×", "at 10×"), huggingface.memory, None),
     "scripts": (("script", "devices", "its own clock", "raydp", "raydp / its own"), scripts.throughput, None),
     "faults": (("planted", "named"), scripts.planted_faults, None),
     "probe": (("model", "without", "with the probe", "cost", "ratio"), probe.main, 150),

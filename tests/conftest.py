@@ -110,7 +110,8 @@ def client(home):
 def run_command(capfd, tmp_path):
     """Runs a `raydp` command in this process, where it has the shared replicas and nothing to import.
 
-    It returns the message for status 2, and otherwise the output. With `status=None`, 0 and 1 both pass.
+    It returns the message for status 2, and otherwise the output. With `status=None`, 0 and 1 both pass,
+    and with a tuple, any status in it.
     """
     from raydp.cli import app
 
@@ -119,7 +120,7 @@ def run_command(capfd, tmp_path):
         with contextlib.chdir(tmp_path):
             found = app(list(map(str, words)), standalone_mode=False) or 0
         out, err = capfd.readouterr()
-        assert found in ((0, 1) if status is None else (status,)), err
+        assert found in ((0, 1) if status is None else status if isinstance(status, tuple) else (status,)), err
         return err if status == 2 else json.loads(out) if "--json" in words else out
 
     return run

@@ -9,6 +9,7 @@ import importlib.util
 import inspect
 import io
 import linecache
+import marshal
 import site
 import sys
 import sysconfig
@@ -34,7 +35,8 @@ def object_source(workload: Any, label: str) -> Source:
     if not (isinstance(workload, Workload) or callable(workload)) or isinstance(workload, torch.nn.Module):
         raise InputError(f"is a {type(workload).__name__}. Give a raydp.Workload, or a function that returns one.")
     try:
-        torch.save(workload, pickled := io.BytesIO(), pickle_module=cloudpickle)  # which stores shared tensors once
+        # Unlike a plain pickle, this stores the tensors that share memory only once.
+        torch.save(workload, pickled := io.BytesIO(), pickle_module=sys.modules[__name__])
     except Exception as error:
         raise InputError(
             f"cannot be sent to the replicas: {error}. Give a function that opens such things itself, and does not "
@@ -64,6 +66,16 @@ def call_error(workload: Any, arguments: Mapping[str, object]) -> SettingError |
     except TypeError as error:
         return SettingError("args", f"do not suit the workload's function: {error}.")
     return None
+
+
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Keeps the path of a function's cell, which tracebacks need. `torch.save` finds this class by its name."""
+
+    def reducer_override(self, value: Any) -> Any:
+        """Stores code whole. cloudpickle would replace its path."""
+        if isinstance(value, CodeType):
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
 
 
 class _Contents(cloudpickle.Pickler):  # type: ignore[misc]

@@ -135,7 +135,10 @@ def explain(error: BaseException) -> str:
     if isinstance(error, InputError):
         return f"{frames[users[-1]].filename}:{frames[users[-1]].lineno}: {error}" if users else str(error)
     summary = "".join(traceback.format_exception_only(error)).strip()
-    shown = [each for each in frames[min(users, default=0) :] if not each.filename.endswith("nn/modules/module.py")]
+    # Below the user's last line, only the line that raised is shown. An installed package may be the user's too.
+    last = max((n for n in users if "site-packages" not in frames[n].filename), default=len(frames))
+    shown = [*frames[min(users, default=0) : last + 1], *frames[last + 1 :][-1:]]
+    shown = [each for each in shown if not each.filename.endswith("nn/modules/module.py")]
     return f"{summary}\n{''.join(traceback.format_list(shown))}".rstrip()
 
 

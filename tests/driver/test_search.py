@@ -130,7 +130,8 @@ def test_hopeless_trials_are_pruned_and_never_chosen(sweep, client):
 def test_pruning_waits_out_a_plateau_of_one_epoch_whatever_its_length(accuracies, pruned_at, samples):
     finished = [trial([0.1, 0.6, 0.75, 0.8], lr=lr) for lr in (0.1, 0.2, 0.3)]
     started = dataclasses.replace(finished[0].started, total_steps=40, train_samples=samples)
-    stopping, stopped = Stopping(finished[0].trial.settings, started, pruning_rule(finished, "accuracy", None, 1)), None
+    settings = dataclasses.replace(finished[0].trial.settings, batch_size=samples // 10)
+    stopping, stopped = Stopping(settings, started, pruning_rule(finished, "accuracy", None, 1)), None
     for step, accuracy in zip((10, 20, 30, 40), accuracies, strict=True):
         stopping.evaluated(Evaluated(step=step, metrics={"test_accuracy": accuracy}), is_last=step == 40)
         stopped = stopped or (step if stopping.pruned else None)

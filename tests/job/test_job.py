@@ -76,6 +76,15 @@ def test_null_unsets_a_setting(load):
         ("lr:0.1\nepochs: 2", "space after the colon"),
         ("batch_size: 8\nsweep: {batch_per_device: [4]}", "a.yaml:3: sweep.batch_per_device: cannot be set with"),
         ("lr_scaling: linear", "needs base_batch_size"),
+        ("grad_accum: 4", "a.yaml:2: grad_accum: .* micro_batch"),
+        ("gradient_accumulation_steps: 4", "micro_batch"),
+        ("epochs: 2\nsteps: 9", "a.yaml:3: steps: cannot be set with epochs"),
+        ("warmup_steps: 2\nwarmup_ratio: 0.1", "cannot be set with warmup_steps"),
+        ("steps: 5\nwarmup_steps: 6", "more than steps"),
+        ("betas: [0.9, 0.95]", "applies to adam and adamw alone"),
+        ("optimizer: adam\nsweep: {betas: [0.9, 0.95]}", "an axis a list of such pairs"),
+        ("higher_is_better: true", "Set metric too"),
+        ("sweep: {metric: [loss, accuracy]}", "cannot be an axis"),
         ("optimizer: adam\nmomentum: 0.9", "sgd alone"),
         ("accelerator: cpu\ncollective: nccl", "needs accelerator cuda"),
         ("args: {agument: true}", r"a.yaml:2: args.agument: .*Did you mean augment\?"),
@@ -99,6 +108,14 @@ def test_null_unsets_a_setting(load):
 def test_refusals(load, text, message):
     with pytest.raises(InputError, match=message):
         load(f"workload: lenet\n{text}\n")
+
+
+def test_a_length_on_the_command_line_replaces_the_files(load):
+    text = "workload: lenet\noptimizer: adam\nepochs: 3\nwarmup_epochs: 1\n"
+    (settings,) = load(text, "steps=50", "warmup_ratio=0.1", "betas=[0.8,0.9]").grid
+    assert (settings.total_steps(1000), settings.warmup_epochs, settings.betas) == (50, 0, [0.8, 0.9])
+    job = load(text, "betas=[0.8,0.9],[0.8,0.99]", "epochs=1.5,2.0")
+    assert repr(job.axes) == "{'betas': [[0.8, 0.9], [0.8, 0.99]], 'epochs': [1.5, 2]}"
 
 
 def test_overrides(load):

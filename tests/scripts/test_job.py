@@ -46,8 +46,6 @@ def project(tmp_path):
         ("-- train.py --hf-token ***", "Give the real value"),
         ("args.k=sesame -- train.py --api-key {args.k}", "Call it args.api_key"),
         ("lenet -- train.py", "takes the place of workload"),
-        ("lenet metric=f1", "is for a script's command"),
-        ("lenet steps=5", "Did you mean max_steps?"),
         ("lenet target=0.5 target_accuracy=0.6", "another name for target_accuracy"),
         ("--", "Give a job file"),
     ],

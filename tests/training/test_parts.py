@@ -83,10 +83,12 @@ def test_small_shared_memory_falls_back_and_names_the_flag(monkeypatch):
 def test_regression_has_no_accuracy_and_a_score_replaces_it():
     data = TensorDataset(torch.randn(20, 6), torch.randn(20, 1))
     work = contract.workload(lambda: nn.Linear(6, 1), data, F.mse_loss)
-    assert contract.last(alone(work), Evaluated).metrics.keys() == {"test_loss"}
+    assert contract.last(alone(work), Evaluated).metrics.keys() == {"test_loss", "test_perplexity"}
     scored = dataclasses.replace(work, score=lambda outputs, targets: targets.abs().mean(), validation=data)
     metrics = contract.last(alone(scored), Evaluated).metrics
-    assert metrics.keys() == {"test_loss", "test_score", "validation_loss", "validation_score"}
+    assert metrics.keys() == {
+        f"{split}_{name}" for split in ("test", "validation") for name in ("loss", "score", "perplexity")
+    }
     assert metrics["test_score"] == pytest.approx(data.tensors[1].abs().mean().item())
 
 

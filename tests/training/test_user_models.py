@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 import io
+import math
 
 import pytest
 import torch
@@ -37,7 +38,9 @@ def alone(work, checkpoint=None, stop_rule=None, **changes):
 
 
 def scores(events):
-    return contract.last(events, Evaluated).metrics
+    found = dict(contract.last(events, Evaluated).metrics)
+    assert found.pop("test_perplexity") == math.exp(found["test_loss"])
+    return found
 
 
 def loaded(content):

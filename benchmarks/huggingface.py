@@ -1,0 +1,44 @@
+"""A step of a small BERT beside Hugging Face's Trainer, and the memory of streams and of torchmetrics."""
+
+import contextlib
+from functools import partial
+
+from benchmarks.measuring import HERE, accelerator, compare, in_turns, row
+from benchmarks.sides import THIS_HOST, Side, our_step, peer_step
+
+# The Trainer's defaults. It loads its batches in the training process, so raydp does too.
+RECIPE = {"optimizer": "adamw", "schedule": "linear", "grad_clip": 1, "no_decay": "true", "loader_workers": 0}
+STREAM = ["sweep", "streamed-language-model", "devices=1", "lr=3e-3", "loader_workers=0", "accelerator=cpu"]
+
+
+def against_the_trainer(repeats: int) -> None:
+    on, workload = accelerator(1), f"{HERE}/peers/trainer.py:build"
+    with (
+        contextlib.closing(Side("benchmarks.warm", [THIS_HOST])) as ours,
+        contextlib.closing(Side("benchmarks.peers.trainer", [THIS_HOST], OMP_NUM_THREADS="1")) as peer,
+    ):
+        for width, layers, steps in ((128, 2, 40), (256, 4, 16)):
+            work = {"batch_size": 16, "steps": steps, "lr": 5e-5}
+            own = {"workload": workload, "args.width": width, "args.layers": layers, "devices": 1, "accelerator": on}
+            sides = {
+                "Trainer": partial(peer_step, peer, width=width, layers=layers, on=on, **work),
+                "raydp": partial(our_step, ours, **own, **work, **RECIPE),
+            }
+            seconds = {name: each[1:] for name, each in in_turns(sides, repeats + 1).items()}  # the first is cold
+            compare(f"BERT with {layers} layers of {width}", seconds, "Trainer", "raydp")
+
+
+def memory() -> None:
+    """Prints a replica's peak memory. The stream is read inside it, so that this counts too."""
+    scored = f"workload={HERE}/huggingface_metric.py:build"
+    cases = {
+        "a stream, from 200 steps": lambda times: [*STREAM, f"steps={200 * times}", "eval_steps=10000"],
+        "a held-out set under torchmetrics, from 1,000 samples": lambda times: [
+            *STREAM,
+            *(scored, "steps=20", f"test_samples={1000 * times}"),
+        ],
+    }
+    with contextlib.closing(Side("benchmarks.warm", [THIS_HOST])) as side:
+        for name, words in cases.items():
+            peaks = [side.ask(words=words(times))["trials"][0]["metrics"]["peak_memory_bytes"] for times in (1, 1, 10)]
+            row(name, *(f"{each / 2**20:,.0f} MiB" for each in peaks[1:]))  # the first is cold
