@@ -85,7 +85,7 @@ def test_the_raydp_commands(run_command, warm, tmp_path):
         shutil.copy(Path(search.report).parents[2] / "studies" / f"{search.sweep_id}.log", "study.log")
         names = {"result": search}
         for block in blocks("python"):
-            if any(sign in block for sign in ("import mlflow", "import optuna", "raydp.Job(workload=")):
+            if any(sign in block for sign in ("import mlflow", "import optuna", 'raydp.Job(workload="')):
                 exec(block, names)
         names["mlflow"].set_tracking_uri(None)
         assert len(names["study"].trials) == 2 and names["weights"].keys() == names["model"].state_dict().keys()

@@ -36,7 +36,7 @@ def test_a_search_prunes_by_perplexity(sweep):
 def test_a_wrong_metric_or_length_is_refused_before_any_trial(sweep):
     with pytest.raises(raydp.InputError, match="no metric f1"):
         sweep(metric="f1")
-    with pytest.raises(raydp.InputError, match="may be endless. Set steps or samples"):
+    with pytest.raises(raydp.InputError, match=r"may be endless. Set steps or samples"):
         sweep(workload=STREAMS)
 
 

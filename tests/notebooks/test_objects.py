@@ -23,7 +23,8 @@ class Net(nn.Linear):
 def with_bias(bias):
     def build(width=2):
         data = list(zip(points, (points[:, 0] > 0).long()))
-        return raydp.Workload(model=lambda: Net(2, width, bias and bool(NAMES)), train=data, test=data, loss=nn.CrossEntropyLoss())
+        model = lambda: Net(2, width, bias and bool(NAMES))
+        return raydp.Workload(model=model, train=data, test=data, loss=nn.CrossEntropyLoss())
     return build
 
 build = with_bias(True)

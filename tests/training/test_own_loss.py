@@ -209,7 +209,7 @@ def test_plain_lists_need_no_collate_unless_they_differ_in_length():
     rows = [{"ids": [1, 2, index % 5], "label": [2, 3, 4], "text": "unused"} for index in range(9)]
     started, *_ = alone(Workload(model=Tagger, train=rows, test=rows))
     assert started.notes[0].endswith("left out: text.") and started.data_feed == "resident"
-    with pytest.raises(InputError, match="ids differ in length. Give a collate function"):
+    with pytest.raises(InputError, match=r"ids differ in length. Give a collate function"):
         alone(Workload(model=Tagger, train=sentences(), test=rows))
 
 
