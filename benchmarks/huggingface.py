@@ -32,7 +32,16 @@ def memory() -> None:
     """Prints a replica's peak memory. The stream is read inside it, so that this counts too."""
     scored = f"workload={HERE}/huggingface_metric.py:build"
     cases = {
-        "a stream, from 200 steps": lambda times: [*STREAM, f"steps={200 * times}", "eval_steps=10000"],
+        "a stream of tensors, from 3,000 steps": lambda times: [
+            *STREAM[:1],
+            *("lenet", f"workload={HERE.parent}/tests/support/models/streams.py:build", *STREAM[2:]),
+            *("batch_size=32", f"steps={3000 * times}"),
+        ],
+        "the example's stream of text, from 200 steps": lambda times: [
+            *STREAM,
+            f"steps={200 * times}",
+            "eval_steps=10000",
+        ],
         "a held-out set under torchmetrics, from 1,000 samples": lambda times: [
             *STREAM,
             *(scored, "steps=20", f"test_samples={1000 * times}"),

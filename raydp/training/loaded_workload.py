@@ -17,7 +17,7 @@ from raydp.core.errors import InputError
 from raydp.core.settings import Settings
 from raydp.training import channels_last, model_checks
 from raydp.training.batches import BatchResult, MicroBatch, sample_order, seed_numpy_and_random
-from raydp.training.data import Batch, BatchLoader, open_loader
+from raydp.training.data import Batch, BatchLoader, WorkerLoader, open_loader
 from raydp.training.devices import Device
 from raydp.training.losses import exact, lending_tensors
 from raydp.training.metrics import Accuracy, MeanMetric, Metric, weighted
@@ -48,7 +48,7 @@ class LoadedWorkload:
         workers = max(1, device.threads - 1) if workers is None else workers
         self.stream = workload.train if isinstance(workload.train, IterableDataset) else None
         train = workload.train if self.stream is None else read_head(self.stream, device, workers)
-        self.form = self._form(train, seed)
+        self.form = self._form(train, seed, workers)
         self.loaders: dict[str, BatchLoader] = {
             "train": open_loader(train, self.form, device, workers)
             if self.stream is None
@@ -63,12 +63,15 @@ class LoadedWorkload:
             if isinstance(function, nn.Module):
                 function.to(device.data_target)
 
-    def _form(self, train: Any, seed: int) -> Pairs:
+    def _form(self, train: Any, seed: int, workers: int) -> Pairs:
         """Returns how samples become batches. `seed` is that of the first trial, which can then copy this model."""
         workload = self.definition
         if workload.loss is not None or workload.step is not None:
             return (WholeBatches if workload.loss is None else Pairs)(workload.collate)
-        return Keywords(workload.collate, self._made(seed), [train[0]])
+        # A worker loads the example, as the later ones would share any connection that the data set opened here.
+        with contextlib.closing(WorkerLoader(train, WholeBatches(list), Device(1), min(1, workers))) as loader:
+            ((examples, _),) = loader.batches(torch.arange(1), [range(1)], 0)
+        return Keywords(workload.collate, self._made(seed), examples)
 
     @property
     def train_samples(self) -> int | None:
