@@ -8,7 +8,6 @@ from benchmarks.sides import THIS_HOST, Side, our_step, peer_step
 
 # The Trainer's defaults. It loads its batches in the training process, so raydp does too.
 RECIPE = {"optimizer": "adamw", "schedule": "linear", "grad_clip": 1, "no_decay": "true", "loader_workers": 0}
-STREAM = ["sweep", "streamed-language-model", "devices=1", "lr=3e-3", "loader_workers=0", "accelerator=cpu"]
 
 
 def against_the_trainer(repeats: int) -> None:
@@ -30,24 +29,16 @@ def against_the_trainer(repeats: int) -> None:
 
 def memory() -> None:
     """Prints a replica's peak memory. The stream is read inside it, so that this counts too."""
-    scored = f"workload={HERE}/huggingface_metric.py:build"
-    cases = {
-        "a stream of tensors, from 3,000 steps": lambda times: [
-            *STREAM[:1],
-            *("lenet", f"workload={HERE.parent}/tests/support/models/streams.py:build", *STREAM[2:]),
-            *("batch_size=32", f"steps={3000 * times}"),
-        ],
-        "the example's stream of text, from 200 steps": lambda times: [
-            *STREAM,
-            f"steps={200 * times}",
-            "eval_steps=10000",
-        ],
-        "a held-out set under torchmetrics, from 1,000 samples": lambda times: [
-            *STREAM,
-            *(scored, "steps=20", f"test_samples={1000 * times}"),
-        ],
-    }
+    text, tensors = ["streamed-language-model", "lr=3e-3"], f"{HERE.parent}/tests/support/models/streams.py:build"
+    scored = [*text, f"workload={HERE}/huggingface_metric.py:build", "steps=20"]
+    cases = [
+        ("a stream of tensors", ["lenet", f"workload={tensors}", "batch_size=32", "lr=0.01"], "steps", 3000),
+        ("the example's stream of text", [*text, "eval_steps=10000"], "steps", 200),
+        ("a held-out set under torchmetrics", scored, "test_samples", 1000),
+    ]
     with contextlib.closing(Side("benchmarks.warm", [THIS_HOST])) as side:
-        for name, words in cases.items():
-            peaks = [side.ask(words=words(times))["trials"][0]["metrics"]["peak_memory_bytes"] for times in (1, 1, 10)]
-            row(name, *(f"{each / 2**20:,.0f} MiB" for each in peaks[1:]))  # the first is cold
+        for name, job, setting, size in cases:
+            words = ["sweep", *job, "devices=1", "loader_workers=0", "accelerator=cpu"]
+            results = [side.ask(words=[*words, f"{setting}={size * times}"]) for times in (1, 1, 10)]
+            peaks = [result["trials"][0]["metrics"]["peak_memory_bytes"] for result in results[1:]]  # the first is cold
+            row(f"{name}, from {setting}={size}", *(f"{each / 2**20:,.0f} MiB" for each in peaks))

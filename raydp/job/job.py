@@ -161,7 +161,8 @@ class JobSpec:
             else:
                 values[key] = point[key]
         values["data"] = values.get("data") or DEFAULT_DATA.get(self.workload)
-        values["metric"] = self.metric_name
+        # A script's metric is a part of its `Source`, and enters a trial's key there.
+        values |= {"metric": None, "higher_is_better": None} if self.command else {"metric": self.metric_name}
         settings = Settings(**values)
         if conflict := schema.find_conflict(settings):
             raise self.error(conflict.setting, conflict.problem)

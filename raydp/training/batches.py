@@ -128,8 +128,10 @@ class BatchSampler:
             for positions in self._micro_batches(batch, rank)
         )
 
-    def evaluation_batches(self, samples: int) -> Iterator[range]:
+    def evaluation_batches(self, samples: int, most: int | None = None) -> Iterator[range]:
         """Yields this replica's part of a held-out set, in micro-batches that are no larger than those of training."""
-        length = min(self.micro_batch or math.ceil(self.batch_size / self.size), self.batch_size)
+        length = min(
+            self.micro_batch or math.ceil(self.batch_size / self.size), most or self.batch_size, self.batch_size
+        )
         for start in even_part(range(0, samples, length), self.rank, self.size):
             yield range(start, min(start + length, samples))

@@ -9,12 +9,13 @@ from raydp.core.errors import InputError
 from raydp.core.events import TrialStarted
 from raydp.core.settings import Settings
 from raydp.core.spec import timing_steps
+from raydp.training.devices import HALF
 from raydp.training.judging import judged_by
 from raydp.training.loaded_workload import LoadedWorkload
 from raydp.training.modes import left_in_eval_mode
 from raydp.training.normalisation import batch_norms
 from raydp.training.optimizers import make_optimizer, optimizer_notes, own_settings
-from raydp.training.schedules import make_schedule, warmup_length
+from raydp.training.schedules import make_schedule, scheduler_notes, warmup_length
 from raydp.training.streams import check_stream_settings
 from raydp.training.trainer import Trainer
 
@@ -30,6 +31,12 @@ def describe(trainer: Trainer, timing: bool) -> TrialStarted:
             "normalises it with its running statistics."
         )
     notes += [*workload.facts.notes, *optimizer_notes(trainer.optimizer, trainer.model, workload)]
+    notes += scheduler_notes(trainer.optimizer, trainer.model, workload)
+    if any(parameter.dtype in HALF.values() for parameter in trainer.parameters):
+        notes.append(
+            "The model trains weights of 16 bits, in which small updates are lost. Make them 32 bits, as with "
+            "from_pretrained(..., dtype=torch.float32), and set precision: bf16 for the speed."
+        )
     if frozen := left_in_eval_mode(trainer.model):
         names = ", ".join(frozen[:3]) + (f" and {len(frozen) - 3} more" if frozen[3:] else "")
         notes.append(f"Submodules that model() leaves in eval mode stay so in training: {names}.")

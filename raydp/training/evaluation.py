@@ -14,6 +14,8 @@ from raydp.training.batches import MicroBatch, seed_for
 from raydp.training.metrics import Accuracy, Metric, perplexity
 from raydp.training.trainer import Trainer
 
+DRAWING_BATCH = 8  # random masks or noise are drawn for a micro-batch, so every trial has to cut the same ones
+
 KeepAlive = Callable[[], Iterator[Event]]
 
 
@@ -30,10 +32,11 @@ def evaluate(
 ) -> Generator[Event, None, Scores]:
     """Returns the scores on the workload's held-out sets. After each micro-batch it yields what `keep_alive` does."""
     workload, scores, majorities = trainer.workload, dict[str, float](), dict[str, float]()
+    most = DRAWING_BATCH if workload.facts.draws_in_evaluation else None
     with workload.evaluating(trainer.model):
         for split in (split for split in splits if split in workload.loaders):
             metrics, samples = workload.metrics(), workload.loaders[split].samples
-            wanted = ((each, seed_for(each.start)) for each in trainer.sampler.evaluation_batches(samples))
+            wanted = ((each, seed_for(each.start)) for each in trainer.sampler.evaluation_batches(samples, most))
             for batch in workload.batches(split, torch.arange(samples), wanted):
                 _update(trainer, batch, metrics.values())
                 trainer.device.launch()

@@ -11,6 +11,8 @@ from raydp.training.loaded_workload import LoadedWorkload
 class Feed(Protocol):
     """The training batches of one trial on one replica."""
 
+    notes: tuple[str, ...]  # for the user, on what showed during the training
+
     @property
     def samples(self) -> int | None:
         """The samples that all replicas have been given so far, if the step does not tell."""
@@ -35,6 +37,7 @@ class ShuffledFeed:
     """A `Feed` for a map-style data set. The order of the samples is computed from the step, so it has no state."""
 
     samples = None
+    notes: tuple[str, ...] = ()
 
     def __init__(self, workload: LoadedWorkload, sampler: BatchSampler) -> None:
         self._workload, self._sampler = workload, sampler

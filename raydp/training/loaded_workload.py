@@ -130,7 +130,9 @@ class LoadedWorkload:
         """Returns what the model, or the workload's `step`, makes of a micro-batch."""
         if self.definition.loss is not None:
             return model(batch.inputs)
-        return model(**batch.inputs) if self.definition.step is None else self.definition.step(model, batch.inputs)
+        if (step := self.definition.step) is None:
+            return model(**batch.inputs)
+        return step(model, dict(batch.inputs) if isinstance(batch.inputs, dict) else batch.inputs)  # it may pop labels
 
     def batch_loss(self, model: Model, batch: MicroBatch, lap: Callable[[str], None] = lambda _: None) -> BatchResult:
         """Returns the summed loss of a micro-batch, with its weight and the outputs. `lap` times the forward pass."""

@@ -46,6 +46,7 @@ class ModelFacts:
     weight_per_sample: float = 1.0  # in the loss, such as its tokens or pixels; a power of 2, which divides exactly
     labels: Labels | None = None  # that the model's own loss is a mean over
     counts_tokens: bool = False  # in the loss's weight
+    draws_in_evaluation: bool = False  # its collate function or its step does, as for a masked language model
     loss_depends_on_batch: bool = False  # in its scale, which a weighted mean keeps
     notes: tuple[str, ...] = ()
 
@@ -97,7 +98,9 @@ def examine(workload: "LoadedWorkload") -> ModelFacts:
             "To train them, pass an nn.Module that holds them as the loss."
         )
     workload.facts = facts  # which the experiments need
+    draws = False
     try:
+        draws = workload.loss is None and _experiments(workload, model).randomness() is not None
         effect, depends = _effect_of_splitting(workload, model)
         notes += [_SPLITTING_NOTES[effect]] if effect else []
     except InputError:
@@ -105,7 +108,7 @@ def examine(workload: "LoadedWorkload") -> ModelFacts:
     except Exception as error:  # if training meets it too, it shows there with its traceback
         depends = False
         notes.append(_not_checked("loss or the score" if workload.score else "loss", error))
-    return dataclasses.replace(facts, loss_depends_on_batch=depends, notes=tuple(notes))
+    return dataclasses.replace(facts, loss_depends_on_batch=depends, draws_in_evaluation=draws, notes=tuple(notes))
 
 
 def _counts_tokens(batch: MicroBatch, result: BatchResult) -> bool:

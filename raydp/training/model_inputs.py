@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.data import default_collate
 
 from raydp.core.errors import InputError
+from raydp.training.pretrained import is_pretrained
 
 Collate = Callable[[list[Any]], Any]
 _LABEL_COLUMNS = ("labels", "label", "label_ids")  # Hugging Face's collators call all of them `labels`
@@ -57,7 +58,8 @@ class Keywords(WholeBatches):
     """The batches for `model(**batch)`.
 
     As in Hugging Face's Trainer, a column that the model has no argument for is left out. A collate function that needs
-    such a column, such as the text that it tokenises, gets all of them.
+    such a column, such as the text that it tokenises, gets all of them. So does a model of the user's own that has
+    `**kwargs`, apart from text.
     """
 
     def __init__(self, collate: Collate | None, model: nn.Module, examples: list[Any]) -> None:
@@ -67,6 +69,8 @@ class Keywords(WholeBatches):
         columns = list(examples[0]) if isinstance(examples[0], Mapping) else []
         names_inputs = any(name in arguments and name not in _LABEL_COLUMNS for name in columns)
         self._unused = [name for name in columns if names_inputs and name not in (*arguments, *_LABEL_COLUMNS)]
+        if not is_pretrained(model) and any(each.kind is each.VAR_KEYWORD for each in arguments.values()):
+            self._unused = [name for name in columns if name not in arguments and isinstance(examples[0][name], str)]
         try:
             self.collate(examples)
         except KeyError:
@@ -87,7 +91,7 @@ class Keywords(WholeBatches):
                 f"Workload: loss is missing. Only a batch that is a mapping can do without, and this is a "
                 f"{type(batch).__name__}. Give a loss, or a step."
             )
-        batch = self._trimmed(batch)
+        batch = dict(batch) if self.own_collate else self._trimmed(batch)  # whole tensors come without being collated
         if "label" in batch and "labels" not in batch and not self._takes_label:
             batch["labels"] = batch.pop("label")
         return batch, ()

@@ -51,9 +51,7 @@ def own_settings(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
 
 def optimizer_notes(optimizer: torch.optim.Optimizer, model: nn.Module, workload: LoadedWorkload) -> Iterator[str]:
     """Yields a note for each way in which the workload's own optimizer does not do what the job seems to say."""
-    if not (make := workload.definition.optimizer):
-        return
-    if workload.definition.scheduler:  # which has changed the rates by now
+    if not (make := workload.definition.optimizer) or workload.definition.scheduler:  # which has changed the rates
         return
     if any("initial_lr" in group for group in optimizer.param_groups):
         yield f"The scheduler that the workload's optimizer function makes is never stepped. {_SCHEDULE_REMEDY}"

@@ -43,18 +43,21 @@ class WatchedLabels(torch.overrides.TorchFunctionMode):
         return function(*args, **kwargs or {})
 
     def among(self, batch: Any) -> Labels | None:
-        """Returns which of a batch's tensors those targets were, or None if they were none of them."""
-        return next(self._matches(batch), None) if isinstance(batch, Mapping) else None
+        """Returns which of a batch's tensors all those targets were, or None if they were not one of them."""
+        if not (isinstance(batch, Mapping) and self._seen):
+            return None
+        found = {next(_matches(batch, targets, ignore_index), None) for targets, ignore_index in self._seen}
+        return found.pop() if len(found) == 1 else None
 
-    def _matches(self, batch: Mapping[str, Any]) -> Iterator[Labels]:
-        keys = [key for key, value in batch.items() if torch.is_tensor(value) and not value.is_floating_point()]
-        for key in sorted(keys, key=lambda key: "label" not in str(key)):  # without padding, the inputs match too
-            for targets, ignore_index in self._seen:
-                for shifted in (False, True) if batch[key].dim() > 1 else (False,):
-                    labels = Labels(key=key, shifted=shifted, ignore_index=ignore_index)
-                    forms = [labels.of(batch), batch[key][..., 1:]] if shifted else [batch[key]]
-                    if any(torch.equal(form.flatten().long(), targets.long()) for form in forms):
-                        yield labels
+
+def _matches(batch: Mapping[str, Any], targets: torch.Tensor, ignore_index: int) -> Iterator[Labels]:
+    keys = [key for key, value in batch.items() if torch.is_tensor(value) and not value.is_floating_point()]
+    for key in sorted(keys, key=lambda key: "label" not in str(key)):  # without padding, the inputs match too
+        for shifted in (False, True) if batch[key].dim() > 1 else (False,):
+            labels = Labels(key=key, shifted=shifted, ignore_index=ignore_index)
+            forms = [labels.of(batch), batch[key][..., 1:]] if shifted else [batch[key]]
+            if any(torch.equal(form.flatten().long(), targets.long()) for form in forms):
+                yield labels
 
 
 def own_result(returned: Any, batch: MicroBatch, labels: Labels | None, caller: str) -> BatchResult:

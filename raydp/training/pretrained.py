@@ -30,18 +30,21 @@ class ModelMaker:
             model = self._make()
             if not (isinstance(model, nn.Module) and any(map(is_pretrained, model.modules())) and _can_copy(model)):
                 return model
-            self._share_equal_tensors(model)
+            if not self._share_equal_tensors(model):  # it starts from scratch, so each seed would take a whole copy
+                self._kept.clear()
             self._kept[seed] = model
         duplicate = copy.deepcopy(self._kept[seed])
         for new, old in zip(duplicate.parameters(), self._kept[seed].parameters(), strict=True):
             vars(new).update(vars(old))  # marks such as `_no_weight_decay`, which a copy loses
         return duplicate
 
-    def _share_equal_tensors(self, model: nn.Module) -> None:
-        earlier = dict(next(iter(self._kept.values()), nn.Module()).named_parameters())
+    def _share_equal_tensors(self, model: nn.Module) -> bool:
+        """Makes parameters share the memory of an earlier seed's equal ones. Returns whether most of them do."""
+        earlier, shared = dict(next(iter(self._kept.values()), nn.Module()).named_parameters()), 0
         for name, parameter in model.named_parameters():
             if name in earlier and earlier[name].dtype == parameter.dtype and torch.equal(earlier[name], parameter):
-                parameter.data = earlier[name].data
+                parameter.data, shared = earlier[name].data, shared + parameter.nbytes
+        return 2 * shared > sum(parameter.nbytes for parameter in model.parameters())
 
 
 def _can_copy(model: nn.Module) -> bool:

@@ -1,17 +1,21 @@
 """Sets the learning rate of each step, from the job's settings or with the workload's own scheduler."""
 
+import copy
+import dataclasses
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from raydp.core.errors import InputError
 from raydp.core.events import TrialStarted
 from raydp.core.settings import SCHEDULE_SETTINGS, Settings, rounded_up
 from raydp.training.loaded_workload import LoadedWorkload
+from raydp.training.optimizers import make_optimizer
 
 
 class Schedule:
@@ -57,8 +61,9 @@ class _OwnScheduler(Schedule):
         self._step, self._scores = 0, list[float]()
 
     def go_to(self, step: int) -> None:
-        for self._step in range(self._step + 1, 0 if self._takes_scores else step + 1):  # noqa: B020
+        while self._step < step and not self._takes_scores:
             self._scheduler.step()
+            self._step += 1
 
     def evaluated(self, scores: Mapping[str, float], started: TrialStarted) -> None:
         """Gives `ReduceLROnPlateau` the deciding metric if that improves in its `mode`, and else the loss."""
@@ -94,6 +99,19 @@ def make_schedule(optimizer: torch.optim.Optimizer, workload: LoadedWorkload) ->
             "steps: a schedule has to know its length, which a stream does not tell. Set steps or samples."
         )
     return _OwnScheduler(optimizer, workload, total) if own and total else Schedule(optimizer, workload)
+
+
+def scheduler_notes(optimizer: torch.optim.Optimizer, model: nn.Module, workload: LoadedWorkload) -> Iterator[str]:
+    """Yields a note if the workload's scheduler starts from the same rates when the job's `lr` is doubled."""
+    if workload.definition.scheduler:
+        doubled = copy.copy(workload)
+        doubled.settings = dataclasses.replace(workload.settings, lr=2 * workload.settings.lr)
+        make_schedule(other := make_optimizer(model, doubled), doubled)
+        ours, theirs = (
+            [group.get("initial_lr", group["lr"]) for group in each.param_groups] for each in (optimizer, other)
+        )
+        if ours == theirs:
+            yield "The workload's scheduler ignores the job's lr. Take its peak from optimizer.param_groups[0]['lr']."
 
 
 def warmup_length(settings: Settings, train_samples: int | None) -> int:

@@ -3,22 +3,21 @@
 This runs in a loader worker, which starts from the data set as the workload made it.
 """
 
-import copy
 import io
 import itertools
 import time
-import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data import IterableDataset, _utils
 
 from raydp.training.batches import seed_for, seed_host
 from raydp.training.loader_workers import COLLATING, IDLE, READING, WorkerWatch, failure
+from raydp.training.stream_contents import Fingerprint, fingerprint, is_cut_by_position, own_copy
 
 SAVING_SHARE = 0.05  # of a reader's time, at most, goes into saving the stream's state
 ALIVE_EVERY_SECONDS = 1.0  # while it skips ahead
@@ -31,9 +30,10 @@ class Bookmark(NamedTuple):
 
     batches: int = 0  # that have been read
     ended: bool = False
-    upcoming: tuple[int, float] | None = None  # the fingerprint of the next batch
+    upcoming: Fingerprint | None = None  # the fingerprint of the next batch
     state: bytes | None = None  # the stream's own state dict, when it had given `state_batches` batches
     state_batches: int = 0
+    strayed: bool = False  # after a restart, the stream did not give the batch that was due
 
 
 class Portion(NamedTuple):
@@ -74,6 +74,9 @@ class StreamReader(IterableDataset[Portion | str | None]):
         self._doing = READING
 
     def __iter__(self) -> Iterator[Portion | str | None]:
+        # A stream that finds itself in a worker may shuffle differently, as Hugging Face's does. Its `.skip(n)` would
+        # then leave out other samples than `.take(n)` has put in the validation set.
+        _utils.worker._worker_info = None
         portions = self._portions()
         while True:
             try:
@@ -91,14 +94,16 @@ class StreamReader(IterableDataset[Portion | str | None]):
         """Reads one batch ahead, so that a portion can say whether it is the last."""
         request, bookmark, current = self._request, self._request.start, None
         # A state dict may be incomplete, as Hugging Face's is with a shuffle buffer. The next batch shows that.
-        for state in dict.fromkeys((bookmark.state, None)):
+        for state in dict.fromkeys((bookmark.state if any(bookmark.upcoming or ()) else None, None)):
             reads, alive_at = self._reads(state, bookmark.state_batches if state else 0), time.monotonic()
             while (current := next(reads, None)) and current.number < bookmark.batches:
                 if time.monotonic() - alive_at > ALIVE_EVERY_SECONDS:
                     yield None
                     alive_at = time.monotonic()
-            if current and _ends(current.samples) == bookmark.upcoming:
+            if current and bookmark.upcoming in (None, _ends(current.samples)):
                 break
+        else:
+            bookmark = bookmark._replace(strayed=True)
         while current:
             began, micro_batches = time.perf_counter(), []
             self._watch.at(COLLATING)
@@ -140,12 +145,11 @@ class StreamReader(IterableDataset[Portion | str | None]):
                 return
 
     def _open(self) -> Any:
-        """Returns the stream at the start of the pass. It is a copy, as reading may change it."""
-        has_state = hasattr(self._dataset, "load_state_dict") and (self._request.start.state or not get_worker_info())
-        stream = copy.deepcopy(self._dataset) if has_state else copy.copy(self._dataset)
+        """Returns the stream at the start of the pass. It is a copy, unless a forked worker reads it only once."""
+        stream = self._dataset if self._watch.size and not self._request.start.state else own_copy(self._dataset)
         if self._request.shard:
             stream = stream.shard(*self._request.shard)
-        if hasattr(stream, "set_epoch"):
+        if hasattr(stream, "set_epoch") and not is_cut_by_position(stream):
             stream.set_epoch(self._request.epoch)
         return stream
 
@@ -153,27 +157,5 @@ class StreamReader(IterableDataset[Portion | str | None]):
         return seed_for(self._request.seed, self._request.epoch, (self._request.shard or (1, 0))[1], *key)
 
 
-def fingerprint(value: Any) -> tuple[int, float]:
-    """Returns a checksum of the text and the integers in nested samples, and the sum of their floats' magnitudes."""
-    checksum, total, pending = 0, 0.0, [value]
-    while pending:
-        item = pending.pop()
-        if isinstance(item, Mapping):
-            pending += item.values()
-        elif isinstance(item, list | tuple) and not (item and type(item[0]) is type(item[-1]) is int):
-            pending += item
-        elif isinstance(item, torch.Tensor):
-            pending.append((item.float() if item.is_floating_point() else item).to_dense().numpy(force=True))
-        elif isinstance(item, np.ndarray | np.number | float):
-            numbers = np.asarray(item)
-            if numbers.dtype.kind in "fc":
-                total += float(np.nan_to_num(np.abs(numbers), posinf=0).sum(dtype=np.float64))
-            elif numbers.dtype.kind != "O":
-                checksum = zlib.crc32(numbers.tobytes(), checksum)
-        elif isinstance(item, str | bytes | int | list | tuple):
-            checksum = zlib.crc32(ascii(item).encode(), checksum)
-    return checksum, total
-
-
-def _ends(samples: list[Any]) -> tuple[int, float]:
+def _ends(samples: list[Any]) -> Fingerprint:
     return fingerprint([samples[0], samples[-1]])

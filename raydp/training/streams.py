@@ -21,7 +21,8 @@ from raydp.training.data import WorkerLoader, data_loader, usable_workers, watch
 from raydp.training.devices import Device
 from raydp.training.loader_workers import HINT, LoaderError, WorkerWatch
 from raydp.training.model_inputs import Pairs
-from raydp.training.stream_reader import Bookmark, Portion, Request, StreamReader, fingerprint
+from raydp.training.stream_contents import fingerprint, is_cut_by_position
+from raydp.training.stream_reader import Bookmark, Portion, Request, StreamReader
 
 if TYPE_CHECKING:
     from raydp.training.loaded_workload import LoadedWorkload
@@ -44,7 +45,7 @@ def read_head(dataset: Any, device: Device, workers: int) -> list[Any]:
 
 
 def _read(dataset: Any, request: Request, device: Device, watch: WorkerWatch, worker: int) -> Iterator[Portion | None]:
-    """Yields what a `StreamReader` does. Each has a `DataLoader` of its own, so a stream never sees several workers."""
+    """Yields what a `StreamReader` does. Each has a `DataLoader` of its own, so that its turn can be chosen."""
     workers = range(worker, worker + 1) if watch.size else range(0)
     for item in watched(data_loader(StreamReader(dataset, request, watch), device, watch, workers), watch):
         if isinstance(item, str):
@@ -79,6 +80,11 @@ def check_stream_settings(settings: Settings, stream: Any | None) -> None:
         return
     if not hasattr(stream, "shard"):
         raise InputError("shard_stream: train needs a method shard(num_shards, index), which returns one shard of it.")
+    if is_cut_by_position(stream):
+        raise InputError(
+            "shard_stream: the shards of a stream with .take or .skip have other samples than the whole, which may be "
+            "held-out ones. Split the data by its files, and limit the training with steps or samples."
+        )
     if (shards := getattr(stream, "num_shards", settings.devices)) < settings.devices:
         raise InputError(f"shard_stream: {settings.devices} devices need a shard each, and train has {shards}.")
     if settings.global_batch < settings.devices:
@@ -102,6 +108,7 @@ class StreamFeed:
             each = getattr(loader.stream, "num_shards", 2**31) // collective.size
             count = int(gather(collective, [max(1, min(loader.most_workers, each))]).min())  # nodes may differ
         self._step, self._epoch, self.samples = 0, 0, 0
+        self.notes: tuple[str, ...] = ()
         self._bookmarks = [Bookmark()] * count
         self._readers: list[Iterator[Portion | None]] = []
 
@@ -116,12 +123,16 @@ class StreamFeed:
 
     def catch_up(self) -> Iterator[None]:
         """Brings the readers to where the checkpoint was made, and yields now and then as a sign of life."""
+        strayed = False
         for index, reader in enumerate(self._open()):
             for portion in reader:
                 if portion:
                     self._readers[index] = itertools.chain([portion], reader)
+                    strayed |= portion.bookmark.strayed
                     break
                 yield None
+        if gather(self._collective, [strayed]).any():
+            self.notes = ("After a restart the stream gave other samples, so some were repeated or lost. Seed it.",)
 
     def state(self) -> dict[str, Any]:
         """Returns where every rank's readers are. Every rank must call this."""

@@ -1,6 +1,7 @@
 """Computes a workload's own `metrics` over all replicas, so that each sample counts once on any device count."""
 
 import copy
+import dataclasses
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -23,10 +24,14 @@ PADDING = -100  # where the batches differ in length; it is what PyTorch and Hug
 def user_metrics(given: Mapping[str, Any], device: Device) -> dict[str, Metric]:
     """Returns new metrics for one held-out set, under their stored names. The functions share one set of outputs."""
     whole = WholeSet()
-    return {
-        stored_name(str(name)): _Accumulated(name, each, device) if accumulates(each) else _Function(name, each, whole)
-        for name, each in given.items()
-    }
+
+    def new(name: str, metric: Any) -> Metric:
+        if not accumulates(metric):
+            return _Function(name, metric, whole)
+        applies_sigmoid = type(metric).__name__.startswith(("Binary", "Multilabel"))
+        return (_OfLogitsOrProbabilities if applies_sigmoid else _Accumulated)(name, metric, device)
+
+    return {stored_name(str(name)): new(name, each) for name, each in given.items()}
 
 
 def accumulates(metric: Any) -> bool:
@@ -101,6 +106,7 @@ class _Accumulated:
         self._name, self._place = name, device.data_target
         self._metric = copy.deepcopy(metric).to(self._place)
         self._metric.reset()
+        self._has_samples = False
         self._parts = [part for part in self._metric.modules() if accumulates(part)]  # a wrapper has several
         for part in self._parts:
             part.distributed_available_fn = lambda: False  # under Ray Train, it would wait for the other ranks
@@ -113,9 +119,10 @@ class _Accumulated:
                 return
         with torch.autocast(self._place.type, enabled=False):
             self._metric.update(outputs, targets)
+        self._has_samples = True
 
     def compute(self, collective: Collective) -> float:
-        own = [part.metric_state for part in self._parts] if self._metric.update_called else None
+        own = [part.metric_state for part in self._parts] if self._has_samples else None
         states = list(filter(None, gather_objects(collective, tree_map_only(torch.Tensor, torch.Tensor.cpu, own))))
         if collective.size > 1 and collective.rank == 0:
             self._metric.cpu()
@@ -123,6 +130,27 @@ class _Accumulated:
                 for key, value in _merged(part._reductions, of_ranks):
                     setattr(part, key, value)
         return _from_first_rank(collective, self._name, self._metric.compute)
+
+
+class _OfLogitsOrProbabilities:
+    """A binary or multi-label torchmetrics object.
+
+    Those take a batch for logits only if it has a value outside 0 to 1, so their result depends on where batches are
+    cut. This keeps the state for both readings, and lets the whole set decide.
+    """
+
+    def __init__(self, name: str, metric: Any, device: Device) -> None:
+        self._as_given, self._as_logits = (_Accumulated(name, metric, device) for _ in range(2))
+        self._are_logits = False
+
+    def update(self, batch: MicroBatch, result: BatchResult) -> None:
+        self._as_given.update(batch, result)
+        if torch.is_tensor(outputs := result.outputs) and outputs.is_floating_point():
+            self._are_logits |= bool(((outputs < 0) | (outputs > 1)).any())
+            self._as_logits.update(batch, dataclasses.replace(result, outputs=outputs.float().sigmoid()))
+
+    def compute(self, collective: Collective) -> float:
+        return (self._as_logits if gather(collective, [self._are_logits]).any() else self._as_given).compute(collective)
 
 
 def _merged(reductions: Mapping[str, Any], states: Sequence[Mapping[str, Any]]) -> Iterator[tuple[str, Any]]:

@@ -121,7 +121,7 @@ class _Contents(cloudpickle.Pickler):  # type: ignore[misc]
             self._uses(getattr(value if isinstance(value, type | FunctionType) else type(value), "__module__", None))
         elif isinstance(value, type) and len(reduced) > 2:
             attributes = {name: each for name, each in reduced[2][0].items() if name not in _PLACES}
-            return tuple, ((value.__name__, value.__bases__),), attributes, *reduced[3:]
+            return reduced[0], reduced[1][:-2], attributes, *reduced[3:]  # the last two arguments have a random id
         elif isinstance(value, FunctionType):  # whose second argument is the name and the path of its module
             return reduced[0], (reduced[1][0],), *reduced[2:]
         return reduced

@@ -23,6 +23,7 @@ def test_another_metric_reuses_no_result(sweep):
     assert second.trials[0].run_id != first.trials[0].run_id and "test_accuracy" in second.answer[0]
 
 
+@pytest.mark.slow
 def test_a_search_prunes_by_perplexity(sweep):
     rates = [0.3, 0.35, 0.4, 0.45, 0.5, 1e-6, 2e-6, 3e-6]
     keys = {"search": {"trials": 8, "sampler": "random", "prune": True}, "sweep": {"lr": rates}}
@@ -40,6 +41,7 @@ def test_a_wrong_metric_or_length_is_refused_before_any_trial(sweep):
         sweep(workload=STREAMS)
 
 
+@pytest.mark.slow
 def test_a_stream_trains_alike_on_two_devices_and_can_be_factored(sweep):
     result = sweep(workload=STREAMS, samples=500, plan="factored", sweep={"devices": [1, 2]})
     assert sum("derived" in each.caveats for each in result.trials) == 1
@@ -48,6 +50,7 @@ def test_a_stream_trains_alike_on_two_devices_and_can_be_factored(sweep):
         assert trial.metrics["samples_per_sec"] > 0
 
 
+@pytest.mark.slow
 def test_a_sharded_stream_has_the_caveat(sweep):
     result = sweep(workload=STREAMS, args={"kind": "files"}, epochs=2, shard_stream=True, sweep={"devices": [1, 2]})
     assert ["not_equivalent" in each.caveats for each in result.trials] == [False, True]

@@ -13,12 +13,14 @@ from sklearn.metrics import f1_score, roc_auc_score
 from torch import nn
 
 from raydp.collectives.protocol import SingleProcess, gather_objects
+from raydp.core.errors import InputError
 from raydp.core.events import Checkpointed, Evaluated, Progress, StepTimings, TrialFinished
 from raydp.core.settings import Settings
 from raydp.training.batches import sample_order
 from raydp.training.devices import Device
 from raydp.training.loaded_workload import LoadedWorkload
 from raydp.training.schedules import rate_factor
+from raydp.workloads.workload import Workload
 from tests.training import contract
 from tests.training.groups import on_replicas
 from tests.training.test_streams import events_of
@@ -217,3 +219,61 @@ def streams_and_resumes(collective, device, shuffled, sharded, workers):
 @pytest.mark.parametrize(("shuffled", "sharded", "workers"), [(False, False, 0), (True, False, 1), (True, True, 2)])
 def test_a_streaming_data_set(pool, shuffled, sharded, workers):
     assert not (failures := on_replicas(pool, 2, "gloo", streams_and_resumes, shuffled, sharded, workers)), failures[0]
+
+
+def test_take_and_skip_keep_the_validation_set_out_of_the_training(tmp_path):
+    from datasets import Dataset
+
+    rows = [{"number": number} for number in range(160)]
+    stream = Dataset.from_list(rows).to_iterable_dataset(num_shards=16).shuffle(seed=0, buffer_size=20)
+    held_out, seen = list(stream.take(40)), []
+
+    def step(model, batch):
+        seen.extend(batch["number"].tolist() if model.training else [])
+        return model(batch["number"][:, None] / 160).square()
+
+    work = Workload(model=lambda: nn.Linear(1, 1), train=stream.skip(40), validation=held_out, step=step)
+    events_of(loaded := LoadedWorkload(work, Device(1), 1), SETTINGS)
+    assert sorted(seen) == sorted([row["number"] for row in rows if row not in held_out] * 2)
+    with pytest.raises(InputError, match="Split the data by its files"):
+        events_of(loaded, dataclasses.replace(SETTINGS, shard_stream=True))
+
+
+def merges_binary_metrics(collective, device):
+    from torchmetrics.classification import BinaryAUROC, BinaryF1Score
+    from torchmetrics.wrappers import LambdaInputTransformer
+
+    class Given(nn.Linear):
+        def forward(self, inputs):
+            return inputs[:, 0] + 0 * self.bias
+
+    logits, labels = torch.linspace(-1, 1, 40), (torch.arange(40) * 7 % 5 > 1).long()
+    metrics = {
+        "auc": BinaryAUROC(),
+        "f1": BinaryF1Score(),
+        "wrapped": LambdaInputTransformer(BinaryAUROC(), torch.sigmoid),
+    }
+    data = torch.utils.data.TensorDataset(logits[:, None], labels)
+    work = contract.workload(lambda: Given(1, 1), data, lambda outputs, labels: outputs.square(), metrics=metrics)
+    scores = contract.last(contract.run(collective, device, work, SETTINGS)[1], Evaluated).metrics
+    assert [scores["test_auc"], scores["test_wrapped"]] == pytest.approx([roc_auc_score(labels, logits)] * 2)
+    assert scores["test_f1"] == pytest.approx(f1_score(labels, logits > 0))
+
+
+def test_wrapped_metrics_and_small_logits(pool):
+    assert not (failures := on_replicas(pool, 2, "gloo", merges_binary_metrics)), failures[0]
+
+
+def test_a_question_answering_head_is_a_mean_over_samples():
+    from transformers import BertConfig, BertForQuestionAnswering
+
+    from tests.support.models import heads
+
+    config = BertConfig(**heads.BERT | {"num_labels": 2}, hidden_dropout_prob=0, attention_probs_dropout_prob=0)
+    rows = [
+        row | {"start_positions": 0, "end_positions": len(row["input_ids"]) - 1} for row in heads.rows("causal", 14, 0)
+    ]
+    work = heads.workload("sequence", model=lambda: BertForQuestionAnswering(config), train=rows, validation=rows)
+    trainer, events = contract.run(SingleProcess(), Device(1), work, Settings(batch_size=2, micro_batch=1, steps=1))
+    losses = [trainer.model(**collated(work, rows, [index])).loss.item() for index in range(14)]
+    assert contract.last(events, Evaluated).metrics["validation_loss"] == pytest.approx(sum(losses) / 14)

@@ -12,13 +12,16 @@ import raydp
 from raydp.workloads.in_memory import object_source
 
 CELL = """
-import torch, raydp
+import enum, torch, raydp
 from torch import nn
 SCALE, NAMES, points = 1.0, {"a", "b", "c"}, torch.linspace(-1, 1, 40).view(20, 2)
 
+class Shift(enum.IntEnum):
+    NONE = 0
+
 class Net(nn.Linear):
     def forward(self, inputs):
-        return super().forward(inputs) * SCALE
+        return Shift.NONE + super().forward(inputs) * SCALE
 
 def with_bias(bias):
     def build(width=2):
@@ -47,7 +50,12 @@ def test_the_digest_follows_the_code_and_the_data_and_nothing_else(form):
     first = digest(form(run_cell(CELL)))
     assert digest(form(run_cell(f"# a comment\n{CELL}", "/tmp/ipykernel_2/9.py"))) == first
     edits = [("1.0", "2.0"), ("* SCALE", "/ SCALE"), ("(True)", "(False)"), ("(-1,", "(-2,"), ("width=2", "width=3")]
-    edits += [('"c"', '"d"'), ("Loss()", "Loss(label_smoothing=0.1)"), ("(nn.Linear)", "(nn.Bilinear)")]
+    edits += [
+        ("NONE = 0", "NONE = 1"),
+        ('"c"', '"d"'),
+        ("Loss()", "Loss(label_smoothing=0.1)"),
+        ("(nn.Linear)", "(nn.Bilinear)"),
+    ]
     assert len({first, *(digest(form(run_cell(CELL.replace(*edit)))) for edit in edits)}) == len(edits) + 1
 
 
@@ -56,6 +64,7 @@ def test_the_digest_follows_the_code_and_the_data_and_nothing_else(form):
     ["from helpers_of_a_cell import make", "def make():\n    import helpers_of_a_cell as own\n    return own.make()"],
     ids=["in the cell", "in a function"],
 )
+@pytest.mark.slow
 def test_a_module_of_the_users_goes_to_the_replicas_as_it_is_now(sweep, tmp_path, monkeypatch, imports):
     monkeypatch.syspath_prepend(tmp_path)
     sys.modules.pop("helpers_of_a_cell", None)
@@ -72,7 +81,7 @@ def test_a_module_of_the_users_goes_to_the_replicas_as_it_is_now(sweep, tmp_path
 
 def test_an_error_shows_the_cells_own_line(sweep):
     (trial,) = sweep(workload=run_cell(CELL.replace("* SCALE", "* SCALE.missing"))).trials
-    assert trial.status == "failed" and "return super().forward(inputs) * SCALE.missing" in trial.reason
+    assert trial.status == "failed" and "super().forward(inputs) * SCALE.missing" in trial.reason
 
 
 def test_the_result_as_a_table_and_a_page(sweep):

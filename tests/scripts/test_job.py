@@ -7,6 +7,7 @@ import pytest
 
 import raydp
 from raydp.core.command import shown_command
+from raydp.core.settings import Settings
 from raydp.driver.resolved_job import resolve_job
 from raydp.job.job import as_spec, load_job
 from raydp.workloads import script_folder
@@ -137,3 +138,8 @@ def test_a_large_folder_is_refused_with_what_makes_it_so(project):
         file.truncate(script_folder.MAX_BYTES + 1)
     with pytest.raises(raydp.InputError, match=r"more than 100 MiB .* in checkpoints\. List data"):
         resolve_job(as_spec(raydp.Job(command="train.py")))
+
+
+def test_a_scripts_metric_is_no_setting_that_would_change_its_stored_keys():
+    (settings,) = as_spec(raydp.Job(command="train.py", metric="odd", higher_is_better=True)).grid
+    assert settings == Settings(command="train.py")

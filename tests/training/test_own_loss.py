@@ -218,3 +218,37 @@ def test_a_collate_function_gets_the_columns_that_it_needs():
         return padded([row for row in rows if row["text"]])
 
     assert alone(dataclasses.replace(tagging(), collate=collate))[0].notes == ()
+
+
+def test_a_step_may_take_the_labels_out_of_its_batch():
+    def step(model, batch):
+        labels = batch.pop("labels")
+        return F.cross_entropy(model.embed(batch["ids"]).flatten(0, 1), labels.flatten())
+
+    assert torch.equal(*(contract.losses_of(alone(work, micro_batch=2)) for work in (tagging(step=step), tagging())))
+
+
+def test_a_model_of_ones_own_gets_its_other_columns_through_kwargs():
+    class Masked(Tagger):
+        def forward(self, ids, **more):
+            return super().forward(ids * more["mask"], more["labels"])
+
+    rows = [{"ids": [1, 2], "mask": [1, 0], "labels": [2, 3], "text": "unused"}] * 9
+    assert alone(Workload(model=Masked, train=rows, test=rows))[0].notes[0].endswith("left out: text.")
+
+
+def test_noise_in_evaluation_is_the_same_at_any_batch_size():
+    data = list(torch.randn(40, 6))
+    work = Workload(
+        model=contract.mlp,
+        train=data,
+        test=data,
+        step=lambda model, batch: model(batch * torch.rand_like(batch)).square().mean(),
+    )
+    small, large = (contract.last(alone(work, lr=1e-30, batch_size=size), Evaluated).metrics for size in (10, 32))
+    assert small == large
+
+
+def test_weights_of_16_bits_get_a_note():
+    started, *_ = alone(dataclasses.replace(tagging(), model=lambda: Tagger().bfloat16()))
+    assert any("16 bits" in note for note in started.notes)

@@ -113,3 +113,10 @@ def test_a_scheduler_that_cannot_work_is_refused():
 
 def test_a_trial_that_ends_in_its_warm_up_says_so():
     assert any("never reaches" in note for note in run(warmup_steps=500)[1][0].notes)
+
+
+def test_only_a_scheduler_that_ignores_the_jobs_rate_gets_a_note():
+    notes = {name: run(contract.workload(scheduler=each), steps=4)[1][0].notes for name, each in SCHEDULERS.items()}
+    assert [name for name, found in notes.items() if any("ignores the job's lr" in note for note in found)] == [
+        "one cycle"
+    ]

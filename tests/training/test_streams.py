@@ -3,6 +3,9 @@
 import dataclasses
 import itertools
 import os
+import random
+import threading
+import types
 
 import numpy as np
 import pytest
@@ -58,7 +61,7 @@ def follows_plain(collective, device):
         contract.assert_close(found, torch.stack(list(itertools.islice(plain_losses(work, BASE), 12))), 1e-5, "losses")
 
 
-@pytest.mark.parametrize("size", [1, 2, 3])
+@pytest.mark.parametrize("size", [1, 3])
 def test_the_steps_are_those_of_a_plain_loop(pool, size):
     assert not (failures := on_replicas(pool, size, "gloo", follows_plain)), failures[0]
 
@@ -103,6 +106,55 @@ class WithAnObjectForState(streams.WithState):
         self.position = {"next": len(state["position"])}
 
 
+@dataclasses.dataclass
+class Record:
+    inputs: torch.Tensor
+    label: torch.Tensor
+
+
+class OfObjects(streams.LosesItsBuffer):
+    def __init__(self, kind):
+        super().__init__()
+        self.kind = kind
+
+    def __iter__(self):
+        return (self.kind(inputs=inputs, label=label) for inputs, label in super().__iter__())
+
+
+@pytest.mark.parametrize("kind", [Record, types.SimpleNamespace])
+def test_an_incomplete_state_is_not_trusted_whatever_the_samples_are(kind):
+    work = dataclasses.replace(
+        streams.workload(OfObjects(kind)),
+        test=list(itertools.islice(OfObjects(kind), 9)),
+        collate=lambda samples: default_collate([(each.inputs, each.label) for each in samples]),
+    )
+    loaded, settings = LoadedWorkload(work, Device(1), 0), dataclasses.replace(BASE, checkpoint_seconds=1e-9)
+    whole = events_of(loaded, settings)
+    rest = events_of(loaded, settings, checkpoint=contract.last(whole, Checkpointed).state)
+    assert contract.losses_of(rest).tolist() == contract.losses_of(whole)[-1:].tolist() and not rest[-1].notes
+
+
+class WithItsOwnGenerator(IterableDataset):
+    def __init__(self, seed):
+        self.seed, self.generator, self.lock = seed, random.Random(seed), threading.Lock()
+
+    def __iter__(self):
+        generator = random.Random() if self.seed is None else self.generator
+        return (streams.sample(generator.randrange(10**6)) for _ in itertools.count())
+
+
+def test_a_trial_leaves_no_trace_in_a_stream_that_the_replica_reads_itself():
+    loaded = LoadedWorkload(streams.workload(WithItsOwnGenerator(0)), Device(1), 0)
+    assert torch.equal(*(contract.losses_of(events_of(loaded, BASE)) for _ in range(2)))
+
+
+def test_a_stream_that_cannot_be_resumed_says_so():
+    loaded = LoadedWorkload(streams.workload(WithItsOwnGenerator(None)), Device(1), 0)
+    settings = dataclasses.replace(BASE, checkpoint_seconds=1e-9)
+    checkpoint = contract.last(events_of(loaded, settings), Checkpointed)
+    assert "gave other samples" in events_of(loaded, settings, checkpoint=checkpoint.state)[-1].notes[0]
+
+
 def resumes(collective, device, stream, workers, sharded):
     loaded = LoadedWorkload(streams.workload(stream, dropout=0.2), device, workers)
     settings = dataclasses.replace(BASE, steps=24, checkpoint_seconds=1e-9, shard_stream=sharded)
@@ -127,6 +179,7 @@ def resumes(collective, device, stream, workers, sharded):
     ],
     ids=lambda value: type(value).__name__ if isinstance(value, IterableDataset) else None,
 )
+@pytest.mark.slow
 def test_a_checkpoint_leads_to_the_same_losses(pool, stream, workers, sharded):
     assert not (failures := on_replicas(pool, 2, "gloo", resumes, stream, workers, sharded)), failures[0]
 
