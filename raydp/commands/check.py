@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import warnings
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -12,6 +13,7 @@ from torch.utils.data import IterableDataset
 
 from raydp.collectives.protocol import SingleProcess
 from raydp.commands.problems import Problems
+from raydp.core.errors import InputError
 from raydp.core.identity import data_key
 from raydp.core.messages import counted
 from raydp.core.metric import HELD_OUT
@@ -25,14 +27,15 @@ from raydp.training.loaded_workload import LoadedWorkload
 from raydp.training.metrics import Metric
 from raydp.training.optimizers import make_optimizer
 from raydp.training.schedules import make_schedule
-from raydp.training.streams import check_stream_settings
-from raydp.training.trainer import Trainer
+from raydp.training.streams import StreamLoader, check_stream_settings, read_head
+from raydp.training.trainer import NO_GRADIENT, Trainer
 from raydp.training.user_metrics import check_size, user_metrics
 from raydp.workloads.loading import load_workload
 from raydp.workloads.workload import Workload
 
 MAX_BATCH = 8
 HELD_OUT_SAMPLES = 64
+MAX_SCHEDULER_STEPS = 100_000
 
 
 def check(job: ResolvedJob) -> tuple[dict[str, Any], list[str]]:
@@ -67,7 +70,9 @@ def _check(job: ResolvedJob, grid: Sequence[Settings], problems: Problems) -> li
     if attempt("model", view.fresh_model) is None:
         return []
     recipes = {tuple(each.changed((*OPTIMIZER_SETTINGS, *SCHEDULE_SETTINGS))): each for each in grid}.values()
-    has_recipe = all([_recipe_works(loaded.for_trial(_small(each, on_gpu)), problems) for each in recipes])  # noqa: C419
+    has_recipe = all([_recipe_works(loaded, each, problems) for each in recipes])  # noqa: C419
+    if stream is not None and any(each.devices > 1 for each in grid):
+        attempt("train", partial(_check_repeatable, job, loaded, settings))
     member = "loss" if workload.loss is not None else "step" if workload.step is not None else "model"
     if not (batches["train"] and (examined := attempt(member, partial(loaded.examined, settings)))):
         return []
@@ -103,9 +108,23 @@ def _batches(view: LoadedWorkload, split: str) -> list[MicroBatch]:
     return list(view.batches(split, sample_order(samples, 0, 0), wanted, augment=split == "train"))
 
 
-def _recipe_works(view: LoadedWorkload, problems: Problems) -> bool:
+def _recipe_works(loaded: LoadedWorkload, settings: Settings, problems: Problems) -> bool:
+    """Makes the optimizer and its schedule, and runs a scheduler to the trial's last step."""
+    view = loaded.for_trial(settings)
     optimizer = problems.attempt("optimizer", lambda: make_optimizer(view.placed(view.fresh_model()), view))
-    return optimizer is not None and problems.passes("scheduler", partial(make_schedule, optimizer, view))
+    last = min(settings.total_steps(loaded.train_samples) or 1, MAX_SCHEDULER_STEPS) - 1
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # that the optimizer has made no step
+        return optimizer is not None and problems.passes(
+            "scheduler", lambda: make_schedule(optimizer, view).go_to(last)
+        )
+
+
+def _check_repeatable(job: ResolvedJob, loaded: LoadedWorkload, settings: Settings) -> None:
+    """Builds the workload again, as a second replica would, and raises if its stream starts differently."""
+    stream = load_workload(job.source, settings, job.data_of(settings)).train
+    again = StreamLoader(stream, read_head(stream, loaded.device, 0), loaded.form, loaded.device, 0)
+    if again.fingerprint != loaded.loaders["train"].fingerprint:
+        raise InputError("Workload: train gives other samples each time, so the replicas would differ. Seed it.")
 
 
 def _train(loaded: LoadedWorkload, workload: Workload, settings: Settings) -> list[str]:
@@ -113,8 +132,10 @@ def _train(loaded: LoadedWorkload, workload: Workload, settings: Settings) -> li
     with contextlib.closing(Trainer(loaded, settings, SingleProcess())) as trainer:
         steps = range(min(2, settings.total_steps(loaded.train_samples) or 2))
         (total, weight), *_ = [trainer.step(*each)[0].tolist() for each in trainer.feed.local_batches(steps)]
+        if not trainer.has_updated:
+            raise InputError(f"Workload: the {NO_GRADIENT}")
         trainer.workload = _with_metrics(trainer.workload, workload)
-        first = f"On {trainer.device.name}, the first step has a loss of {total / (weight or 1):.4g}."
+        first = f"The first step has a loss of {total / (weight or 1):.4g}. It ran on: {trainer.device.name}."
         return [first, *describe(trainer, timing=False).notes]
 
 

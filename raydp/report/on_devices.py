@@ -68,9 +68,10 @@ def equivalence_paragraphs(findings: Findings) -> Iterator[str]:
             f"are ranked. {remedy}"
         )
     if reasons := [each.equivalence.unchecked for each in several if each.equivalence and each.equivalence.unchecked]:
+        further = " in any other way" if differing else ""
         yield (
-            "It is not known whether the device count changes the training, so a gap between device counts may be "
-            f"luck or an easier loss. The check could not run: {reasons[0].splitlines()[0].rstrip('.')}."
+            f"It is not known whether the device count changes the training{further}, so a gap between device counts "
+            f"may be luck or an easier loss. The check could not run: {reasons[0].splitlines()[0].rstrip('.')}."
         )
 
 

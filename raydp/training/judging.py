@@ -19,6 +19,8 @@ def judged_by(workload: LoadedWorkload) -> dict[str, Any]:
     choices = {f"{split}_{name}": ([split], name) for split in splits for name in names}
     choices |= {name: (splits, name) for name in names}
     if settings.metric not in choices:
+        if (split := settings.metric.partition("_")[0]) in HELD_OUT and split not in splits:
+            raise InputError(f"metric: the workload has no {split} set. Write the metric's name alone.")
         advice = did_you_mean(settings.metric, set(names))
         raise InputError(f"metric: the workload has no metric {settings.metric}. {advice}")
     splits, name = choices[settings.metric]

@@ -66,12 +66,14 @@ class LoadedWorkload:
     def _form(self, train: Any, seed: int, workers: int) -> Pairs:
         """Returns how samples become batches. `seed` is that of the first trial, which can then copy this model."""
         workload = self.definition
-        if workload.loss is not None or workload.step is not None:
-            return (WholeBatches if workload.loss is None else Pairs)(workload.collate)
+        if workload.loss is not None:
+            return Pairs(workload.collate)
         # A worker loads the example, as the later ones would share any connection that the data set opened here.
         with contextlib.closing(WorkerLoader(train, WholeBatches(list), Device(1), min(1, workers))) as loader:
             ((examples, _),) = loader.batches(torch.arange(1), [range(1)], 0)
-        return Keywords(workload.collate, self._made(seed), examples)
+        if workload.step is not None:
+            return WholeBatches(workload.collate, examples)
+        return Keywords(workload.collate, examples, self._made(seed))
 
     @property
     def train_samples(self) -> int | None:

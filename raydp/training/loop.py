@@ -18,7 +18,7 @@ from raydp.training.devices import Device
 from raydp.training.evaluation import Scores, evaluate, needs_untrained_score, untrained_score
 from raydp.training.results import Results, serialised
 from raydp.training.stopping import Stopping
-from raydp.training.trainer import Trainer
+from raydp.training.trainer import NO_GRADIENT, Trainer
 
 CHECK_EVERY_STEPS = 10  # reading the losses makes the host wait for the device
 REPORT_EVERY_SECONDS = 1.0
@@ -89,7 +89,7 @@ def train(trainer: Trainer, checkpoint: bytes | None = None, stop_rule: StopRule
         diverged=losses.diverged,
         pruned=stopping.pruned,
         chance=results.chance,
-        notes=(*warmup.notes(), *trainer.feed.notes),
+        notes=(*warmup.notes(), *trainer.feed.notes, *([] if trainer.has_updated else [f"The {NO_GRADIENT}"])),
         peak_memory_bytes=int(gather(collective, [peak.bytes()]).max()) or None,
         compilations=warmup.compilations,
         buckets=trainer.profile.buckets(),

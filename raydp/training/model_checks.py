@@ -26,9 +26,9 @@ if TYPE_CHECKING:
 MAX_SAMPLES = 32
 _SCORE_REMEDY = "Return a mean over samples, or (sum, weight): MSE in place of RMSE, for example."
 _SPLITTING_NOTES = {
-    "loss": "The loss is not a mean over samples, so training and test_loss depend on how batches are cut. "
+    "loss": "The loss is not a mean over samples, so training and evaluation depend on how batches are cut. "
     "For a sum, a token mean or class weights, return (sum, weight).",
-    "batch_loss": "The loss looks at a batch as a whole, so training and test_loss depend on how batches are cut. "
+    "batch_loss": "The loss looks at a batch as a whole, so training and evaluation depend on how batches are cut. "
     "It can compare batch sizes or device counts only at a fixed micro_batch.",
     "mixed_samples": "The model's output for a sample depends on the rest of its batch, so the scores depend on how "
     "batches are cut. They can compare batch sizes or device counts only at a fixed micro_batch.",
@@ -88,7 +88,7 @@ def examine(workload: "LoadedWorkload") -> ModelFacts:
         ignored_labels=frozenset(ignored.labels),
         has_accuracy=has_accuracy,
         labels=labels,
-        counts_tokens=_counts_tokens(batch, result),
+        counts_tokens=labels.of(batch.inputs)[0].numel() > 1 if labels else _counts_tokens(batch, result),
         weight_per_sample=2.0 ** math.floor(math.log2(max(1.0, float(result.weight) / batch.size))),
     )
     del result, batch  # and with them the activations

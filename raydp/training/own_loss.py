@@ -76,6 +76,7 @@ def own_result(returned: Any, batch: MicroBatch, labels: Labels | None, caller: 
         mean, _ = weighted(loss, 1)
         loss = torch.where(count > 0, mean, 0.0) * count, count  # a mean over no labels is NaN
     loss_sum, weight = weighted(loss, batch.size, caller)
-    return BatchResult(
-        loss_sum=loss_sum, weight=weight, outputs=parts.get("logits"), targets=parts.get("labels", targets)
-    )
+    outputs, targets = parts.get("logits"), parts.get("labels", targets)
+    if torch.is_tensor(outputs) and torch.is_tensor(targets) and outputs.shape == (*targets.shape, 1):
+        outputs = outputs.squeeze(-1)  # as a regression head's loss does, or `outputs - targets` would broadcast
+    return BatchResult(loss_sum=loss_sum, weight=weight, outputs=outputs, targets=targets)

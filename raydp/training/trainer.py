@@ -24,6 +24,8 @@ from raydp.training.schedules import make_schedule
 from raydp.training.streams import StreamFeed, check_stream_settings
 from raydp.training.timer import StepTimer
 
+NO_GRADIENT = "loss gave no parameter a gradient, so nothing is learnt. Return it without .item() or .detach()."
+
 
 class Trainer:
     """One replica's model and optimizer for one trial. Every rank makes one, and makes the same calls on it."""
@@ -69,6 +71,7 @@ class Trainer:
             if workload.stream is None
             else StreamFeed(self.workload, self.sampler, collective)
         )
+        self.has_updated = False  # any parameter, in this attempt
         self.timer = StepTimer(self.device, self.workload.loaders["train"])
         self.profile = BackwardProfile(self.parameters, self.device)
 
@@ -121,6 +124,7 @@ class Trainer:
         """Sets the step's learning rate, clips the gradients, and runs the optimizer."""
         self.schedule.go_to(step)
         if any(parameter.grad is not None for parameter in self.parameters):
+            self.has_updated = True
             if self.settings.grad_clip:
                 self.scaler.unscale_(self.optimizer)
                 trained = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]

@@ -1,5 +1,6 @@
 """Computes a workload's own `metrics` over all replicas, so that each sample counts once on any device count."""
 
+import contextlib
 import copy
 import dataclasses
 import math
@@ -46,7 +47,8 @@ def check_size(given: Mapping[str, Any], result: BatchResult, times: float) -> N
     if result.outputs is None or result.targets is None:
         raise InputError(
             "Workload: metrics need the outputs and the targets. A model has to return `logits` for a batch with "
-            "`labels`. For anything else, write a step that returns {'loss': ..., 'logits': ..., 'labels': ...}."
+            "`labels`. For anything else, write a step that returns {'loss': ..., 'logits': ..., 'labels': ...}. "
+            "The last two may be tuples of tensors."
         )
     if name := next((name for name, each in given.items() if not accumulates(each)), None):
         _refuse_if_too_large(name, _bytes(_pair(result, torch.device("cpu"))) * times)
@@ -117,7 +119,7 @@ class _Accumulated:
             outputs, targets = outputs[targets != PADDING], targets[targets != PADDING]  # it expects classes in dim 1
             if not len(targets):
                 return
-        with torch.autocast(self._place.type, enabled=False):
+        with _naming(self._name), torch.autocast(self._place.type, enabled=False):
             self._metric.update(outputs, targets)
         self._has_samples = True
 
@@ -144,8 +146,12 @@ class _OfLogitsOrProbabilities:
         self._are_logits = False
 
     def update(self, batch: MicroBatch, result: BatchResult) -> None:
+        outputs, targets = result.outputs, result.targets
+        if outputs.shape == (*targets.shape, 2):  # a head with a logit for each of the two classes
+            outputs, self._are_logits = outputs[..., 1] - outputs[..., 0], True
+        result = dataclasses.replace(result, outputs=outputs, targets=targets.long())  # a loss needs them as floats
         self._as_given.update(batch, result)
-        if torch.is_tensor(outputs := result.outputs) and outputs.is_floating_point():
+        if outputs.is_floating_point():
             self._are_logits |= bool(((outputs < 0) | (outputs > 1)).any())
             self._as_logits.update(batch, dataclasses.replace(result, outputs=outputs.float().sigmoid()))
 
@@ -165,13 +171,24 @@ def _merged(reductions: Mapping[str, Any], states: Sequence[Mapping[str, Any]]) 
 
 def _from_first_rank(collective: Collective, name: str, compute: Callable[[], Any]) -> float:
     """Returns on every rank the number that `compute` gives on rank 0."""
-    value = compute() if collective.rank == 0 else 0.0
+    with _naming(name):
+        value = compute() if collective.rank == 0 else 0.0
     try:
         number = float(value)
     except (TypeError, ValueError, RuntimeError):
         found = f"shape {tuple(value.shape)}" if hasattr(value, "shape") else f"a {type(value).__name__}"
         raise InputError(f"Workload: metrics[{name!r}] returned {found}, and not one number.") from None
     return float(gather(collective, [number])[0])
+
+
+@contextlib.contextmanager
+def _naming(name: str) -> Iterator[None]:
+    """Adds the metric's name to an error, whose traceback may have no line of the user's."""
+    try:
+        yield
+    except Exception as error:
+        error.add_note(f"It came from metrics[{name!r}], which is called with the outputs and then the targets.")
+        raise
 
 
 def _pair(result: BatchResult, place: torch.device) -> Any:

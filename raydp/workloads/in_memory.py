@@ -69,19 +69,29 @@ def call_error(workload: Any, arguments: Mapping[str, object]) -> SettingError |
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Keeps the path of a function's cell, which tracebacks need. `torch.save` finds this class by its name."""
+    """Pickles a workload for the replicas. `torch.save` finds this class by its name."""
 
     def reducer_override(self, value: Any) -> Any:
-        """Stores code whole. cloudpickle would replace its path."""
+        """Keeps the path of a function's cell, which tracebacks need, and leaves out the random id of a class.
+
+        By that id, the trained model's pickle would overwrite the methods of the class in the user's own process.
+        """
         if isinstance(value, CodeType):
             return marshal.loads, (marshal.dumps(value),)
-        return super().reducer_override(value)
+        reduced = super().reducer_override(value)
+        if _is_class_by_value(value, reduced):
+            return reduced[0], (*reduced[1][:-2], None, None), *reduced[2:]
+        return reduced
 
 
-class _Contents(cloudpickle.Pickler):  # type: ignore[misc]
+def _is_class_by_value(value: Any, reduced: Any) -> bool:
+    return isinstance(value, type) and reduced is not NotImplemented and len(reduced) > 2
+
+
+class _Contents(Pickler):
     """Hashes the code and the values in an object, and notes the packages and the files that they come from.
 
-    A pickle itself would differ each time that a cell is run, as it has addresses, random ids and the cell's path.
+    A pickle itself would differ each time that a cell is run, as it has addresses and the cell's path.
     """
 
     def __init__(self) -> None:
@@ -119,9 +129,9 @@ class _Contents(cloudpickle.Pickler):  # type: ignore[misc]
             self._uses(value.__name__)
         elif reduced is NotImplemented:
             self._uses(getattr(value if isinstance(value, type | FunctionType) else type(value), "__module__", None))
-        elif isinstance(value, type) and len(reduced) > 2:
+        elif _is_class_by_value(value, reduced):
             attributes = {name: each for name, each in reduced[2][0].items() if name not in _PLACES}
-            return reduced[0], reduced[1][:-2], attributes, *reduced[3:]  # the last two arguments have a random id
+            return *reduced[:2], attributes, *reduced[3:]
         elif isinstance(value, FunctionType):  # whose second argument is the name and the path of its module
             return reduced[0], (reduced[1][0],), *reduced[2:]
         return reduced

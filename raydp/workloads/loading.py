@@ -135,9 +135,11 @@ def explain(error: BaseException) -> str:
     if isinstance(error, InputError):
         return f"{frames[users[-1]].filename}:{frames[users[-1]].lineno}: {error}" if users else str(error)
     summary = "".join(traceback.format_exception_only(error)).strip()
-    # Below the user's last line, only the line that raised is shown. An installed package may be the user's too.
-    last = max((n for n in users if "site-packages" not in frames[n].filename), default=len(frames))
-    shown = [*frames[min(users, default=0) : last + 1], *frames[last + 1 :][-1:]]
+    own = [n for n in users if "site-packages" not in frames[n].filename]
+    if own:  # below the user's last line, only the line that raised matters
+        shown = [*frames[own[0] : own[-1] + 1], *frames[own[-1] + 1 :][-1:]]
+    else:  # an installed package may be the user's
+        shown = frames[min(users, default=max(0, len(frames) - 3)) :]
     shown = [each for each in shown if not each.filename.endswith("nn/modules/module.py")]
     return f"{summary}\n{''.join(traceback.format_list(shown))}".rstrip()
 

@@ -1,5 +1,6 @@
 """Defines `Workload`, which describes what to train. Users' models and the built-in ones both use it."""
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -66,6 +67,12 @@ def _function_problems(workload: Workload) -> Iterator[str]:
     for name in _FUNCTIONS:
         if (member := getattr(workload, name)) is not None and not callable(member):
             yield f"{name} must be a function, not {type(member).__name__}."
+    if isinstance(workload.optimizer, type) and workload.optimizer.__module__.startswith("torch.optim"):
+        name = workload.optimizer.__name__
+        yield f"optimizer is called with the model: optimizer=lambda model, lr: {name}(model.parameters(), lr)."
+    for name, arguments in (("step", "model, batch"), ("scheduler", "optimizer, total_steps")):
+        if not _takes_two(getattr(workload, name)):
+            yield f"{name} must take two arguments: {name}({arguments})."
     if not workload.higher_is_better and workload.score is None:
         yield "higher_is_better describes score, and there is no score. For one of the metrics, set it in the job."
 
@@ -82,7 +89,21 @@ def _metric_problems(workload: Workload) -> Iterator[str]:
             yield f"metrics[{name!r}] is a class. Pass an instance: {metric.__name__}()."
         elif not callable(metric):
             yield f"metrics[{name!r}] must be a function or a torchmetrics object, not {type(metric).__name__}."
+        elif not _takes_two(metric):
+            yield f"metrics[{name!r}] must take two arguments: the outputs and the targets."
         taken.add(stored)
+
+
+def _takes_two(function: Any) -> bool:
+    """Returns False if the signature of `function` shows that it cannot be called with two arguments."""
+    try:
+        signature = inspect.signature(function)
+    except (TypeError, ValueError):
+        return True
+    try:
+        return bool(signature.bind(None, None))
+    except TypeError:
+        return False
 
 
 def _data_problems(workload: Workload) -> Iterator[str]:

@@ -44,7 +44,7 @@ def test_independent_problems_are_all_listed(problems):
     scheduler, metric, auc, pair, shape = problems(BROKEN, "metric=f1")
     assert "ZeroDivisionError" in scheduler and '"model.py", line 20' in scheduler
     assert metric.startswith("metric: the workload has no metric f1")
-    assert "no_such_method" in auc and '"model.py", line 10, in auc' in auc
+    assert "no_such_method" in auc and "metrics['auc']" in auc and '"model.py", line 10, in auc' in auc
     assert pair == "model.py:19: metrics['pair'] returned shape (2,), and not one number."
     assert "shapes cannot be multiplied" in shape and '"model.py", line 7, in forward' in shape
 
@@ -57,9 +57,33 @@ def test_each_wrong_member_has_its_own_line(problems):
     assert model.startswith("model.py:15: model must make") and train.startswith("model.py:16: train is a DataLoader")
 
 
+LATE = """import random, torch, raydp
+
+class Unseeded(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return (torch.tensor([random.Random().random()]) for _ in range(99))
+
+def build():
+    return raydp.Workload(
+        model=lambda: torch.nn.Linear(1, 1),
+        train=Unseeded(),
+        test=[torch.ones(1)],
+        step=lambda model, batch: model(batch).mean().detach(),
+        scheduler=lambda optimizer, total_steps: torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, 20),
+    )
+"""
+
+
+def test_what_would_show_only_late_in_a_sweep(problems):
+    scheduler, stream = problems(LATE, "steps=30", "devices=2")
+    assert scheduler.startswith("model.py:13: ValueError") and stream.startswith("model.py:10: train gives other")
+    (gradient,) = problems(LATE, "steps=20", "devices=1")
+    assert gradient.startswith("model.py:12: the loss gave no parameter a gradient")
+
+
 def test_a_sound_workload_passes(run_command):
     output = run_command("sweep", "lenet", f"workload={TOY}", "args.validation=true", "--check")
-    assert "the first step has a loss of" in output and "validation_accuracy" in output
+    assert "The first step has a loss of" in output and "validation_accuracy" in output
     assert output.endswith("No problem was found.\n")
 
 

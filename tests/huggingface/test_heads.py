@@ -251,13 +251,19 @@ def merges_binary_metrics(collective, device):
     metrics = {
         "auc": BinaryAUROC(),
         "f1": BinaryF1Score(),
-        "wrapped": LambdaInputTransformer(BinaryAUROC(), torch.sigmoid),
+        "wrapped": LambdaInputTransformer(BinaryAUROC(), torch.sigmoid, torch.Tensor.long),
     }
-    data = torch.utils.data.TensorDataset(logits[:, None], labels)
+    data = torch.utils.data.TensorDataset(logits[:, None], labels.float())
     work = contract.workload(lambda: Given(1, 1), data, lambda outputs, labels: outputs.square(), metrics=metrics)
     scores = contract.last(contract.run(collective, device, work, SETTINGS)[1], Evaluated).metrics
     assert [scores["test_auc"], scores["test_wrapped"]] == pytest.approx([roc_auc_score(labels, logits)] * 2)
     assert scores["test_f1"] == pytest.approx(f1_score(labels, logits > 0))
+
+    data = torch.utils.data.TensorDataset(logits[:, None], labels)
+    work = contract.workload(lambda: nn.Linear(1, 2), data, metrics={"auc": BinaryAUROC()})
+    trainer, events = contract.run(collective, device, work, SETTINGS)
+    expected = roc_auc_score(labels, trainer.model(logits[:, None]).detach().softmax(1)[:, 1])
+    assert contract.last(events, Evaluated).metrics["test_auc"] == pytest.approx(expected)
 
 
 def test_wrapped_metrics_and_small_logits(pool):
@@ -271,7 +277,7 @@ def test_a_question_answering_head_is_a_mean_over_samples():
 
     config = BertConfig(**heads.BERT | {"num_labels": 2}, hidden_dropout_prob=0, attention_probs_dropout_prob=0)
     rows = [
-        row | {"start_positions": 0, "end_positions": len(row["input_ids"]) - 1} for row in heads.rows("causal", 14, 0)
+        row | {"start_positions": len(row["input_ids"]) - 1, "end_positions": 0} for row in heads.rows("causal", 14, 0)
     ]
     work = heads.workload("sequence", model=lambda: BertForQuestionAnswering(config), train=rows, validation=rows)
     trainer, events = contract.run(SingleProcess(), Device(1), work, Settings(batch_size=2, micro_batch=1, steps=1))

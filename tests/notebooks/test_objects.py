@@ -105,3 +105,9 @@ def test_what_cannot_be_a_workload_is_refused(sweep):
     ]:
         with pytest.raises(raydp.InputError, match=message):
             sweep(**keys)
+
+
+def test_a_sweep_leaves_the_cells_classes_as_they_were(sweep):
+    build = run_cell(CELL)
+    assert sweep(workload=build).recommendation  # whose model this process has loaded, to log it
+    assert build.__globals__["Net"].forward.__globals__ is build.__globals__

@@ -252,3 +252,32 @@ def test_noise_in_evaluation_is_the_same_at_any_batch_size():
 def test_weights_of_16_bits_get_a_note():
     started, *_ = alone(dataclasses.replace(tagging(), model=lambda: Tagger().bfloat16()))
     assert any("16 bits" in note for note in started.notes)
+
+
+def test_a_regression_heads_outputs_have_the_shape_of_its_labels():
+    class Regressor(nn.Linear):
+        def forward(self, x, labels):
+            return {"loss": F.mse_loss((logits := super().forward(x))[:, 0], labels), "logits": logits}
+
+    data = StackDataset(x=torch.randn(20, 3), labels=torch.randn(20))
+    events = alone(Workload(model=lambda: Regressor(3, 1), train=data, test=data, metrics={"rmse": rmse}), lr=0.1)
+    scores = contract.last(events, Evaluated).metrics
+    assert scores["test_rmse"] ** 2 == pytest.approx(scores["test_loss"], 1e-5)
+
+
+def test_a_step_loses_the_text_only_if_the_collate_function_cannot_take_it():
+    def strict(rows):
+        return padded(rows) if "text" not in rows[0] else 1 / 0
+
+    work = tagging(step=lambda model, batch: model(**batch))
+    assert alone(work)[0].notes == () and "out: text" in alone(dataclasses.replace(work, collate=strict))[0].notes[0]
+
+
+def test_a_loss_without_a_gradient_gets_a_note():
+    assert "nothing is learnt" in alone(tagging(step=lambda model, batch: model(**batch)["loss"].item()))[-1].notes[0]
+
+
+def test_functions_with_the_wrong_arguments_are_all_named():
+    with pytest.raises(InputError) as error:
+        tagging(optimizer=torch.optim.Adam, scheduler=lambda optimizer: 0, metrics={"f1": lambda prediction: 0})
+    assert [line.split()[1] for line in str(error.value).splitlines()] == ["optimizer", "scheduler", "metrics['f1']"]
