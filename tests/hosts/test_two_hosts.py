@@ -94,14 +94,18 @@ def efficiency(result):
     return measured
 
 
-def test_a_slow_link_shows_in_efficiency_and_in_the_allreduce(laptop, unshaped):
+def test_a_slow_link_shows_in_efficiency_and_in_the_allreduce(laptop):
+    """The bounds follow from the link's rate. A second sweep would be no measure, as the machine's load changes."""
     laptop.lab.shape("100mbit")
     try:
         slow = laptop.json("sweep", "job.yaml")
     finally:
         laptop.lab.shape(None)
-    assert efficiency(slow) < efficiency(unshaped) / 2
-    assert slow["trials"][1]["metrics"]["step_ms/allreduce"] > 0.8 * GRADIENT_BITS / 100e6 * 1000
+    one, two = slow["trials"]
+    seconds_alone = one["params"]["batch_size"] / one["metrics"]["samples_per_sec"]
+    seconds_on_the_link = 0.8 * GRADIENT_BITS / 100e6
+    assert efficiency(slow) < seconds_alone / seconds_on_the_link / 2
+    assert two["metrics"]["step_ms/allreduce"] > seconds_on_the_link * 1000
 
 
 def test_allreduce_finds_the_links_bandwidth(laptop):
