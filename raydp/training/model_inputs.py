@@ -52,7 +52,7 @@ class WholeBatches(Pairs):
             choices = self._columns_to_leave_out(examples[0])
             self._unused = next((each for each in choices if self._collates_without(each, examples)), choices[0])
         if self._unused:
-            self.note = f"These columns are not used, so they are left out: {', '.join(self._unused)}."
+            self.note = f"These columns of the data set are not used, so they are left out: {', '.join(self._unused)}."
 
     def collate(self, samples: list[Any]) -> Any:
         """Returns the samples as a batch. By default, a list of numbers in a mapping becomes a row of a tensor."""
