@@ -148,7 +148,8 @@ def _imports(file: SourceFile, strict: bool = True) -> Iterator[str]:
         tree = ast.parse(file.text, file.path)
     except SyntaxError as error:
         if strict:
-            raise InputError(f"{file.path}:{error.lineno}: {error.msg}\n    {(error.text or '').strip()}") from None
+            place = f"{file.path}:{error.lineno}" if error.lineno else file.path
+            raise InputError(f"{place}: {error.msg}\n    {(error.text or '').strip()}".rstrip()) from None
         return
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):

@@ -101,6 +101,12 @@ def test_wrong_references(project, workload, message):
         find_source(workload, project)
 
 
+def test_a_syntax_error_without_a_line_names_only_the_file(tmp_path):
+    (tmp_path / "model.py").write_text("def build(): ...\0")
+    with pytest.raises(InputError, match=r"model\.py(:1)?: source code .*null bytes"):
+        find_source("model.py:build", tmp_path)
+
+
 def test_wrong_members():
     with pytest.raises(InputError, match="lambda"):
         contract.workload(torch.nn.Linear(1, 1))
