@@ -9,11 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
-Fingerprint = tuple[int, float]
 SHARED_BYTES = 2**20  # an array of this size holds data, and not a position
 
 
-def fingerprint(value: Any) -> Fingerprint:
+def fingerprint(value: Any) -> tuple[int, float]:
     """Returns a checksum of the text and the integers in nested samples, and the sum of their floats' magnitudes.
 
     Objects of other kinds are left out, as they may hold an address or a time.

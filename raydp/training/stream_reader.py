@@ -17,7 +17,7 @@ from torch.utils.data import IterableDataset, _utils
 
 from raydp.training.batches import seed_for, seed_host
 from raydp.training.loader_workers import COLLATING, IDLE, READING, WorkerWatch, failure
-from raydp.training.stream_contents import Fingerprint, fingerprint, is_cut_by_position, own_copy
+from raydp.training.stream_contents import fingerprint, is_cut_by_position, own_copy
 
 SAVING_SHARE = 0.05  # of a reader's time, at most, goes into saving the stream's state
 ALIVE_EVERY_SECONDS = 1.0  # while it skips ahead
@@ -30,7 +30,7 @@ class Bookmark(NamedTuple):
 
     batches: int = 0  # that have been read
     ended: bool = False
-    upcoming: Fingerprint | None = None  # the fingerprint of the next batch
+    upcoming: list[float] | None = None  # the fingerprint of the next batch
     state: bytes | None = None  # the stream's own state dict, when it had given `state_batches` batches
     state_batches: int = 0
     strayed: bool = False  # after a restart, the stream did not give the batch that was due
@@ -157,5 +157,6 @@ class StreamReader(IterableDataset[Portion | str | None]):
         return seed_for(self._request.seed, self._request.epoch, (self._request.shard or (1, 0))[1], *key)
 
 
-def _ends(samples: list[Any]) -> Fingerprint:
-    return fingerprint([samples[0], samples[-1]])
+def _ends(samples: list[Any]) -> list[float]:
+    """Returns a batch's fingerprint. It is a list, as a loader that pins memory may turn a tuple into one."""
+    return list(fingerprint([samples[0], samples[-1]]))

@@ -10,7 +10,6 @@ import itertools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-import cloudpickle
 import torch
 
 from raydp.collectives.protocol import Collective, gather, gather_objects
@@ -32,6 +31,7 @@ HEAD_SAMPLES = 256
 
 def read_head(dataset: Any, device: Device, workers: int) -> list[Any]:
     """Returns the first samples of a stream. A worker reads them, so that the data set itself stays untouched."""
+    import cloudpickle  # here, so that the rest of the training loop needs torch alone
 
     def packed(samples: list[Any]) -> bytes:
         torch.save(samples, content := io.BytesIO(), pickle_module=cloudpickle)  # or each tensor takes a descriptor

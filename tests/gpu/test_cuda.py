@@ -16,7 +16,8 @@ from raydp.core.settings import Settings
 from raydp.training.devices import Cuda
 from raydp.training.loaded_workload import LoadedWorkload
 from raydp.training.trainer import Trainer
-from tests.training import contract
+from tests.support.models import streams
+from tests.training import contract, test_streams
 from tests.training.groups import Processes
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
@@ -49,6 +50,29 @@ def in_small_buckets(collective, device, name):
 @pytest.mark.parametrize("name", contract.CHECKS)
 def test_the_contract(group, name):
     assert not (failures := group.call(in_small_buckets, name)), failures[0]
+
+
+@pytest.mark.parametrize(
+    "check",
+    [
+        (test_streams.follows_plain,),
+        (test_streams.sees_each_sample_once_an_epoch, True, 2),
+        (test_streams.resumes, streams.WithState(), 1, False),
+    ],
+    ids=lambda check: check[0].__name__,
+)
+def test_a_stream(group, check):
+    pytest.importorskip("cloudpickle")
+    assert not (failures := group.call(*check)), failures[0]
+
+
+@pytest.mark.parametrize("head", ["sequence", "token", "causal", "seq2seq"])
+def test_a_hugging_face_model_and_its_metrics(group, head):
+    for library in ("transformers", "datasets", "torchmetrics", "sklearn"):
+        pytest.importorskip(library)
+    from tests.huggingface.test_heads import matches_a_plain_loop
+
+    assert not (failures := group.call(matches_a_plain_loop, head)), failures[0]
 
 
 def test_lenet_learns():

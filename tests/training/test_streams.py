@@ -12,6 +12,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.utils.data import IterableDataset, default_collate
+from torch.utils.data._utils.pin_memory import pin_memory
 
 from raydp.collectives.protocol import SingleProcess, gather_objects
 from raydp.core.errors import InputError
@@ -20,7 +21,7 @@ from raydp.core.settings import Settings
 from raydp.training import stream_reader
 from raydp.training.devices import Device
 from raydp.training.loaded_workload import LoadedWorkload
-from raydp.training.loader_workers import LoaderError
+from raydp.training.loader_workers import LoaderError, WorkerWatch
 from raydp.training.loop import train
 from raydp.training.trainer import Trainer
 from tests.support.models import streams
@@ -155,6 +156,15 @@ def test_a_stream_that_cannot_be_resumed_says_so():
     assert "gave other samples" in events_of(loaded, settings, checkpoint=checkpoint.state)[-1].notes[0]
 
 
+def test_a_bookmark_holds_after_a_gpus_loader_has_pinned_it():
+    def first_bookmark(**start):
+        request = stream_reader.Request(seed=0, epoch=0, size=4, cut=lambda size: (), collate=list, **start)
+        return next(filter(None, stream_reader.StreamReader(streams.WithState(), request, WorkerWatch(0)))).bookmark
+
+    second = first_bookmark(start=pin_memory(first_bookmark()))
+    assert second.batches == 2 and not second.strayed
+
+
 def resumes(collective, device, stream, workers, sharded):
     loaded = LoadedWorkload(streams.workload(stream, dropout=0.2), device, workers)
     settings = dataclasses.replace(BASE, steps=24, checkpoint_seconds=1e-9, shard_stream=sharded)
@@ -164,7 +174,7 @@ def resumes(collective, device, stream, workers, sharded):
     for checkpoint in checkpoints[2::7]:
         rest = events_of(loaded, settings, collective, checkpoint.state)
         assert torch.equal(contract.losses_of(rest), contract.losses_of(whole)[checkpoint.step :])
-        assert contract.last(rest, Evaluated) == contract.last(whole, Evaluated)
+        assert contract.last(rest, Evaluated) == contract.last(whole, Evaluated) and not rest[-1].notes
 
 
 @pytest.mark.parametrize(

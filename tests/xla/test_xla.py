@@ -7,7 +7,7 @@ import torch
 
 from raydp.commands.compare import compare, load_sides
 from tests.support.helpers import history
-from tests.training import contract
+from tests.training import contract, test_own_loss, test_streams
 from tests.training.groups import on_replicas
 
 pytestmark = pytest.mark.xla
@@ -69,3 +69,16 @@ def test_a_killed_replica_goes_on_from_its_checkpoint(sweep, client, tmp_path):
     (trial,) = sweep(args={"dropout": 0.2, "batch_norm": True, **fault}, **keys).trials
     assert trial.metrics["restarts"] == 1
     assert history(client, trial.run_id) == pytest.approx(history(client, calm.run_id), abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    "check",
+    [
+        (test_own_loss.takes_one_devices_step, True, None),
+        (test_own_loss.follows_a_step,),
+        (test_streams.follows_plain,),
+    ],
+    ids=["a model's own loss", "a step", "a stream"],
+)
+def test_other_batches(pool, check):
+    assert not (failures := on_replicas(pool, 2, "auto", *check, accelerator="xla")), failures[0]
