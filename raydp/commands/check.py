@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import dataclasses
-import warnings
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -113,10 +112,7 @@ def _recipe_works(loaded: LoadedWorkload, settings: Settings, problems: Problems
     view = loaded.for_trial(settings)
     optimizer = problems.attempt("optimizer", lambda: make_optimizer(view.placed(view.fresh_model()), view))
     last = min(settings.total_steps(loaded.train_samples) or 1, MAX_SCHEDULER_STEPS) - 1
-    with warnings.catch_warnings(action="ignore", category=UserWarning):  # that the optimizer has made no step
-        return optimizer is not None and problems.passes(
-            "scheduler", lambda: make_schedule(optimizer, view).go_to(last)
-        )
+    return optimizer is not None and problems.passes("scheduler", lambda: make_schedule(optimizer, view).skip_to(last))
 
 
 def _check_repeatable(job: ResolvedJob, loaded: LoadedWorkload, settings: Settings) -> None:

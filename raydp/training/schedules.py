@@ -33,6 +33,11 @@ class Schedule:
         for group, peak in zip(self._optimizer.param_groups, self._peaks, strict=True):
             group["lr"] = peak * factor
 
+    def skip_to(self, step: int) -> None:
+        """Goes to `step` without the updates before it, about which a scheduler would warn."""
+        with warnings.catch_warnings(action="ignore", category=UserWarning):
+            self.go_to(step)
+
     def evaluated(self, scores: Mapping[str, float], started: TrialStarted) -> None:
         """Takes the scores of an evaluation."""
 
@@ -81,8 +86,7 @@ class _OwnScheduler(Schedule):
         return {"step": self._step, "scores": list(self._scores)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        with warnings.catch_warnings(action="ignore", category=UserWarning):  # that the optimizer has made no step
-            self.go_to(state["step"])
+        self.skip_to(state["step"])
         for score in state["scores"][len(self._scores) :]:
             self._scores.append(score)
             self._scheduler.step(score)
