@@ -69,6 +69,7 @@ def test_replicas_on_two_hosts_follow_one_and_the_results_outlive_the_job(laptop
     assert len(losses) == 40 and losses[39] < losses[0] / 2
     assert history(store.client, two) == pytest.approx(losses, abs=1e-5)
     assert store.artifact(store.find_run(two), "weights.pt")
+    assert efficiency(unshaped) > 0
     assert not (laptop.lab.folder / "host1/home/raydp_results/mlflow.db").exists()
 
 

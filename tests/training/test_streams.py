@@ -62,7 +62,7 @@ def follows_plain(collective, device):
         contract.assert_close(found, torch.stack(list(itertools.islice(plain_losses(work, BASE), 12))), 1e-5, "losses")
 
 
-@pytest.mark.parametrize("size", [1, 3])
+@pytest.mark.parametrize("size", [1, 2, 3])
 def test_the_steps_are_those_of_a_plain_loop(pool, size):
     assert not (failures := on_replicas(pool, size, "gloo", follows_plain)), failures[0]
 
