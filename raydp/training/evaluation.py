@@ -14,7 +14,8 @@ from raydp.training.batches import MicroBatch, seed_for
 from raydp.training.metrics import Accuracy, Metric, perplexity
 from raydp.training.trainer import Trainer
 
-DRAWING_BATCH = 8  # random masks or noise are drawn for a micro-batch, so every trial has to cut the same ones
+# Random masks or noise are drawn for each micro-batch. With one size for those, all trials are judged on the same.
+DRAWING_BATCH = 8
 
 KeepAlive = Callable[[], Iterator[Event]]
 

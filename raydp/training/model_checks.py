@@ -46,7 +46,7 @@ class ModelFacts:
     weight_per_sample: float = 1.0  # in the loss, such as its tokens or pixels; a power of 2, which divides exactly
     labels: Labels | None = None  # that the model's own loss is a mean over
     counts_tokens: bool = False  # in the loss's weight
-    draws_in_evaluation: bool = False  # its collate function or its step does, as for a masked language model
+    draws_in_evaluation: bool = False  # random numbers, as the collate function of a masked language model does
     loss_depends_on_batch: bool = False  # in its scale, which a weighted mean keeps
     notes: tuple[str, ...] = ()
 

@@ -92,7 +92,8 @@ class Keywords(WholeBatches):
     def __init__(self, collate: Collate | None, examples: Sequence[Any], model: nn.Module) -> None:
         self._arguments = inspect.signature(model.forward).parameters
         takes_any = any(each.kind is each.VAR_KEYWORD for each in self._arguments.values())
-        self._may_use_any = takes_any and not is_pretrained(model)  # Hugging Face's name the columns that they use
+        # Hugging Face's models have `**kwargs` too, but they name every column that they use.
+        self._may_use_any = takes_any and not is_pretrained(model)
         super().__init__(collate, examples)
 
     def split(self, batch: Any) -> tuple[Any, Any]:

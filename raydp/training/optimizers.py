@@ -121,8 +121,8 @@ def _named_optimizer(model: nn.Module, trained: list[nn.Parameter], workload: Lo
     kind = torch.optim.Adam if settings.optimizer == "adam" else torch.optim.AdamW
     options: dict[str, Any] = {"betas": tuple(settings.betas)} if settings.betas else {}
     options |= {"eps": settings.eps} if settings.eps else {}
-    # On a CPU, the fused kernel is faster but rounds differently. A workload with a `loss` may have results from before
-    # it was used, and keeps giving those.
+    # On a CPU, the fused kernel is faster but rounds differently. A workload with a `loss` does without it, so that it
+    # gives the same results in every release.
     if device.is_host and workload.loss is None:
         fused = all(parameter.is_floating_point() and parameter.is_contiguous() for parameter in trained)
     # Without `capturable`, Adam bakes its step count into XLA's graph.

@@ -71,7 +71,7 @@ class Trainer:
             if workload.stream is None
             else StreamFeed(self.workload, self.sampler, collective)
         )
-        self.has_updated = False  # any parameter, in this attempt
+        self.has_updated = False  # whether a step since the last start or restart has had any gradient
         self.timer = StepTimer(self.device, self.workload.loaders["train"])
         self.profile = BackwardProfile(self.parameters, self.device)
 
