@@ -1,6 +1,7 @@
 """Computes a trial's speed from the times of its single steps."""
 
 import statistics
+from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
@@ -49,8 +50,9 @@ def measure_speed(
         return [float(samples[block].sum() / seconds[block].sum()) for block in blocks]
 
     by_block = [unit_seconds * block_rates(1)[0] / rate for rate in block_rates(BLOCKS)]
-    totals = np.sum([window.parts for window in windows], axis=0) * 1000 / steady.sum()
-    step_ms = tuple(dict(zip(windows[0].part_names, rank, strict=True)) for rank in totals.tolist())
+    step_ms = tuple(
+        {part: total * 1000 / int(steady.sum()) for part, total in rank.items()} for rank in _part_totals(windows)
+    )
     computing = [sum(parts.values()) - parts["allreduce"] for parts in step_ms] or [0.0]
     busiest = int(np.argmax(computing))
     others = computing[:busiest] + computing[busiest + 1 :]
@@ -68,6 +70,16 @@ def measure_speed(
         buckets=buckets,
         tokens_per_sec=float(tokens / samples.sum() * unit / unit_seconds) or None,
     )
+
+
+def _part_totals(windows: Sequence[StepTimings]) -> list[dict[str, float]]:
+    """Returns each rank's seconds in each part. Windows from an earlier release's checkpoint may lack a part."""
+    totals = [defaultdict[str, float](float) for _ in windows[-1].parts]
+    for window in windows:
+        for rank, parts in zip(totals, window.parts, strict=True):
+            for part, seconds in zip(window.part_names, parts, strict=True):
+                rank[part] += seconds
+    return list(map(dict, totals))
 
 
 def lost_its_cores(windows: Sequence[StepTimings]) -> bool:

@@ -127,7 +127,7 @@ def _train(loaded: LoadedWorkload, workload: Workload, settings: Settings) -> li
     """Takes two steps, as a scheduler comes in only at the second. Returns their loss, and the notes of a trial."""
     with contextlib.closing(Trainer(loaded, settings, SingleProcess())) as trainer:
         steps = range(min(2, settings.total_steps(loaded.train_samples) or 2))
-        (total, weight), *_ = [trainer.step(*each)[0].tolist() for each in trainer.feed.local_batches(steps)]
+        (total, weight, _), *_ = [map(float, trainer.step(*each)) for each in trainer.feed.local_batches(steps)]
         if not trainer.has_updated:
             raise InputError(f"Workload: the {NO_GRADIENT}")
         trainer.workload = _with_metrics(trainer.workload, workload)

@@ -9,7 +9,7 @@ from raydp.core.equivalence import Cause
 from raydp.core.run_update import MetricPoint
 from raydp.core.script_facts import ScriptFacts
 
-STEP_PARTS = ("data", "forward", "loss", "backward", "allreduce", "optimizer")
+STEP_PARTS = ("data", "forward", "loss", "backward", "allreduce", "optimizer", "other")
 
 # The files that a finished trial may have beside its `weights`, each with a saved state dict.
 LOSS_WEIGHTS_FILE = "loss_weights.pt"  # of a loss module that has parameters

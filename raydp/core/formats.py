@@ -57,7 +57,10 @@ SCHEMAS: dict[type, str] = {
 
 # What a missing key means, where that is not the field's default.
 _FIRST_METRICS = [f"{split}_{kind}" for split in ("validation", "test") for kind in ("score", "accuracy", "loss")]
-_WHEN_MISSING: dict[type, dict[str, Any]] = {events.TrialStarted: {"metrics": _FIRST_METRICS}}
+_WHEN_MISSING: dict[type, dict[str, Any]] = {
+    events.TrialStarted: {"metrics": _FIRST_METRICS},
+    events.StepTimings: {"part_names": ["data", "forward", "loss", "backward", "allreduce", "optimizer"]},
+}
 
 _adapter: Callable[[Any], TypeAdapter[Any]] = functools.cache(TypeAdapter)
 

@@ -14,7 +14,7 @@ from raydp.core.command import filled, placeholders_in
 from raydp.core.secrets import HIDDEN
 
 Accelerator = Literal["cpu", "cuda", "xla"]
-Precision = Literal["fp32", "tf32", "fp64", "bf16", "fp16"]
+Precision = Literal["fp32", "stock", "tf32", "fp64", "bf16", "fp16"]
 
 BUILT_IN_DATA = ("fashion-mnist", "mnist", "cifar10", "synthetic")
 # A workload's own optimizer replaces the first of these, and its own scheduler the second.

@@ -224,7 +224,7 @@ def _draw_step_parts(findings: Findings, axes: Any) -> str | None:
     if not points:
         return None
     rows, left = range(len(points)), np.zeros(len(points))
-    for part, colour in zip((*STEP_PARTS, "other"), _PART_COLOURS, strict=True):
+    for part, colour in zip(STEP_PARTS, _PART_COLOURS, strict=True):
         if not any(part in point.step_ms for point in points):
             continue
         widths = [point.step_ms.get(part, 0) for point in points]

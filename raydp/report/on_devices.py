@@ -19,7 +19,7 @@ _PARTS = {
     "backward": "the backward pass",
     "allreduce": "the allreduce",
     "optimizer": "the optimizer's update",
-    "other": "the script's own code between steps",
+    "other": "the code that runs between steps",
     "straggler": "waiting for a straggler",
 }
 

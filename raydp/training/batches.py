@@ -1,16 +1,29 @@
 """Decides which samples each replica takes at each step. Nothing is padded or dropped, for any device count."""
 
 import hashlib
+import itertools
 import math
 import random
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
+
+T = TypeVar("T")
+PLANNED_STEPS = 32
+
+
+def made_ahead(items: Iterable[T]) -> Iterator[T]:
+    """Returns the same items, but makes several at a time.
+
+    A step pushes the code that plans it out of the processor's caches, so that is far faster for many steps in a row.
+    """
+    remaining = iter(items)
+    return itertools.chain.from_iterable(iter(lambda: list(itertools.islice(remaining, PLANNED_STEPS)), []))
 
 
 def seed_for(*key: int) -> int:
@@ -52,8 +65,7 @@ class LocalBatch:
     ends_epoch: int = 0  # the number of the epoch whose last step this is, counted from 1
 
 
-@dataclass(frozen=True, kw_only=True)
-class MicroBatch:
+class MicroBatch(NamedTuple):
     """The samples of one forward and backward pass. Only `LoadedWorkload` and its metrics look inside."""
 
     inputs: Any
@@ -66,8 +78,7 @@ class MicroBatch:
         return MicroBatch(inputs=inputs, targets=targets, size=self.size)
 
 
-@dataclass(frozen=True, kw_only=True)
-class BatchResult:
+class BatchResult(NamedTuple):
     """What the model made of a micro-batch. Its mean loss is `loss_sum / weight`."""
 
     loss_sum: torch.Tensor

@@ -10,6 +10,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only, tree_structure
 from torch.utils.data import DataLoader, Dataset, StackDataset, Subset, TensorDataset
 
+from raydp.training.batches import made_ahead
 from raydp.training.devices import Device
 from raydp.training.loader_workers import HINT, LoaderError, MicroBatches, WorkerWatch
 from raydp.training.model_inputs import Pairs
@@ -33,6 +34,9 @@ class BatchLoader(Protocol):
 
         `draws` seeds what the data set draws at random.
         """
+
+    def may_have_label(self, label: int) -> bool:
+        """Returns False if it is known that no target has this value."""
 
     def close(self) -> None:
         """Ends any worker processes. The loader can be used again afterwards."""
@@ -85,6 +89,7 @@ class _TensorLoader:
         self._place = device.data_target if resident else torch.device("cpu")
         self._leaves = [leaf.detach().to(self._place) for leaf in leaves]
         self._nesting = None if all(map(torch.is_tensor, tensors)) else tree_structure(tensors)
+        self._targets = self._leaves[-1] if torch.is_tensor(tensors[1]) else None
         self._indices, self._device, self.workers = indices, device, WorkerWatch(0)
         self.fingerprint = self._fingerprint(leaves)
 
@@ -103,11 +108,13 @@ class _TensorLoader:
 
     def batches(self, order: torch.Tensor, micro_batches: Iterable[range], draws: int) -> Iterator[Batch]:
         order = (order if self._indices is None else self._indices[order]).to(self._place)
-        for positions in micro_batches:
-            rows = order[positions.start : positions.stop]
-            taken = [self._device.upload(leaf[rows]) for leaf in self._leaves]
+        for rows in made_ahead(order[positions.start : positions.stop] for positions in micro_batches):
+            taken = [self._device.upload(leaf.index_select(0, rows)) for leaf in self._leaves]
             inputs, targets = self._nesting.unflatten(taken) if self._nesting else taken
             yield inputs, targets
+
+    def may_have_label(self, label: int) -> bool:
+        return self._targets is None or bool((self._targets == label).any())
 
     def close(self) -> None:
         pass
@@ -152,6 +159,10 @@ class WorkerLoader:
     def on_device(self, batch: Any) -> Batch:
         """Returns the inputs and the targets of a collated batch, on the device."""
         return self.form.split(tree_map_only(torch.Tensor, self.device.upload, batch))
+
+    def may_have_label(self, label: int) -> bool:
+        """Returns True, as only reading every sample could tell."""
+        return True
 
     def close(self) -> None:
         """Ends the workers."""

@@ -2,11 +2,13 @@
 
 import contextlib
 import ctypes
+import functools
 import gc
 import os
 import platform
 import sys
 import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,8 @@ from raydp.core.hardware import from_proc, processor_name
 from raydp.core.settings import Accelerator, Precision, Settings
 
 HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
+EXACT = ("fp32", "fp64")  # the precisions in which no operation is rounded to fewer bits
+NO_CONTEXT = contextlib.nullcontext()
 _GLIBC = ctypes.CDLL(None) if sys.platform == "linux" and platform.libc_ver()[0] == "glibc" else None
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX = -1, -2, -4
 
@@ -28,8 +32,11 @@ class Device:
     target = torch.device("cpu")
     data_target = torch.device("cpu")  # where batches are gathered and transformed
     is_host = True  # the host can read a result without waiting for a device
+    runs_behind = False  # the host queues work, and reads a result only some steps later
+    first_bucket_bytes = 2**20  # small, as in DDP, so that the allreduce begins early in backward
     bucket_bytes = 4 * 2**20
-    fused_optimizers = False
+    fused_dtypes: Sequence[torch.dtype] = (torch.float32, torch.float64)  # of the weights that fused optimizers take
+    has_graphs = False  # that `torch.compile` can record, and replay with one launch
     lazy = False  # operations are traced and run later, so a step has no parts to time
     tunes_per_shape = False  # the first batch of each size is slow
 
@@ -76,11 +83,20 @@ class Device:
         """Returns the context in which the model runs at this precision."""
         if precision in HALF:
             return torch.autocast(self.target.type, HALF[precision])
-        return contextlib.nullcontext()
+        return NO_CONTEXT
 
     def upload(self, tensor: torch.Tensor) -> torch.Tensor:
         """Returns a host tensor's copy on `data_target`, without waiting for it to arrive."""
         return tensor
+
+    @functools.lru_cache(maxsize=256)  # noqa: B019  (a device lasts as long as its process)
+    def constant(self, value: float | tuple[float, ...], dtype: torch.dtype) -> torch.Tensor:
+        """Returns a number or a tuple as a tensor on the device. It is uploaded once, so no caller may change it."""
+        return self.upload(torch.tensor(value, dtype=dtype)).to(self.target)
+
+    def download(self, rows: Sequence[torch.Tensor]) -> Callable[[], list[list[float]]]:
+        """Starts to bring vectors of one length to the host, and returns a function that gives their values."""
+        return lambda: [row.tolist() for row in rows]
 
     def seed(self, seed: int) -> None:
         """Seeds torch's generators for the host and for this device."""
@@ -89,6 +105,9 @@ class Device:
     def mark(self) -> Any:
         """Returns a marker of this point in the device's work, to be passed to `seconds`."""
         return time.perf_counter()
+
+    def reach(self, marker: Any) -> None:
+        """Waits until the device has got to a marker, and not for the work after it."""
 
     def seconds(self, start: Any, end: Any) -> float:
         """Returns the time between two markers. The device must have reached both."""
@@ -109,8 +128,10 @@ class Cuda(Device):
     """One CUDA GPU. The host queues work on it, and reading any result makes the host wait."""
 
     is_host = False
+    runs_behind = True
     bucket_bytes = 25 * 2**20
-    fused_optimizers = True
+    fused_dtypes = (torch.float32, torch.float64, *HALF.values())
+    has_graphs = True
     tunes_per_shape = True
 
     def __init__(self, threads: int, index: int = 0) -> None:
@@ -123,6 +144,7 @@ class Cuda(Device):
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # read once, and needed for `deterministic`
         self.target = self.data_target = torch.device("cuda", index)
         torch.cuda.set_device(self.target)
+        self._stream = torch.cuda.current_stream()  # looking it up takes longer than recording an event
         self._repeats_every_draw = True
 
     @property
@@ -134,7 +156,7 @@ class Cuda(Device):
         """Also sets TF32, cuDNN's tuning and determinism as the trial asks, and empties the memory cache."""
         super().begin_trial(settings)
         torch.set_float32_matmul_precision("high" if settings.precision == "tf32" else "highest")
-        torch.backends.cudnn.allow_tf32 = settings.precision == "tf32"  # torch's default is not true fp32
+        torch.backends.cudnn.allow_tf32 = settings.precision not in EXACT  # which is torch's own default
         torch.backends.cudnn.benchmark = not settings.deterministic
         torch.backends.cudnn.deterministic = settings.deterministic
         torch.use_deterministic_algorithms(settings.deterministic)
@@ -162,11 +184,21 @@ class Cuda(Device):
 
     def prefers_channels_last(self, precision: Precision) -> bool:
         """Returns whether this precision runs on tensor cores, where alone the format is faster."""
-        return precision in ("tf32", "bf16", "fp16")
+        return precision not in EXACT
 
     def upload(self, tensor: torch.Tensor) -> torch.Tensor:
         """Starts a copy from pinned memory, and returns the tensor on the GPU."""
         return tensor.pin_memory().to(self.target, non_blocking=True) if tensor.is_cpu else tensor
+
+    def download(self, rows: Sequence[torch.Tensor]) -> Callable[[], list[list[float]]]:
+        """Queues one copy to pinned memory. The returned function waits for that, and not for any later work."""
+        on_host, copied = torch.stack(list(rows)).to("cpu", non_blocking=True), self.mark()
+
+        def values() -> list[list[float]]:
+            self.reach(copied)
+            return on_host.tolist()
+
+        return values
 
     def seed(self, seed: int) -> None:
         """Seeds the generators of the host and of the GPU.
@@ -181,8 +213,13 @@ class Cuda(Device):
     def mark(self) -> Any:
         """Returns a CUDA event that is recorded after the work queued so far."""
         event = torch.cuda.Event(enable_timing=True)
-        event.record()
+        event.record(self._stream)
         return event
+
+    @waiting_for_peers()
+    def reach(self, marker: Any) -> None:
+        """Waits for a CUDA event, which may come after an allreduce that waits for other ranks."""
+        marker.synchronize()
 
     def seconds(self, start: Any, end: Any) -> float:
         """Returns the time between two CUDA events."""
@@ -198,7 +235,8 @@ class Xla(Device):
     """One XLA device, such as a TPU chip. Batches are made on the host, so that every step is the same graph."""
 
     is_host = False
-    bucket_bytes = 2**62
+    first_bucket_bytes = bucket_bytes = 2**62
+    fused_dtypes = ()
     lazy = True
     tunes_per_shape = True
 

@@ -1,11 +1,13 @@
 """Gives a trial its training batches, step by step."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any, Protocol
 
-from raydp.training.batches import BatchSampler, LocalBatch, MicroBatch, sample_order, seed_for
+from raydp.training.batches import BatchSampler, LocalBatch, MicroBatch, made_ahead, sample_order, seed_for
 from raydp.training.loaded_workload import LoadedWorkload
+from raydp.training.timer import Lap
 
 
 class Feed(Protocol):
@@ -39,23 +41,27 @@ class ShuffledFeed:
     samples = None
     notes: tuple[str, ...] = ()
 
-    def __init__(self, workload: LoadedWorkload, sampler: BatchSampler) -> None:
-        self._workload, self._sampler = workload, sampler
+    def __init__(self, workload: LoadedWorkload, sampler: BatchSampler, lap: Lap) -> None:
+        self._workload, self._sampler, self._lap = workload, sampler, lap
 
     def local_batches(self, steps: range) -> Iterator[tuple[LocalBatch, Iterator[MicroBatch]]]:
         """Yields this replica's part of each of `steps`, with the iterator that its micro-batches come from."""
         per_epoch, seed = self._sampler.steps_per_epoch, self._workload.settings.seed
         for epoch in range(steps.start // per_epoch, math.ceil(steps.stop / per_epoch)):
             within = range(max(steps.start, epoch * per_epoch), min(steps.stop, (epoch + 1) * per_epoch))
-            wanted = (  # to the epoch's end, or the last steps of a short timing would have no loading beside them
-                (positions, seed_for(seed, step, positions.start))
-                for step in range(within.start, (epoch + 1) * per_epoch)
-                for positions in self._sampler.local_batch(step).micro_batches
-            )
+            # The plan goes to the epoch's end, or the last steps of a short timing would have no loading beside them.
+            planned, ahead = itertools.tee(made_ahead(self._plan(range(within.start, (epoch + 1) * per_epoch))))
+            wanted = itertools.chain.from_iterable(seeded for _, seeded in ahead)
             order = sample_order(self._sampler.samples, seed, epoch)
-            data = self._workload.batches("train", order, wanted, draws=seed_for(seed, epoch), augment=True)
-            for step in within:
-                yield self._sampler.local_batch(step), data
+            data = self._workload.batches("train", order, wanted, seed_for(seed, epoch), augment=True, lap=self._lap)
+            for local, _ in itertools.islice(planned, len(within)):
+                yield local, data
+
+    def _plan(self, steps: range) -> Iterator[tuple[LocalBatch, list[tuple[range, int]]]]:
+        """Yields this replica's part of each step, with the positions and the seed of each micro-batch."""
+        seed = self._workload.settings.seed
+        for local in map(self._sampler.local_batch, steps):
+            yield local, [(each, seed_for(seed, local.step, each.start)) for each in local.micro_batches]
 
     def state(self) -> None:
         """Returns nothing."""

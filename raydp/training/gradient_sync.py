@@ -1,5 +1,6 @@
 """Sums the replicas' gradients."""
 
+import math
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -9,19 +10,26 @@ from torch import nn
 from raydp.collectives.protocol import Collective, Wait
 from raydp.core.errors import InputError
 from raydp.training.devices import Device
+from raydp.training.totals import Vector
+
+ALIGNMENT = 16  # in bytes; NCCL and fused optimizers use their widest loads only at such addresses
+TOTALS = 3  # the number of values that travel with a step's gradients
 
 
 class GradientSync(Protocol):
-    """Sums gradients over the replicas. It is made from the parameters to train, the collective and the device."""
+    """Sums gradients over the replicas.
 
-    def backward(self, loss: torch.Tensor, *, last: bool) -> None:
-        """Adds the gradients of one micro-batch. During the step's `last` one, it may begin to send them."""
+    It is made from the parameters to train in the order that backward reaches them, the collective and the device.
+    """
 
-    def wait(self, values: torch.Tensor, flag: bool) -> tuple[torch.Tensor, bool]:
+    def backward(self, loss: torch.Tensor, scale: torch.Tensor, *, last: bool) -> None:
+        """Adds the gradients of `scale * loss`. During the step's `last` micro-batch, it may begin to send them."""
+
+    def wait(self, totals: Vector) -> Vector:
         """Leaves the sum over all ranks in each `.grad`, or None for a parameter that no rank used.
 
-        So that a step needs no second exchange, it also returns the sum of two `values`, and whether any rank set
-        `flag`. Every rank calls it once a step, even one that had no micro-batch.
+        So that a step needs no second exchange, it also returns the sum of `TOTALS` values. Every rank calls it once a
+        step, even one that had no micro-batch.
         """
 
     def close(self) -> None:
@@ -39,10 +47,11 @@ def group_into_buckets(
     """Returns the parameters of each bucket in sending order. The last has `accumulation_dtype`, and may be empty."""
     groups: list[tuple[torch.dtype, list[nn.Parameter]]] = []
     filling: dict[torch.dtype, list[nn.Parameter]] = {(last_dtype := accumulation_dtype(parameters)): []}
-    for parameter in reversed(parameters):  # about the order in which backward reaches them
+    for parameter in parameters:
         group = filling.setdefault(parameter.dtype, [])
         group.append(parameter)
-        if sum(member.nbytes for member in group) >= device.bucket_bytes:
+        limit = device.bucket_bytes if groups else min(device.first_bucket_bytes, device.bucket_bytes)
+        if sum(member.nbytes for member in group) >= limit:
             groups.append((parameter.dtype, group))
             filling[parameter.dtype] = []
     last = filling.pop(last_dtype)
@@ -50,101 +59,100 @@ def group_into_buckets(
 
 
 class _Bucket:
-    """A slice of a flat buffer. It holds the gradients of some parameters, followed by `extra` values."""
+    """A buffer that holds the gradients of some parameters, followed by vectors of the `extra` lengths."""
 
-    def __init__(self, parameters: list[nn.Parameter], flat: torch.Tensor) -> None:
-        self.parameters, self.flat = parameters, flat
-        self.sizes = [parameter.numel() for parameter in parameters]
-        *parts, self.extra = flat.split([*self.sizes, len(flat) - sum(self.sizes)])
-        # Each view has its parameter's strides, so that optimizers take their fast path.
-        self.views = [
-            part.as_strided(parameter.shape, torch.empty_like(parameter, device="meta").stride())
-            for part, parameter in zip(parts, parameters, strict=True)
-        ]
-        self.waiting = len(parameters)
+    def __init__(self, parameters: list[nn.Parameter], extra: Sequence[int], like: torch.Tensor) -> None:
+        self.parameters, self.waiting = parameters, len(parameters)
+        # Each view has its parameter's strides, so that copies and optimizers take their fast path.
+        layouts = [torch.empty_like(each, device="meta") for each in parameters]
+        layouts += [torch.empty(length, device="meta") for length in extra]
+        unit = ALIGNMENT // like.itemsize
+        lengths = [math.ceil(layout.numel() / unit) * unit for layout in layouts]
+        self.flat = like.new_zeros(sum(lengths))
+        parts = zip(self.flat.split(lengths), layouts, strict=True)
+        self._views = [part.as_strided(layout.shape, layout.stride()) for part, layout in parts]
 
-    @torch.no_grad()
-    def pack(self, extra: torch.Tensor | None = None) -> None:
-        """Copies the gradients and the extra values into the buffer. A missing gradient counts as zero."""
-        for parameter, view in zip(self.parameters, self.views, strict=True):
-            if parameter.grad is None:
-                view.zero_()
-            else:
-                view.copy_(parameter.grad.to_dense())
-                parameter.grad = view  # frees autograd's copy
-        if extra is not None:
-            self.extra.copy_(extra)
+    def pack(self, extra: Sequence[torch.Tensor] = ()) -> None:
+        """Copies the gradients and the extra vectors into the buffer. A missing gradient counts as zero."""
+        sources = [*(each.grad for each in self.parameters), *extra]
+        pairs = list(zip(self._views, sources, strict=True))
+        if missing := [view for view, source in pairs if source is None]:
+            torch._foreach_zero_(missing)
+        if present := [view for view, source in pairs if source is not None]:
+            with torch.no_grad():
+                torch._foreach_copy_(present, [_dense(source) for source in sources if source is not None])
+        for parameter, view in zip(self.parameters, self._views, strict=False):
+            parameter.grad = view  # frees autograd's copy
 
     def unpack(self) -> list[torch.Tensor]:
-        """Returns the buffer's content as one tensor for each parameter."""
-        return self.views
+        """Leaves the buffer's gradients in the parameters, and returns its extra vectors."""
+        return self._views[len(self.parameters) :]
 
 
 class _TracedBucket(_Bucket):
     """A bucket for XLA. It makes a new buffer at each step, because there a write to a view rewrites all of it."""
 
-    def __init__(self, parameters: list[nn.Parameter], flat: torch.Tensor) -> None:
-        self.parameters, self.flat, self.waiting = parameters, flat, len(parameters)
-        self.sizes = [parameter.numel() for parameter in parameters]
+    def __init__(self, parameters: list[nn.Parameter], extra: Sequence[int], like: torch.Tensor) -> None:
+        self.parameters, self.waiting = parameters, len(parameters)
+        self._lengths = [*(parameter.numel() for parameter in parameters), *extra]
 
-    @torch.no_grad()
-    def pack(self, extra: torch.Tensor | None = None) -> None:
+    def pack(self, extra: Sequence[torch.Tensor] = ()) -> None:
         parts = [torch.zeros_like(each) if each.grad is None else each.grad for each in self.parameters]
-        self.flat = torch.cat([part.reshape(-1) for part in ([*parts] if extra is None else [*parts, extra])])
+        self.flat = torch.cat([part.reshape(-1) for part in (*parts, *extra)])
 
     def unpack(self) -> list[torch.Tensor]:
-        *parts, self.extra = self.flat.split([*self.sizes, len(self.flat) - sum(self.sizes)])
-        return [part.view(each.shape).clone() for part, each in zip(parts, self.parameters, strict=True)]
+        parts = self.flat.split(self._lengths)
+        for parameter, part in zip(self.parameters, parts, strict=False):
+            parameter.grad = part.view(parameter.shape).clone()
+        return list(parts[len(self.parameters) :])
 
 
 class BucketedSync:
-    """A `GradientSync` that packs gradients into one flat buffer per dtype, and cuts that into buckets.
+    """A `GradientSync` that packs gradients into buckets, and sends each as soon as backward has filled it.
 
-    A bucket is sent as soon as backward has filled it, and always in the same order, whichever parameters a replica
-    happened to use. The last bucket also carries the caller's values.
+    They always go in the same order, whichever parameters a replica happened to use. The last one also carries the
+    caller's totals, and counts the ranks that used each parameter.
     """
 
     def __init__(self, parameters: Sequence[nn.Parameter], collective: Collective, device: Device) -> None:
-        self._parameters, self._collective = parameters, collective
-        # On a CPU the flags travel in the last bucket too. Elsewhere, reading them there would stall the device.
-        self._flags_in_bucket = device.is_host
-        self._buckets = self._make_buckets(device) if collective.size > 1 else []
+        self._collective, self._device, self._dtype = collective, device, accumulation_dtype(parameters)
+        self._buckets = self._make_buckets(parameters) if collective.size > 1 else []
         self._bucket_of = {id(each): bucket for bucket in self._buckets[:-1] for each in bucket.parameters}
         hooked = [] if device.lazy else [each for each in parameters if id(each) in self._bucket_of]
         self._hooks = [parameter.register_post_accumulate_grad_hook(self._on_gradient) for parameter in hooked]
         self._sent: list[Wait] = []
+        self._used: list[bool] = []  # by this rank, for each parameter that has been packed in this step
         self._sending = False
 
-    def backward(self, loss: torch.Tensor, *, last: bool) -> None:
+    def backward(self, loss: torch.Tensor, scale: torch.Tensor, *, last: bool) -> None:
         """Runs backward. During the `last` micro-batch, full buckets are sent while it goes on."""
         self._sending = last
         if loss.requires_grad:
-            loss.backward()
+            loss.backward(scale)
         self._sending = False
 
-    def wait(self, values: torch.Tensor, flag: bool) -> tuple[torch.Tensor, bool]:
+    def wait(self, totals: Vector) -> Vector:
         """Sends the remaining buckets, waits for all of them, and puts the sums in `.grad`."""
         if not self._buckets:
-            return values, flag
+            return totals
         while len(self._sent) < len(self._buckets) - 1:
             self._send_next()
-        flags = torch.tensor([flag, *(each.grad is not None for each in self._parameters)], dtype=values.dtype)
         last = self._buckets[-1]
-        last.pack(torch.cat([values, flags]) if self._flags_in_bucket else values)
+        used = (*self._used, *(each.grad is not None for each in last.parameters))
+        last.pack([torch.as_tensor(totals, dtype=self._dtype), self._device.constant(used, self._dtype)])
         self._collective.allreduce(last.flat)
-        if not self._flags_in_bucket:
-            self._collective.host.allreduce(flags)
         for wait in self._sent:
             wait()
-        self._sent, sums = [], dict[int, torch.Tensor]()
+        self._sent, self._used = [], []
         for bucket in self._buckets:
-            sums.update(zip(map(id, bucket.parameters), bucket.unpack(), strict=True))
-            bucket.waiting = len(bucket.parameters)
-        flag, *used = (count > 0 for count in (last.extra[2:] if self._flags_in_bucket else flags).tolist())
-        for parameter, is_used in zip(self._parameters, used, strict=True):
-            # A zero in place of None would let momentum and weight decay move an unused parameter.
-            parameter.grad = sums[id(parameter)] if is_used else None
-        return last.extra[:2].clone(), flag
+            extra, bucket.waiting = bucket.unpack(), len(bucket.parameters)
+        sums, users = extra
+        if not all(used):  # reading the counts waits for the device, so as in DDP only a rank that has to does it
+            parameters = (each for bucket in self._buckets for each in bucket.parameters)
+            for parameter, count in zip(parameters, users.tolist(), strict=True):
+                if not count:  # a zero in place of None would let momentum and weight decay move the parameter
+                    parameter.grad = None
+        return sums.tolist() if self._device.is_host else sums.clone()
 
     def close(self) -> None:
         """Removes the hooks, and lets go of any allreduce that an error left in progress."""
@@ -152,24 +160,20 @@ class BucketedSync:
             hook.remove()
         self._sent = []
 
-    def _make_buckets(self, device: Device) -> list[_Bucket]:
-        """Allocates the buffers. The last bucket has room for the caller's two values, and on a CPU for the flags."""
-        groups = group_into_buckets(self._parameters, device)
-        lengths = [sum(parameter.numel() for parameter in group) for _, group in groups]
-        lengths[-1] += 2 + (1 + len(self._parameters) if self._flags_in_bucket else 0)
-        slices = {}
-        for dtype in {dtype for dtype, _ in groups}:
-            own = [length for length, (other, _) in zip(lengths, groups, strict=True) if other == dtype]
-            slices[dtype] = iter(torch.zeros(sum(own), dtype=dtype, device=device.target).split(own))
-        kind = _TracedBucket if device.lazy else _Bucket
-        return [kind(group, next(slices[dtype])) for dtype, group in groups]
+    def _make_buckets(self, parameters: Sequence[nn.Parameter]) -> list[_Bucket]:
+        kind, groups = _TracedBucket if self._device.lazy else _Bucket, group_into_buckets(parameters, self._device)
+        extras = [*([()] * (len(groups) - 1)), (TOTALS, len(parameters))]
+        return [
+            kind(group, extra, like=torch.empty(0, dtype=dtype, device=self._device.target))
+            for (dtype, group), extra in zip(groups, extras, strict=True)
+        ]
 
     def _on_gradient(self, parameter: torch.Tensor) -> None:
         """Counts a gradient that backward has finished, and sends any buckets that are now due."""
         if not self._sending:
             return
         bucket = self._bucket_of[id(parameter)]
-        if id(bucket) in map(id, self._buckets[: len(self._sent)]):
+        if bucket in self._buckets[: len(self._sent)]:
             raise InputError(
                 "Workload: a parameter got a second gradient after its first was sent. "
                 "Pass use_reentrant=False to torch.utils.checkpoint."
@@ -180,5 +184,10 @@ class BucketedSync:
 
     def _send_next(self) -> None:
         bucket = self._buckets[len(self._sent)]
+        self._used += [each.grad is not None for each in bucket.parameters]
         bucket.pack()
         self._sent.append(self._collective.start_allreduce(bucket.flat))
+
+
+def _dense(gradient: torch.Tensor) -> torch.Tensor:
+    return gradient.to_dense() if gradient.is_sparse else gradient

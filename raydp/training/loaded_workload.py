@@ -26,6 +26,7 @@ from raydp.training.modes import in_eval_mode, start_training
 from raydp.training.own_loss import own_result
 from raydp.training.pretrained import ModelMaker
 from raydp.training.streams import StreamLoader, read_head
+from raydp.training.timer import Lap, no_lap
 from raydp.training.user_metrics import user_metrics
 from raydp.workloads.workload import BatchFunction, Workload
 
@@ -86,7 +87,8 @@ class LoadedWorkload:
         view.settings = settings
 
         def own(function: BatchFunction) -> BatchFunction:
-            function = exact(copy.deepcopy(function, copies) if isinstance(function, nn.Module) else function)
+            function = copy.deepcopy(function, copies) if isinstance(function, nn.Module) else function
+            function = exact(function, self._may_have_label)
             return view.placed(function) if isinstance(function, nn.Module) else function
 
         loss, score = self.definition.loss, self.definition.score
@@ -94,6 +96,11 @@ class LoadedWorkload:
         view.score = view.loss if score is loss else own(score) if score else None
         view.loss_module = copies.get(id(loss), nn.Module())
         return view
+
+    def _may_have_label(self, label: int) -> bool:
+        if (key := ("has label", label)) not in self.remembered:
+            self.remembered[key] = any(loader.may_have_label(label) for loader in self.loaders.values())
+        return bool(self.remembered[key])
 
     def examined(self, settings: Settings) -> Self:
         """Returns a view as `for_trial` does, with its `facts`. They are found once for each batch size."""
@@ -136,7 +143,7 @@ class LoadedWorkload:
             return model(**batch.inputs)
         return step(model, dict(batch.inputs) if isinstance(batch.inputs, dict) else batch.inputs)  # it may pop labels
 
-    def batch_loss(self, model: Model, batch: MicroBatch, lap: Callable[[str], None] = lambda _: None) -> BatchResult:
+    def batch_loss(self, model: Model, batch: MicroBatch, lap: Lap = no_lap) -> BatchResult:
         """Returns the summed loss of a micro-batch, with its weight and the outputs. `lap` times the forward pass."""
         with self.device.autocast(self.settings.precision):
             outputs = self.forward(model, batch)
@@ -170,6 +177,7 @@ class LoadedWorkload:
         wanted: Iterable[tuple[range, int]],
         draws: int = 0,
         augment: bool = False,
+        lap: Lap = no_lap,
     ) -> Iterator[MicroBatch]:
         """Yields the samples `order[positions]` for each `(positions, seed)`, with every generator set to that seed.
 
@@ -177,14 +185,23 @@ class LoadedWorkload:
         """
         wanted, ahead = itertools.tee(wanted)  # the loader may prefetch
         pairs = self.loaders[split].batches(order, (positions for positions, _ in ahead), draws)
-        return self.prepared(wanted, pairs, augment)
+        return self.prepared(wanted, pairs, augment, lap, loading_draws=self.loaders[split].kind == "lazy")
 
     def prepared(
-        self, wanted: Iterable[tuple[range, int]], pairs: Iterable[Batch], augment: bool
+        self, wanted: Iterable[tuple[range, int]], pairs: Iterator[Batch], augment: bool, lap: Lap, loading_draws: bool
     ) -> Iterator[MicroBatch]:
-        """Yields each loaded `(inputs, targets)` as a micro-batch, with every generator set to its seed in `wanted`."""
-        for (positions, seed), (inputs, targets) in zip(wanted, pairs, strict=False):
-            self._seed(0 if self.draws_are_off else seed)
+        """Yields each loaded `(inputs, targets)` as a micro-batch, with every generator set to its seed in `wanted`.
+
+        `lap` keeps raydp's own work apart from the loading. Seeding is part of it, and so comes before the loading
+        unless that uses the generators too.
+        """
+        for positions, seed in wanted:
+            if not loading_draws:
+                self._seed(0 if self.draws_are_off else seed)
+            lap("other")
+            inputs, targets = next(pairs)
+            if loading_draws:
+                self._seed(0 if self.draws_are_off else seed)
             yield self._prepare(inputs, targets, len(positions), augment)
 
     def example(self, samples: int) -> MicroBatch:

@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -24,8 +24,9 @@ class ClassLoss(nn.Module):
     With `weight` or `ignore_index`, that is not the number of samples, so the replicas' means cannot be averaged.
     """
 
-    def __init__(self, loss: nn.CrossEntropyLoss | nn.NLLLoss) -> None:
+    def __init__(self, loss: nn.CrossEntropyLoss | nn.NLLLoss, may_have_label: Callable[[int], bool]) -> None:
         super().__init__()
+        self._counts_all = loss.weight is None and not may_have_label(loss.ignore_index)  # so no kernel has to count
         self.loss = copy.copy(loss)  # a score may use the original
         self.loss.reduction = "sum"
 
@@ -34,17 +35,21 @@ class ClassLoss(nn.Module):
         total = self.loss(outputs, targets)
         if targets.is_floating_point():  # class probabilities, for which PyTorch divides by the number of rows
             return total, targets.numel() // targets.shape[1]
+        if self._counts_all:
+            return total, targets.numel()
         counted = (labels := targets.long()) != self.loss.ignore_index
         return total, (counted if self.loss.weight is None else self.loss.weight[labels * counted] * counted).sum()
 
+    __call__ = forward  # it has no hooks, and a module's own call takes a tiny model's step 1% longer
 
-def exact(function: BatchFunction) -> BatchFunction:
+
+def exact(function: BatchFunction, may_have_label: Callable[[int], bool]) -> BatchFunction:
     """Returns a `ClassLoss` in place of PyTorch's own mean class loss, and any other function as it is."""
     plain = function if isinstance(function, functools.partial) else functools.partial(function)
     module = next((kind(**plain.keywords) for own, kind in _CLASS_LOSSES.items() if plain.func is own), function)
     is_pytorchs = any(type(module) is kind for kind in _CLASS_LOSSES.values())  # a subclass may compute anything
     if is_pytorchs and isinstance(module, nn.CrossEntropyLoss | nn.NLLLoss) and module.reduction == "mean":
-        return ClassLoss(module)
+        return ClassLoss(module, may_have_label)
     return function
 
 

@@ -83,9 +83,9 @@ class Accuracy(MeanMetric):
 
 def weighted(value: Any, samples: int, name: str = "loss") -> Weighted:
     """Returns `(sum, weight)` for a `value` that is a batch's mean, one value per sample, or such a pair already."""
-    if isinstance(value, tuple | list) and len(value) == 2 and _is_number(value[0]) and _is_number(value[1]):
+    if isinstance(value, (tuple, list)) and len(value) == 2 and _is_number(value[0]) and _is_number(value[1]):
         total, weight = value
-        return _wide(total).reshape(()), weight.detach().reshape(()) if torch.is_tensor(weight) else weight
+        return _scalar(_wide(total)), _scalar(weight.detach()) if isinstance(weight, torch.Tensor) else weight
     if _is_number(value) or (torch.is_tensor(value) and value.shape[0] == samples):
         return _wide(value).mean() * samples, samples
     found = f"shape {tuple(value.shape)}" if torch.is_tensor(value) else f"a {type(value).__name__}"
@@ -112,7 +112,11 @@ def is_classification(outputs: Any, targets: Any) -> bool:
 
 
 def _is_number(value: Any) -> bool:
-    return value.numel() == 1 if torch.is_tensor(value) else isinstance(value, int | float)
+    return value.numel() == 1 if isinstance(value, torch.Tensor) else isinstance(value, (int, float))
+
+
+def _scalar(value: torch.Tensor) -> torch.Tensor:
+    return value.reshape(()) if value.dim() else value  # a needless reshape would be one more node for backward
 
 
 def _wide(value: torch.Tensor | float) -> torch.Tensor:

@@ -2,9 +2,10 @@
 
 import dataclasses
 import math
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -13,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 from raydp.core.equivalence import Cause
 from raydp.core.errors import InputError
 from raydp.training.batches import BatchResult, MicroBatch, sample_order
-from raydp.training.devices import HALF
+from raydp.training.devices import EXACT
 from raydp.training.experiments import BatchExperiments
 from raydp.training.losses import ClassLoss, IgnoredLabels, trained_parameters
 from raydp.training.metrics import is_classification, weighted
@@ -48,6 +49,7 @@ class ModelFacts:
     counts_tokens: bool = False  # in the loss's weight
     draws_in_evaluation: bool = False  # random numbers, as the collate function of a masked language model does
     loss_depends_on_batch: bool = False  # in its scale, which a weighted mean keeps
+    backward_order: tuple[int, ...] = ()  # for each parameter of the model and the loss, when its gradient is ready
     notes: tuple[str, ...] = ()
 
 
@@ -92,7 +94,10 @@ def examine(workload: "LoadedWorkload") -> ModelFacts:
         weight_per_sample=2.0 ** math.floor(math.log2(max(1.0, float(result.weight) / batch.size))),
     )
     del result, batch  # and with them the activations
-    if set(map(id, _parameters_behind_the_loss(workload, model))) - set(map(id, modules.parameters())):
+    turns = {id(parameter): turn for turn, parameter in enumerate(_parameters_behind_the_loss(workload, model))}
+    order = tuple(turns.pop(id(parameter), sys.maxsize) for parameter in modules.parameters())
+    facts = dataclasses.replace(facts, backward_order=order)
+    if turns:
         notes.append(
             "The loss uses parameters that are in neither the model nor a loss module, so they are not trained. "
             "To train them, pass an nn.Module that holds them as the loss."
@@ -142,7 +147,7 @@ def _effect_of_splitting(workload: "LoadedWorkload", model: nn.Module) -> tuple[
 
     It raises `InputError` if the score depends on it.
     """
-    if workload.settings.precision in (*HALF, "tf32"):  # whose rounding would look like such a dependence
+    if workload.settings.precision not in EXACT:  # whose rounding would look like such a dependence
         workload = workload.for_trial(dataclasses.replace(workload.settings, precision="fp32"))
         workload.loss_module.eval()
     workload.device.begin_trial(workload.settings)
@@ -194,15 +199,22 @@ def _outputs_are_embeddings(workload: "LoadedWorkload", example: torch.Tensor) -
     return bool((other_columns - plain).abs() < 1e-3 * (other_labels - plain).abs())
 
 
-def _parameters_behind_the_loss(workload: "LoadedWorkload", model: nn.Module) -> Iterator[nn.Parameter]:
-    """Yields the parameters that backward would give a gradient."""
+def _parameters_behind_the_loss(workload: "LoadedWorkload", model: nn.Module) -> list[nn.Parameter]:
+    """Returns the parameters that backward would give a gradient, in the order in which it would finish them.
+
+    Autograd runs the operations from the last to the first, so a gradient is whole at the parameter's first use.
+    """
     try:
-        pending, seen = [workload.batch_loss(model, workload.example(2)).loss_sum.grad_fn], set()
+        loss = workload.batch_loss(model, workload.example(2)).loss_sum
     except Exception:  # no trial needs a pass on two samples, or one with gradients in eval mode
-        return
+        return []
+    pending: list[Any] = [loss.grad_fn] if loss.grad_fn else []
+    seen, first_use = set(), dict[nn.Parameter, int]()
     while pending:
-        if (node := pending.pop()) is not None and node not in seen:
+        if (node := pending.pop()) not in seen:
             seen.add(node)
-            pending += [earlier for earlier, _ in node.next_functions]
-            if isinstance(leaf := getattr(node, "variable", None), nn.Parameter):
-                yield leaf
+            for earlier in (earlier for earlier, _ in node.next_functions if earlier is not None):
+                pending.append(earlier)
+                if isinstance(leaf := getattr(earlier, "variable", None), nn.Parameter):
+                    first_use[leaf] = min(node._sequence_nr(), first_use.get(leaf, sys.maxsize))
+    return sorted(first_use, key=first_use.__getitem__, reverse=True)

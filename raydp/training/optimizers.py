@@ -36,7 +36,31 @@ def make_optimizer(model: nn.Module, workload: LoadedWorkload) -> torch.optim.Op
         if isinstance(optimizer, torch.optim.Adagrad):  # which in older versions of torch makes its state only once
             start = optimizer.defaults["initial_accumulator_value"]
             optimizer.state.update(torch.optim.Adagrad(missing, initial_accumulator_value=start).state)
+    if not workload.definition.optimizer:
+        _start_momentum_at_zero(optimizer)
     return optimizer
+
+
+def load_optimizer_state(optimizer: torch.optim.Optimizer, state: dict[str, Any], is_ours: bool) -> None:
+    """Restores an optimizer. One that raydp has made stays fused, even if it was not when it was saved."""
+    if is_ours:
+        groups = [group | {"fused": optimizer.defaults["fused"]} for group in state["param_groups"]]
+        state = state | {"param_groups": groups}
+    optimizer.load_state_dict(state)
+    if is_ours:
+        _start_momentum_at_zero(optimizer)
+
+
+def _start_momentum_at_zero(optimizer: torch.optim.Optimizer) -> None:
+    """Gives fused SGD the momentum buffers that it lacks. A first step from zero is the same as one from none.
+
+    By itself it makes them all in its first step. It would then fail when a parameter gets its first gradient later
+    than the others, and go on from uninitialised memory if loss scaling has skipped that step.
+    """
+    for group in optimizer.param_groups:
+        for parameter in group["params"] if group["fused"] and group.get("momentum") else ():
+            if optimizer.state[parameter].get("momentum_buffer") is None:
+                optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
 
 
 def own_settings(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
@@ -100,7 +124,8 @@ def _own_optimizer(model: nn.Module, workload: LoadedWorkload) -> torch.optim.Op
 
 def _named_optimizer(model: nn.Module, trained: list[nn.Parameter], workload: LoadedWorkload) -> torch.optim.Optimizer:
     settings, lr, device = workload.settings, workload.settings.effective_lr, workload.device
-    fused = device.fused_optimizers and all(parameter.is_floating_point() for parameter in trained)
+    # The loss's parameters join the optimizer later, so they have to suit it too.
+    fused = all(each.dtype in device.fused_dtypes for each in (*trained, *_trainable(workload.loss_module))) or None
     spared = set(map(id, _biases_and_norms(model))) if settings.no_decay else set()
     groups: list[dict[str, Any]] = [
         {"params": [each for each in trained if id(each) not in spared]},
@@ -108,25 +133,15 @@ def _named_optimizer(model: nn.Module, trained: list[nn.Parameter], workload: Lo
     ]
     groups = [group for group in groups if group["params"]]
     if settings.optimizer == "sgd":
-        # Fused SGD makes all momentum buffers at once, and so fails when a parameter first gets a gradient
-        # later than the others. For the same reason it is wrong after a step that loss scaling skipped.
+        fused = None if device.is_host else fused  # on a CPU, SGD's plain kernels are the faster ones
         return torch.optim.SGD(
-            groups,
-            lr,
-            momentum=settings.momentum,
-            nesterov=settings.nesterov,
-            weight_decay=settings.weight_decay,
-            fused=(fused and not settings.momentum) or None,
+            groups, lr, settings.momentum, nesterov=settings.nesterov, weight_decay=settings.weight_decay, fused=fused
         )
     kind = torch.optim.Adam if settings.optimizer == "adam" else torch.optim.AdamW
     options: dict[str, Any] = {"betas": tuple(settings.betas)} if settings.betas else {}
     options |= {"eps": settings.eps} if settings.eps else {}
-    # On a CPU, the fused kernel is faster but rounds differently. A workload with a `loss` does without it, so that it
-    # gives the same results in every release.
-    if device.is_host and workload.loss is None:
-        fused = all(parameter.is_floating_point() and parameter.is_contiguous() for parameter in trained)
     # Without `capturable`, Adam bakes its step count into XLA's graph.
-    return kind(groups, lr, weight_decay=settings.weight_decay, fused=fused or None, capturable=device.lazy, **options)
+    return kind(groups, lr, weight_decay=settings.weight_decay, fused=fused, capturable=device.lazy, **options)
 
 
 def _biases_and_norms(model: nn.Module) -> Iterator[nn.Parameter]:

@@ -2,9 +2,10 @@
 
 import copy
 import dataclasses
+import functools
 import math
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -24,12 +25,12 @@ class Schedule:
     name: str | None = None  # of the workload's own scheduler
 
     def __init__(self, optimizer: torch.optim.Optimizer, workload: LoadedWorkload) -> None:
-        self._optimizer, self._settings, self._samples = optimizer, workload.settings, workload.train_samples
+        self._optimizer, self._factor = optimizer, rate_factors(workload.settings, workload.train_samples)
         self._peaks = [group["lr"] for group in optimizer.param_groups]
 
     def go_to(self, step: int) -> None:
         """Gives the optimizer the learning rates of `step`."""
-        factor = rate_factor(self._settings, step, self._samples)
+        factor = self._factor(step)
         for group, peak in zip(self._optimizer.param_groups, self._peaks, strict=True):
             group["lr"] = peak * factor
 
@@ -125,12 +126,16 @@ def warmup_length(settings: Settings, train_samples: int | None) -> int:
     return by_epochs or settings.warmup_steps or by_ratio
 
 
-def rate_factor(settings: Settings, step: int, train_samples: int | None) -> float:
-    """Returns the learning rate at `step` as a fraction of its peak.
+def rate_factors(settings: Settings, train_samples: int | None) -> Callable[[int], float]:
+    """Returns the function that gives the learning rate of a step as a fraction of its peak.
 
     The schedule spans the whole length. `max_steps` cuts it short, and does not compress it.
     """
     total, warmup = settings.scheduled_steps(train_samples), warmup_length(settings, train_samples)
+    return functools.partial(_rate_factor, settings, total, warmup)
+
+
+def _rate_factor(settings: Settings, total: int | None, warmup: int, step: int) -> float:
     if step < warmup:  # `warmup_steps` and `warmup_ratio` start at zero, as in Hugging Face's Trainer
         return (step + 1 if settings.warmup_epochs else step) / warmup
     if settings.schedule == "constant" or total is None:

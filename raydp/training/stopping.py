@@ -1,5 +1,6 @@
 """Decides when a trial evaluates, and when it ends."""
 
+import math
 from typing import Any
 
 from raydp.core.events import Evaluated, StepTimings, TrialStarted
@@ -15,6 +16,7 @@ class Stopping(Standing):
     def __init__(self, settings: Settings, started: TrialStarted, stop_rule: StopRule) -> None:
         super().__init__(settings, started, stop_rule)
         self._seconds = 0.0
+        self._epochs = settings.epochs if settings.decides("epochs") else math.inf
 
     def state(self) -> list[Any]:
         """Returns what a checkpoint has to keep, so that a restart prunes as the first attempt would have."""
@@ -26,8 +28,7 @@ class Stopping(Standing):
 
     def is_last(self, local: LocalBatch) -> bool:
         """Returns whether the training has its full length after this step."""
-        has_all_epochs = self._settings.decides("epochs") and local.ends_epoch >= self._settings.epochs
-        return has_all_epochs or local.step + 1 == self._started.total_steps
+        return local.ends_epoch >= self._epochs or local.step + 1 == self._started.total_steps
 
     def evaluates_after(self, local: LocalBatch) -> bool:
         """Returns whether the model is evaluated after this step."""

@@ -22,6 +22,7 @@ from raydp.training.loader_workers import HINT, LoaderError, WorkerWatch
 from raydp.training.model_inputs import Pairs
 from raydp.training.stream_contents import fingerprint, is_cut_by_position
 from raydp.training.stream_reader import Bookmark, Portion, Request, StreamReader
+from raydp.training.timer import Lap
 
 if TYPE_CHECKING:
     from raydp.training.loaded_workload import LoadedWorkload
@@ -99,10 +100,11 @@ class StreamFeed:
     A replica whose shards have ended takes part in the steps with no samples, until all have.
     """
 
-    def __init__(self, workload: "LoadedWorkload", sampler: BatchSampler, collective: Collective) -> None:
+    def __init__(self, workload: "LoadedWorkload", sampler: BatchSampler, collective: Collective, lap: Lap) -> None:
         loader = workload.loaders["train"]
         assert isinstance(loader, StreamLoader)
         self._workload, self._loader, self._sampler, self._collective = workload, loader, sampler, collective
+        self._lap = lap
         self._sharded, count = bool(workload.settings.shard_stream), 1
         if self._sharded:
             each = getattr(loader.stream, "num_shards", 2**31) // collective.size
@@ -115,11 +117,13 @@ class StreamFeed:
     def local_batches(self, steps: range) -> Iterator[tuple[LocalBatch, Iterator[MicroBatch]]]:
         """Yields this replica's part of each of `steps`. They must come after those of any earlier call."""
         while self._step < steps.stop:
+            self._lap("other")
             local, batches = self._next()
+            self._lap("data")
             if local.step >= steps.start:
                 seeds = (seed_for(self._workload.settings.seed, local.step, each.start) for each in local.micro_batches)
-                loaded = map(self._loader.on_device, batches)
-                yield local, self._workload.prepared(zip(local.micro_batches, seeds, strict=True), loaded, augment=True)
+                wanted, loaded = zip(local.micro_batches, seeds, strict=True), map(self._loader.on_device, batches)
+                yield local, self._workload.prepared(wanted, loaded, augment=True, lap=self._lap, loading_draws=False)
 
     def catch_up(self) -> Iterator[None]:
         """Brings the readers to where the checkpoint was made, and yields now and then as a sign of life."""

@@ -1,8 +1,7 @@
 """Holds a replica's model and optimizer, and the step that trains them."""
 
-import contextlib
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,15 +13,17 @@ from raydp.core.settings import Settings
 from raydp.training.agreement import check_same_workload
 from raydp.training.backward_profile import BackwardProfile
 from raydp.training.batches import BatchSampler, LocalBatch, MicroBatch
-from raydp.training.devices import Device
+from raydp.training.compiling import compiled
+from raydp.training.devices import NO_CONTEXT, Device
 from raydp.training.feeds import Feed, ShuffledFeed
 from raydp.training.gradient_sync import BucketedSync, GradientSync, accumulation_dtype
 from raydp.training.loaded_workload import LoadedWorkload
 from raydp.training.normalisation import PooledStatistics, batch_norms, lone_sample_rule
-from raydp.training.optimizers import make_optimizer, with_fresh_groups
+from raydp.training.optimizers import load_optimizer_state, make_optimizer, with_fresh_groups
 from raydp.training.schedules import make_schedule
 from raydp.training.streams import StreamFeed, check_stream_settings
-from raydp.training.timer import StepTimer
+from raydp.training.timer import LazyStepTimer, StepTimer
+from raydp.training.totals import Number, Totals, Vector
 
 NO_GRADIENT = "loss gave no parameter a gradient, so nothing is learnt. Return it without .item() or .detach()."
 
@@ -54,77 +55,69 @@ class Trainer:
         self.device.reset_peak_memory()
         copy_from_first(collective, [*self.modules.parameters(), *self.modules.buffers()])
 
-        self.forward = _compiled(self.model) if settings.compile else self.model
+        self.forward = compiled(self.model, self.workload) if settings.compile else self.model
         self.optimizer = make_optimizer(self.model, self.workload)
         self.schedule = make_schedule(self.optimizer, self.workload)
-        self.parameters = [parameter for parameter in self.modules.parameters() if parameter.requires_grad]
+        self.parameters = _in_backward_order(self.modules, self.workload.facts.backward_order, collective)
         self._weight_per_sample = float(gather(collective, [self.workload.facts.weight_per_sample])[0])
         self.sync = sync(self.parameters, collective, self.device)
         self.statistics = PooledStatistics(self.modules, collective, enabled=settings.micro_batch is not None)
-        self._totals_dtype = accumulation_dtype(self.parameters)
+        self.totals = Totals(self.device, accumulation_dtype(self.parameters))
         self.scaler = torch.amp.GradScaler(self.device.data_target.type, enabled=settings.precision == "fp16")
         # The scaler makes its tensors on first use, which a replica with no samples would never reach.
         self.scaler.scale(torch.zeros((), device=self.device.data_target))
-        self._stateful: dict[str, Any] = {"model": self.model, "optimizer": self.optimizer, "scaler": self.scaler}
+        self.timer = (LazyStepTimer if self.device.lazy else StepTimer)(self.device, self.workload.loaders["train"])
         self.feed: Feed = (
-            ShuffledFeed(self.workload, self.sampler)
+            ShuffledFeed(self.workload, self.sampler, self.timer.lap)
             if workload.stream is None
-            else StreamFeed(self.workload, self.sampler, collective)
+            else StreamFeed(self.workload, self.sampler, collective, self.timer.lap)
         )
         self.has_updated = False  # whether a step since the last start or restart has had any gradient
-        self.timer = StepTimer(self.device, self.workload.loaders["train"])
         self.profile = BackwardProfile(self.parameters, self.device)
 
-    def step(self, local: LocalBatch, data: Iterator[MicroBatch], flag: bool = False) -> tuple[torch.Tensor, bool]:
-        """Makes one update. Returns the global batch's loss sum and weight, and whether any rank set `flag`."""
-        lap, samples = self.timer.lap, len(local.global_batch)
-        totals = self._begin_step()
-        expected_weight = samples * self._weight_per_sample  # dividing by less would overflow fp16
-        for positions in local.micro_batches:
-            batch = next(data)
-            lap("data")
-            with lone_sample_rule(self.modules) if batch.size == 1 else contextlib.nullcontext():
-                result = self.workload.batch_loss(self.forward, batch, lap)
-                totals[0] += result.loss_sum.detach()
-                totals[1] += result.weight
-                lap("loss")
-                self._backward(result.loss_sum / expected_weight, last=positions is local.micro_batches[-1])
-            self.statistics.end_micro_batch(batch.size / samples)
-            lap("backward")
-        totals, flag = self.sync.wait(totals, flag)
-        self._average_gradients(expected_weight, weight=totals[1])
-        self.statistics.end_step()
-        lap("allreduce")
-        self._update(local.step)
-        lap("optimizer")
-        return totals, flag
+    def step(self, local: LocalBatch, data: Iterator[MicroBatch], flag: bool = False) -> Vector:
+        """Makes one update. Returns the global batch's loss sum, its weight, and the number of ranks that set `flag`.
 
-    def _begin_step(self) -> torch.Tensor:
-        """Clears the gradients, and returns zeros for the step's loss sum and weight."""
+        Those stay on the device, so that the host can go on to the next step while the device works on this one.
+        """
+        lap, samples = self.timer.lap, len(local.global_batch)
         for parameter in self.parameters:
             parameter.grad = None
         self.statistics.begin_step()
-        return torch.zeros(2, dtype=self._totals_dtype, device=self.device.target)
+        expected_weight = samples * self._weight_per_sample  # dividing by less would overflow fp16
+        loss_sum: Number = 0.0
+        weight: Number = 0.0
+        for positions in local.micro_batches:
+            batch = next(data)
+            lap("data")
+            with lone_sample_rule(self.modules) if batch.size == 1 else NO_CONTEXT:
+                result = self.workload.batch_loss(self.forward, batch, lap)
+                lap("loss")
+                self._backward(result.loss_sum, 1 / expected_weight, last=positions is local.micro_batches[-1])
+            lap("backward")
+            self.statistics.end_micro_batch(batch.size / samples)
+            loss_sum, weight = self.totals.plus(loss_sum, result.loss_sum), self.totals.plus(weight, result.weight)
+        own_totals = self.totals.vector(loss_sum, weight, flag)
+        lap("other")
+        totals = self.sync.wait(own_totals)
+        self.statistics.end_step()
+        lap("allreduce")
+        self._update(local.step, expected_weight, weight if self.collective.size == 1 else totals[1])
+        lap("optimizer")
+        return totals
 
-    def _backward(self, loss: torch.Tensor, last: bool) -> None:
-        loss, profiled = self.scaler.scale(loss), self.profile.wanted and last and loss.requires_grad
-        with self.profile.measuring() if profiled else contextlib.nullcontext():
-            self.sync.backward(loss, last=last)
+    def _backward(self, loss: torch.Tensor, factor: float, last: bool) -> None:
+        """Adds the gradients of `factor * loss`. The factor is where backward starts from, so it costs no kernel."""
+        scale = self.scaler.scale(self.device.constant(factor, loss.dtype))
+        with self.profile.measuring() if self.profile.wanted and last and loss.requires_grad else NO_CONTEXT:
+            self.sync.backward(loss, scale, last=last)
 
-    def _average_gradients(self, expected: float, weight: torch.Tensor) -> None:
-        """Turns gradients of `loss_sum / expected` into those of `loss_sum / weight`, which is known only now."""
-        for parameter in self.parameters:
-            if parameter.grad is not None and parameter.grad.is_sparse:
-                parameter.grad = parameter.grad.to_dense()
-        gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
-        if gradients and not (self.device.is_host and weight == expected):
-            torch._foreach_mul_(gradients, torch.where(weight != 0, expected / weight, 0.0))
-
-    def _update(self, step: int) -> None:
-        """Sets the step's learning rate, clips the gradients, and runs the optimizer."""
+    def _update(self, step: int, expected_weight: float, weight: Number) -> None:
+        """Sets the step's learning rate, finishes and clips the gradients, and runs the optimizer."""
         self.schedule.go_to(step)
-        if any(parameter.grad is not None for parameter in self.parameters):
+        if gradients := _dense_gradients(self.parameters):
             self.has_updated = True
+            self._average(gradients, expected_weight, weight)
             if self.settings.grad_clip:
                 self.scaler.unscale_(self.optimizer)
                 trained = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
@@ -133,9 +126,15 @@ class Trainer:
             self.scaler.update()
         self.device.launch()
 
+    def _average(self, gradients: list[torch.Tensor], expected: float, weight: Number) -> None:
+        """Turns gradients of `loss_sum / expected` into those of `loss_sum / weight`, which is known only now."""
+        if isinstance(weight, torch.Tensor) or weight != expected:
+            torch._foreach_mul_(gradients, (expected / self.totals.on_device(weight)).nan_to_num(posinf=0.0))
+
     def state(self) -> dict[str, Any]:
         """Returns the state dicts of the model, the loss, the optimizer, its schedule and the loss scaler."""
-        parts: dict[str, Any] = self._stateful | {"loss": self.workload.loss_module, "schedule": self.schedule}
+        parts: dict[str, Any] = {"model": self.model, "loss": self.workload.loss_module, "optimizer": self.optimizer}
+        parts |= {"schedule": self.schedule, "scaler": self.scaler}
         return {name: part.state_dict() for name, part in parts.items()}
 
     def load_state(self, state: dict[str, Any]) -> None:
@@ -145,8 +144,9 @@ class Trainer:
             self.workload.loss_module.load_state_dict(state["loss"])
         else:
             state = state | {"optimizer": with_fresh_groups(state["optimizer"], self.optimizer)}
-        for name, part in self._stateful.items():
-            part.load_state_dict(state[name])
+        load_optimizer_state(self.optimizer, state["optimizer"], is_ours=not self.workload.definition.optimizer)
+        self.model.load_state_dict(state["model"])
+        self.scaler.load_state_dict(state["scaler"])
 
     def _check_lone_samples(self) -> None:
         """Raises `InputError` where `lone_sample_rule` cannot work: without running statistics, or on XLA."""
@@ -168,6 +168,18 @@ class Trainer:
         self.workload.close()
 
 
-def _compiled(model: nn.Module) -> Callable[[Any], Any]:
-    torch.compiler.reset()  # earlier trials would use up the limit on recompiles, and this one would run eagerly
-    return torch.compile(model, dynamic=False)
+def _in_backward_order(modules: nn.Module, order: Sequence[int], collective: Collective) -> list[nn.Parameter]:
+    """Returns the parameters to train, in the order in which backward finishes their gradients on rank 0."""
+    turns = zip(gather(collective, order)[0].tolist(), modules.parameters(), strict=True)
+    return [parameter for _, parameter in sorted(turns, key=lambda each: each[0]) if parameter.requires_grad]
+
+
+def _dense_gradients(parameters: Sequence[nn.Parameter]) -> list[torch.Tensor]:
+    """Makes any sparse gradients dense, and returns all the gradients that there are."""
+    gradients = []
+    for parameter in parameters:
+        if (gradient := parameter.grad) is not None:
+            if gradient.is_sparse:
+                gradient = parameter.grad = gradient.to_dense()
+            gradients.append(gradient)
+    return gradients

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import dataclasses
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -149,11 +148,11 @@ class _OfLogitsOrProbabilities:
         outputs, targets = result.outputs, result.targets
         if outputs.shape == (*targets.shape, 2):  # a head with a logit for each of the two classes
             outputs, self._are_logits = outputs[..., 1] - outputs[..., 0], True
-        result = dataclasses.replace(result, outputs=outputs, targets=targets.long())  # a loss needs them as floats
+        result = result._replace(outputs=outputs, targets=targets.long())  # a loss needs them as floats
         self._as_given.update(batch, result)
         if outputs.is_floating_point():
             self._are_logits |= bool(((outputs < 0) | (outputs > 1)).any())
-            self._as_logits.update(batch, dataclasses.replace(result, outputs=outputs.float().sigmoid()))
+            self._as_logits.update(batch, result._replace(outputs=outputs.float().sigmoid()))
 
     def compute(self, collective: Collective) -> float:
         return (self._as_logits if gather(collective, [self._are_logits]).any() else self._as_given).compute(collective)

@@ -127,7 +127,7 @@ def _compare_step(group: Trainer, alone: Trainer | None, step: int) -> list[Diff
     def take_step(trainer: Trainer) -> torch.Tensor:
         local, data = next(trainer.feed.local_batches(range(step, step + 1)))
         with WithoutDraws() if trainer.workload.draws_are_off else contextlib.nullcontext():
-            return trainer.step(local, data)[0]
+            return torch.tensor(list(map(float, trainer.step(local, data))), dtype=torch.float64)
 
     if alone:
         state = group.state()

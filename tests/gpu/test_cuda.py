@@ -133,12 +133,10 @@ def steps_without_waiting(collective, device, name):
     with contextlib.closing(trainer), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for local, data in trainer.feed.local_batches(range(5)):
-            totals, _ = trainer.step(local, data)
+            totals = trainer.step(local, data)
             torch.cuda.set_sync_debug_mode("warn")
         torch.cuda.set_sync_debug_mode("default")
     waits = [f"{each.filename}:{each.lineno}" for each in caught if "called a synchronizing" in str(each.message)]
-    if name == "fp16 with momentum":  # PyTorch's own GradScaler waits for an optimizer that is not fused
-        waits = [place for place in waits if "grad_scaler.py" not in place]
     assert totals[1] == 8 and not waits, waits
 
 

@@ -19,7 +19,7 @@ from raydp.core.settings import Settings
 from raydp.training.batches import sample_order
 from raydp.training.devices import Device
 from raydp.training.loaded_workload import LoadedWorkload
-from raydp.training.schedules import rate_factor
+from raydp.training.schedules import rate_factors
 from raydp.workloads.workload import Workload
 from tests.training import contract
 from tests.training.groups import on_replicas
@@ -184,7 +184,7 @@ def test_the_recipe_is_that_of_the_trainer(tmp_path):
             lr=1, steps=30, schedule=schedule, warmup_ratio=0.12, min_lr_ratio=options.get("min_lr_rate")
         )
         expected = [theirs.lr_scheduler.lr_lambdas[0](step) for step in range(30)]
-        assert [rate_factor(settings, step, None) for step in range(30)] == pytest.approx(expected)
+        assert [rate_factors(settings, None)(step) for step in range(30)] == pytest.approx(expected)
     settings = Settings(optimizer="adamw", weight_decay=0.1, no_decay=True, steps=1)
     ours, _ = contract.run(SingleProcess(), Device(1), heads.workload("seq2seq"), settings)
     groups = [

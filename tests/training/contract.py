@@ -224,6 +224,9 @@ CASES = {
         lambda: pytorchs_own(lambda weight: nn.CrossEntropyLoss(weight, ignore_index=255, label_smoothing=0.1)),
         lambda devices: 12,
     ),
+    "CrossEntropyLoss with an ignore_index that no label has": Case(
+        lambda: workload(Tied, TensorDataset(*torch.randint(11, (2, 47, 7))), nn.CrossEntropyLoss())
+    ),
     "a loss with parameters": Case(lambda: workload(loss=Proxies()), settings={"grad_clip": 0.5}),
     "spectral norm in micro-batches": Case(lambda: workload(spectral), settings={"micro_batch": 2}),
     "mixed dtypes": Case(lambda: workload(Mixed), precisions=("fp32",)),
@@ -311,7 +314,7 @@ def follow_plain(collective, device, work, settings, tolerance, **options):
 
     found = []
     for local, data in trainer.feed.local_batches(range(settings.max_steps)):
-        total, weight = trainer.step(local, data)[0].cpu()
+        total, weight, _ = torch.tensor([*map(float, trainer.step(local, data))], dtype=torch.float64)
         found.append(snapshot(total / (weight or 1), trainer.model))
     trainer.close()
     assert_identical_on_ranks(collective, trainer.modules)
@@ -380,7 +383,7 @@ def check_overflow_is_skipped_everywhere(collective, device):
 def check_resuming_on_another_count(collective, device):
     torch.manual_seed(1)
     work = sometimes()
-    settings = dataclasses.replace(NESTEROV, batch_size=9, precision="fp64", checkpoint_seconds=1e-9)
+    settings = dataclasses.replace(NESTEROV, batch_size=9, precision="fp64", checkpoint_seconds=1e-9, eval_steps=4)
     *_, (_, expected) = (
         pair for pair, _ in zip(plain_steps(work, dataclasses.replace(settings, epochs=1)), range(6), strict=False)
     )
@@ -528,10 +531,17 @@ def check_dropout_varies_and_reruns_repeat(collective, device):
     assert torch.equal(first, again) and not torch.equal(first, other)
 
 
+def check_a_checkpoint_comes_when_rank_0_finds_it_due(collective, device):
+    torch.manual_seed(1)
+    settings = Settings(batch_size=1, checkpoint_seconds=1e9 if collective.rank else 1e-9, max_steps=25)
+    steps = [each.step for each in run(collective, device, workload(), settings)[1] if isinstance(each, Checkpointed)]
+    assert steps == ([20] if device.runs_behind else list(range(1, 25)) if device.is_host else [10, 20])
+
+
 def check_divergence_stops_all_ranks_together(collective, device):
     torch.manual_seed(1)
     finished = last(run(collective, device, workload(), Settings(batch_size=2, lr=1e30, epochs=9))[1], TrialFinished)
-    assert (finished.diverged, finished.step, finished.weights) == (True, 10, b"")
+    assert (finished.diverged, finished.step, finished.weights) == (True, 20 if device.runs_behind else 10, b"")
 
 
 CHECKS = {name: (check_case, name) for name in CASES} | {

@@ -15,9 +15,9 @@ from tests.support.nodes import as_its_own_host
 
 
 class LikeAGpu(Device):
-    """Takes the paths that a GPU takes: buckets sent during backward, and flags agreed host to host."""
+    """Takes the paths that a GPU takes: buckets sent during backward, fused SGD, and losses that are read late."""
 
-    is_host = False
+    is_host, runs_behind = False, True
     bucket_bytes = 100
 
 
@@ -70,12 +70,15 @@ def on_replicas(pool, size, collective, function, *arguments, device=None, accel
 
 def _serve(connection, rendezvous, accelerator, gpu, variables):
     os.environ.update(variables)
-    device = open_device(accelerator, 1, gpu)
+    if accelerator == "simulated":
+        from tests.training import simulated
+    device = simulated.Simulated(1) if accelerator == "simulated" else open_device(accelerator, 1, gpu)
     if rendezvous.size == 1:
         group = SingleProcess()
     else:
         group = SharedMemory(rendezvous) if rendezvous.collective == "shm" else Distributed(gloo_group(rendezvous))
     group = nccl(rendezvous, group) if rendezvous.collective == "nccl" else group
+    group = simulated.LikeNccl(group) if accelerator == "simulated" else group
     self_test(group, device.target)
     while call := connection.recv():
         connection.send(_outcome(call[0], group, device, *call[1:]))

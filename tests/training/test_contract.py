@@ -66,6 +66,7 @@ def _unchecked(broken, collective, device):
     """Leaves the comparison with plain PyTorch as the only thing that can notice."""
     with (
         mock.patch.object(trainer, "check_same_workload"),
+        mock.patch.object(trainer, "gather", lambda _, values: torch.tensor([values])),
         mock.patch.object(contract, "assert_identical_on_ranks"),
     ):
         broken(collective, device)

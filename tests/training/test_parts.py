@@ -18,7 +18,7 @@ from raydp.training.devices import Device
 from raydp.training.export import export_model
 from raydp.training.metrics import is_classification, weighted
 from raydp.training.model_inputs import Pairs
-from raydp.training.schedules import rate_factor
+from raydp.training.schedules import rate_factors
 from tests.training import contract
 
 
@@ -34,7 +34,7 @@ def test_scaled_rate(scaling, expected):
 
 def test_schedules():
     def factors(**settings):
-        return [rate_factor(Settings(epochs=4, **settings), step, 256) for step in range(8)]
+        return [rate_factors(Settings(epochs=4, **settings), 256)(step) for step in range(8)]
 
     assert factors(warmup_epochs=2) == [0.25, 0.5, 0.75, 1, 1, 1, 1, 1]
     assert factors(schedule="step") == pytest.approx([1, 1, 1, 1, 0.1, 0.1, 0.01, 0.01])

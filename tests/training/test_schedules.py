@@ -13,7 +13,7 @@ from raydp.core.errors import InputError
 from raydp.core.events import Checkpointed, Evaluated, Progress
 from raydp.core.settings import Settings
 from raydp.training.devices import Device
-from raydp.training.schedules import rate_factor
+from raydp.training.schedules import rate_factors
 from tests.training import contract
 
 
@@ -43,7 +43,7 @@ def test_rounding_adds_no_step_to_a_fraction_of_epochs():
 
 def test_warm_up_and_floor():
     def factors(**settings):
-        return [rate_factor(Settings(steps=6, **settings), step, None) for step in range(6)]
+        return [rate_factors(Settings(steps=6, **settings), None)(step) for step in range(6)]
 
     assert factors(warmup_steps=2) == factors(warmup_ratio=0.2) == [0, 0.5, 1, 1, 1, 1]
     assert factors(warmup_steps=2, schedule="linear", min_lr_ratio=0.2) == pytest.approx([0, 0.5, 1, 0.8, 0.6, 0.4])

@@ -23,15 +23,14 @@ class OneByOne:
     def __init__(self, parameters, collective, device):
         self.parameters, self.collective = parameters, collective
 
-    def backward(self, loss, *, last):
-        loss.backward()
+    def backward(self, loss, scale, *, last):
+        loss.backward(scale)
 
-    def wait(self, values, flag):
+    def wait(self, totals):
         for parameter in self.parameters:
             parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
             self.collective.allreduce(parameter.grad)
-        self.collective.allreduce(values)
-        return values, bool(gather(self.collective, [flag]).any())
+        return gather(self.collective, totals).sum(0).tolist()
 
     def close(self):
         pass

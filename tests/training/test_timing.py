@@ -55,15 +55,19 @@ def speed_with(collective, first_step=0.0, evaluation=0.0, **seconds):
             return outputs
 
     class WaitsForTheSlowest(BucketedSync):
-        def wait(self, values, flag):
+        def wait(self, totals):
             clock.now = float(gather(collective, [clock.now]).max())
-            return spend("allreduce", super().wait(values, flag))
+            return spend("allreduce", super().wait(totals))
+
+    def seed(_):
+        spend("other")
 
     def optimizer(model, lr):
         (sgd := torch.optim.SGD(model.parameters(), lr)).register_step_post_hook(lambda *_: spend("optimizer"))
         return sgd
 
     torch.manual_seed(1)
+    clock.seed = seed
     work = contract.workload(
         lambda: Model(6, 3),
         contract.classes(80),
@@ -96,6 +100,28 @@ def with_a_slow_rank(collective, _):
 
 def test_the_slowest_rank_counts_and_the_others_wait_in_the_allreduce(pool):
     assert not (failures := on_replicas(pool, 2, "gloo", with_a_slow_rank)), failures[0]
+
+
+class Queueing(ManualClock):
+    """Like a TPU: a launch returns at once, and its work shows only in the next wait."""
+
+    lazy, tunes_per_shape, is_host, fused_dtypes = True, True, False, ()
+    deadline = 0.0
+
+    def launch(self):
+        self.deadline = max(self.deadline, self.now) + 0.0625
+
+    def synchronize(self):
+        self.now = max(self.now, self.deadline)
+
+
+@pytest.mark.parametrize("samples", [320, 316, 92], ids=["full batches", "a short last batch", "12 steps"])
+def test_steps_that_a_device_has_queued_share_its_time(samples):
+    work = contract.workload(data=contract.classes(samples))
+    started, *events = contract.run(SingleProcess(), Queueing(1), work, Settings(batch_size=8))[1]
+    speed = measure_speed([event for event in events if isinstance(event, StepTimings)], started)
+    assert speed.samples_per_sec == 128 and set(speed.block_rates) == {128}
+    assert speed.repeats == pytest.approx([samples / 128] * 5)
 
 
 def test_a_recompile_is_warm_up():
@@ -131,12 +157,13 @@ def test_batches_that_were_prefetched_do_not_hide_a_slow_loader(loading, expecte
     clock, loader = ManualClock(1), types.SimpleNamespace(busy_seconds=0.0, workers=types.SimpleNamespace(pids=[]))
     timer = StepTimer(clock, loader)
     for step in range(8):
+        timer.begin_step(8)
         loader.busy_seconds += loading
         clock.now += 0 if step < 6 else max(0, loading - 0.25)  # six batches were waiting
         timer.lap("data")
         clock.now += 0.25
         timer.lap("forward")
-        timer.end_step(8, steady=step >= 4)
+        timer.end_step(steady=step >= 4)
     window = timer.stop(SingleProcess())
     assert sum(window.seconds[4:]) == 4 * expected and window.parts[0][:2] == (4 * expected - 1, 1)
 
