@@ -8,4 +8,4 @@ momentum: 0.9
 max_steps: 110
 sweep:
   devices: [1, 2, 4, 8]
-  precision: [fp32, bf16]
+  precision: [stock, bf16]

@@ -46,9 +46,9 @@ def cluster(home):
     import ray
 
     from raydp.cluster.connection import PRIVATE_RAY_CONFIG
-    from raydp.cluster.ray_private import allowing_slow_agents, loopback_only
+    from raydp.cluster.ray_private import lean_nodes, loopback_only
 
-    with loopback_only(), allowing_slow_agents():
+    with loopback_only(), lean_nodes():
         resources = {"TPU": int(os.environ.get("RAYDP_TEST_TPUS", 0))}
         context = ray.init(
             "local", num_cpus=12, num_gpus=0, resources=resources, _system_config=dict(PRIVATE_RAY_CONFIG)

@@ -2,20 +2,19 @@
 
 import itertools
 import statistics
-from collections.abc import Sequence
 
-from raydp.core.comparable import CollectiveResult, CollectiveTiming
+from raydp.core.comparable import CollectiveResult, CollectiveTiming, ComparableRun
 
 SMALL_BYTES = 1024
 BANDWIDTH_BOUND = 5  # a time under this many times the latency says little about the bandwidth
 
 
-def fit_curve(rows: Sequence[CollectiveResult]) -> dict[str, float]:
+def fit_curve(run: ComparableRun) -> dict[str, float]:
     """Returns `latency_us`, and `peak_busbw` and `fitted_busbw` in GB/s, as far as the measured sizes show them.
 
     The fitted model is `time = latency + bytes / bandwidth`.
     """
-    timed = [(row.bytes, row.out_of_place) for row in sorted(rows, key=lambda row: row.bytes)]
+    timed = [(row.bytes, _timing(run, row)) for row in sorted(run.rows, key=lambda row: row.bytes)]
     timed = [(size, timing) for size, timing in timed if size and timing.time_us > 0]
     small = [timing.time_us for size, timing in timed if size <= SMALL_BYTES]
     latency = statistics.median(small) if small else 0
@@ -30,12 +29,17 @@ def fit_curve(rows: Sequence[CollectiveResult]) -> dict[str, float]:
     return metrics
 
 
-def by_size(rows: Sequence[CollectiveResult]) -> dict[int, CollectiveTiming]:
-    """Returns the out-of-place timing at each message size above zero, from the smallest to the largest."""
-    return {row.bytes: row.out_of_place for row in sorted(rows, key=lambda row: row.bytes) if row.bytes}
+def by_size(run: ComparableRun) -> dict[int, CollectiveTiming]:
+    """Returns the timing at each message size above zero, from the smallest to the largest."""
+    return {row.bytes: _timing(run, row) for row in sorted(run.rows, key=lambda row: row.bytes) if row.bytes}
 
 
-def crossover(one: Sequence[CollectiveResult], other: Sequence[CollectiveResult]) -> int | None:
+def _timing(run: ComparableRun, row: CollectiveResult) -> CollectiveTiming:
+    """Returns the out-of-place timing, or for raydp's own benchmark the in-place one, as its other includes a copy."""
+    return row.in_place if run.kind == "raydp" and row.in_place else row.out_of_place
+
+
+def crossover(one: ComparableRun, other: ComparableRun) -> int | None:
     """Returns the size from which the curve that was slower stays faster. Times within 5% count as equal."""
     first, second = by_size(one), by_size(other)
     times = {size: (first[size].time_us, second[size].time_us) for size in first if size in second}

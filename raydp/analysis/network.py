@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from raydp.analysis.bandwidth import by_size
+from raydp.analysis.bandwidth import by_size, fit_curve
 from raydp.core.comparable import ComparableRun
 from raydp.core.errors import InputError
 from raydp.core.events import Bucket
@@ -38,7 +38,7 @@ class Network:
         }
         if problem := next((problem for problem, applies in problems.items() if applies), None):
             raise InputError(f"--network: {run.name} {problem}.")
-        latency, timings = run.metrics.get("latency_us", 0) / 1e6, by_size(run.rows)
+        latency, timings = fit_curve(run).get("latency_us", 0) / 1e6, by_size(run)
         transfers = [max(0, timing.time_us / 1e6 - latency) for timing in timings.values()]
         return cls(ranks=ranks, latency=latency, sizes=(0, *timings), transfers=(0, *transfers))
 

@@ -82,7 +82,7 @@ def _results(configuration: Configuration, info: SweepInfo) -> dict[str, float]:
     figures |= {} if training.chance is None else {"chance": training.chance}
     figures |= {} if info.target is None else {"target": info.target, "reached_trials": len(training.samples)}
     if point and (seconds := configuration.seconds):
-        costs = time_and_cost(seconds, configuration.settings.devices, info.price)
+        costs = time_and_cost(seconds, configuration.settings.devices, info.price, point.gpu_watts)
         figures |= {f"pooled_{name}": value for name, value in costs.items()}
         samples = training.samples
         spread = statistics.stdev(samples) / statistics.fmean(samples) if len(samples) > 1 else 0
@@ -96,6 +96,8 @@ def _timing(point: ScalingPoint, lost: LostTime | None) -> dict[str, float]:
     figures = {"pooled_timings": len(point.pooled), "pooled_samples_per_sec": point.samples_per_sec}
     figures |= {"measured_batch_size": point.measured[0].ran_with.global_batch} if point.settings.command else {}
     figures |= {"pooled_tokens_per_sec": point.tokens_per_sec} if point.tokens_per_sec else {}
+    of_gpus = {"pooled_gpu_watts": point.gpu_watts, "pooled_gpu_utilization": point.gpu_utilization}
+    figures |= {name: value for name, value in of_gpus.items() if value is not None}
     if point.epoch_samples:
         figures["pooled_sec_per_epoch"] = seconds = point.epoch_samples * point.timing.seconds_per_sample
         figures |= {"pooled_sec_per_epoch_sd": seconds * point.timing.spread} if point.timing.spread else {}

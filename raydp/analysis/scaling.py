@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from scipy.special import stdtrit
@@ -73,7 +73,13 @@ class ScalingPoint:
         self.tokens_per_sec = self.samples_per_sec * statistics.fmean(lengths) if lengths else None
         steps = [speed.step_ms[speed.busiest_rank] for speed in speeds if speed.step_ms]
         self.step_ms = {part: statistics.fmean(step.get(part, 0) for step in steps) for part in next(iter(steps), ())}
+        self.gpu_watts = _mean_of_known(each.gpu_watts for each in self.pooled)
+        self.gpu_utilization = _mean_of_known(each.gpu_utilization for each in self.pooled)
         self.scaling: Scaling | None = None  # is set if the curve has a baseline to compare the point with
+
+
+def _mean_of_known(values: Iterable[float | None]) -> float | None:
+    return statistics.fmean(known) if (known := [value for value in values if value is not None]) else None
 
 
 Curve = Sequence[ScalingPoint]  # by rising device count

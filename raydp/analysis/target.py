@@ -33,11 +33,12 @@ def target_metrics(record: TrialRecord, target: float | None, price: float | Non
     samples = samples_to_target(record, target)
     if samples is None or record.speed is None:
         return {}
-    return time_and_cost(samples / record.speed.samples_per_sec, record.trial.settings.devices, price)
+    return time_and_cost(samples / record.speed.samples_per_sec, record.trial.settings.devices, price, record.gpu_watts)
 
 
-def time_and_cost(seconds: float, devices: int, price: float | None) -> dict[str, float]:
-    """Returns a time to the target with its device time and its cost, under their names in MLflow."""
+def time_and_cost(seconds: float, devices: int, price: float | None, watts: float | None = None) -> dict[str, float]:
+    """Returns a time to the target with its device time, its cost and its energy, under their names in MLflow."""
     device_seconds = seconds * devices
     cost = {"cost_to_target": dollars(device_seconds, price)} if price else {}
-    return {"time_to_target": seconds, "device_seconds_to_target": device_seconds, **cost}
+    energy = {"energy_wh_to_target": watts * seconds / 3600} if watts else {}
+    return {"time_to_target": seconds, "device_seconds_to_target": device_seconds, **cost, **energy}

@@ -42,8 +42,6 @@ def _start_and_end_quickly() -> None:
     """Spares a command seconds of needless work. It changes the whole process, so the Python API does without it."""
     gc.set_threshold(100_000)  # or the collector walks the large libraries again and again while they are imported
     atexit.register(gc.freeze)  # or it walks them all once more as Python exits
-    # To save a model, MLflow would import all of Lightning wherever that is installed. It skips what it cannot import.
-    sys.modules["mlflow.pytorch._lightning_autolog"] = None  # type: ignore[assignment]
 
 
 def main() -> None:

@@ -3,7 +3,7 @@
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from importlib import metadata
 from typing import Any
 
@@ -12,6 +12,7 @@ import ray
 import raydp
 from raydp.cluster.messages import ReplicaConfig, Stack
 from raydp.collectives.waiting import is_waiting_for_peers
+from raydp.core.events import GpuUsage
 
 
 def versions() -> dict[str, str]:
@@ -27,6 +28,7 @@ class ReplicaActor:
         self._config = config
         self._replica: Any = None
         self._thread: int | None = None
+        self._meter: Any = None
 
     def versions(self) -> dict[str, str]:
         """Returns this process's versions, without importing torch."""
@@ -47,6 +49,21 @@ class ReplicaActor:
             self._thread = None
         if self._replica:
             self._replica.after_call(failed)  # only here has an error let go of the tensors in its frames
+
+    @ray.method(concurrency_group="control")
+    def start_metering(self) -> None:
+        """Starts to measure the energy and the utilisation of this actor's GPU."""
+        from raydp.cluster.gpu_meter import GpuMeter
+
+        if self._meter:  # of an attempt that failed
+            self._meter.usage(())
+        self._meter = GpuMeter(str(ray.get_gpu_ids()[0]))
+
+    @ray.method(concurrency_group="control")
+    def gpu_usage(self, training: Sequence[tuple[float, float]]) -> GpuUsage | None:
+        """Stops measuring, and returns what `GpuMeter.usage` does."""
+        meter, self._meter = self._meter, None
+        return meter.usage(training) if meter else None
 
     @ray.method(concurrency_group="control")
     def stack(self) -> Stack:

@@ -14,7 +14,7 @@ from typing import Any
 
 import ray
 
-from raydp.cluster.ray_private import Head, allowing_slow_agents, loopback_only, shielded_from_signals
+from raydp.cluster.ray_private import Head, lean_nodes, loopback_only, shielded_from_signals
 from raydp.core.errors import InputError
 from raydp.core.offline import stop_calls_home
 from raydp.core.secrets import without_passwords
@@ -27,6 +27,14 @@ PRIVATE_RAY_CONFIG = {
     "enable_metrics_collection": False,
     "task_events_report_interval_ms": 0,
     "event_stats": False,
+    "debug_dump_period_milliseconds": 0,
+    "io_context_event_loop_lag_collection_interval_ms": -1,
+    # Each wake-up of a daemon delays a replica, and with it the others. Nothing here depends on these being prompt.
+    "gcs_pull_resource_loads_period_milliseconds": 60_000,
+    "kill_idle_workers_interval_ms": 2000,
+    "local_fs_monitor_interval_ms": 2000,
+    "raylet_check_gc_period_milliseconds": 2000,
+    "raylet_report_resources_period_milliseconds": 250,
 }
 
 _LEAVING_THREAD = "raydp-leaving"
@@ -52,7 +60,7 @@ def connect(address: str | None, keep: bool = False) -> Iterator[bool]:
         stack.enter_context(leaving_ray(ray.shutdown))
         if address == "local":
             stack.enter_context(loopback_only())
-            stack.enter_context(allowing_slow_agents())
+            stack.enter_context(lean_nodes())
             _start_private_ray()
             if keep:
                 stack.enter_context(_kept.keeping())

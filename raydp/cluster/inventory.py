@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 import time
 from collections import Counter
 from dataclasses import dataclass
@@ -24,7 +25,15 @@ JOIN_SECONDS = 90
 def live_nodes() -> list[Node]:
     """Returns the nodes that are alive. The head comes last, as it also runs the driver."""
     alive = (each for each in ray.nodes() if each["Alive"])
-    nodes = [Node(id=each["NodeID"], host=each["NodeManagerHostname"], resources=each["Resources"]) for each in alive]
+    nodes = [
+        Node(
+            id=each["NodeID"],
+            host=each["NodeManagerHostname"],
+            resources=each["Resources"],
+            tpu_slice=each["Labels"].get("ray.io/tpu-slice-name", ""),
+        )
+        for each in alive
+    ]
     return sorted(nodes, key=lambda node: (_HEAD in node.resources, node.id))
 
 
@@ -107,6 +116,11 @@ class Inventory:
     def can_grow(self) -> bool:
         """Whether the autoscaler may add nodes."""
         return self.limits.unknown or len(self.nodes) > len(self.live)
+
+    @property
+    def is_one_host(self) -> bool:
+        """Whether every trial will run on one Linux host, which is the driver's."""
+        return len(self.nodes) == 1 and not self.can_grow and sys.platform == "linux"
 
     def has(self, resource: str) -> bool:
         """Returns whether any node, running or not, has the Ray resource."""

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from raydp.core.messages import counted
@@ -35,13 +35,23 @@ def place(
     for node in usable:  # the most plentiful first, so that small and large trials get the same one
         models[node.model] += request.capacity(node, node.resources)
     node_sets = [*([node for node in usable if node.model == model] for model, _ in models.most_common()), usable]
+    if request.resource == "TPU":  # each process would wait for the other hosts of its own slice
+        slices = dict.fromkeys((node.model, node.tpu_slice) for nodes in node_sets for node in nodes)
+        node_sets = [[node for node in usable if (node.model, node.tpu_slice) == each] for each in slices]
     for sharing in range(1, request.devices + 1 if request.may_share and request.resource != "TPU" else 2):
         room = {node: capacity[node] * sharing for node in usable}
-        for node_set, avoiding in itertools.product(node_sets, (True, False)):
+        for node_set, avoiding in _in_order_of_preference(node_sets):
             candidates = [node for node in node_set if not (avoiding and node.id in avoid)]
             if ranks := _fill(request, candidates, room, warm or {}):
                 return Placement(nodes=ranks, sharing=sharing)
     return None
+
+
+def _in_order_of_preference(node_sets: list[list[Node]]) -> Iterator[tuple[list[Node], bool]]:
+    """Yields each set with whether to avoid nodes. Sets of one model are all tried that way before any is without."""
+    for _, alike in itertools.groupby(node_sets, key=lambda nodes: {node.model for node in nodes}):
+        for avoiding, nodes in itertools.product((True, False), list(alike)):
+            yield nodes, avoiding
 
 
 def _fill(
@@ -66,6 +76,8 @@ def shortfall(request: ResourceRequest, nodes: Sequence[Node]) -> str:
     hosts = [f"{host}: {amount}" + (f" ×{times}" if times > 1 else "") for (host, amount), times in amounts.items()]
     if total == 0 and request.resource != "CPU":
         remedy = "Set accelerator: cpu, or use another cluster."
+    elif request.resource == "TPU" and total >= request.devices and len({node.tpu_slice for node in nodes} - {""}) > 1:
+        remedy = "A trial has to stay within one TPU slice. Lower it, or use a larger slice."
     elif request.devices_per_node and len(nodes) * request.devices_per_node < request.devices:
         remedy = "Raise devices_per_node, or add nodes."
     elif request.cpus_per_device and request.cpus_per_device > 1:

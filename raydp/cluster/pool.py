@@ -63,6 +63,15 @@ class ReplicaPool:
         finally:
             self._take_back(group)
 
+    def start_early(self, request: ResourceRequest) -> None:
+        """Starts the replicas for `request` if its devices are free now, and returns while they import torch."""
+        with self._lock:
+            if group := self._assemble(request, timeout=0):
+                self._groups.remove(group)
+                self._idle = [*group.replicas, *self._idle]
+                for replica in (replica for replica in group.replicas if not replica.info):
+                    replica.actor.stream.remote(lambda _: ())  # an error in it comes again at the next call
+
     def keep_warm(self, pending: Sequence[ResourceRequest], slots: int, running: Sequence[ResourceRequest]) -> None:
         """Releases the idle replicas that the `pending` trials will not need, when `slots` of them run at a time.
 

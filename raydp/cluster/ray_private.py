@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shlex
 import signal
 import socket
 import sys
@@ -22,15 +23,18 @@ from ray._raylet import (  # type: ignore[attr-defined]
 
 __all__ = [
     "Head",
-    "allowing_slow_agents",
     "available_resources_per_node",
     "estimate_available_memory",
+    "lean_nodes",
     "loopback_only",
     "shielded_from_signals",
 ]
 
 _ENDING_SIGNALS = {signal.SIGTERM, signal.SIGHUP}
 _DASHBOARD_PORTS = (DASHBOARD_AGENT_LISTEN_PORT_NAME, METRICS_AGENT_PORT_NAME, METRICS_EXPORT_PORT_NAME)
+_DASHBOARD_AGENT = "--dashboard_agent_command="
+# It takes the place of that agent, as a node dies without one. Like the agent, it ends when the node has.
+_IDLE_PROGRAM = "import os, time\nnode = os.getppid()\nwhile os.getppid() == node != 1: time.sleep(0.5)"
 
 
 class Head:
@@ -76,15 +80,25 @@ def loopback_only() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def allowing_slow_agents() -> Iterator[None]:
-    """Lets each Ray node that starts inside the block come up before its two agents have.
+def lean_nodes() -> Iterator[None]:
+    """Starts each Ray node inside the block without the autoscaler and the dashboard's agent, which nothing here calls.
 
-    A node dies unless they report their ports within 15 seconds, which no setting changes, and a busy machine or a slow
-    disk can take longer. So the dashboard's agent, which nothing here calls, is declared to have none. The agent for
-    runtime environments is given a port, which is held for it until the block ends. Only Linux lets it listen on a port
-    that is held, so on other systems the limit still applies to that agent.
+    Each would take a second to start, and then some time from the replicas' cores.
+
+    A node dies unless its agents report their ports within 15 seconds, which no setting changes, and a busy machine or
+    a slow disk can take longer. So the dashboard's is declared to have none. The agent for runtime environments is
+    given a port, which is held for it until the block ends. Only Linux lets it listen on a port that is held, so on
+    other systems the limit still applies to that agent.
     """
     start_raylet: Any = node.Node.start_raylet
+    start_process: Any = services.start_ray_process
+
+    def start_lean(command: list[str], process_type: str, *arguments: Any, **options: Any) -> Any:
+        if process_type == ray_constants.PROCESS_TYPE_LOG_MONITOR:  # or it looks for new files ten times a second
+            options["env_updates"] = {"RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0"}
+        idle = _DASHBOARD_AGENT + shlex.join([sys.executable, "-I", "-S", "-c", _IDLE_PROGRAM])
+        command = [idle if word.startswith(_DASHBOARD_AGENT) else word for word in command]
+        return start_process(command, process_type, *arguments, **options)
 
     def start_with_ports(self: node.Node, *arguments: Any, **options: Any) -> Any:
         for name in _DASHBOARD_PORTS:
@@ -96,7 +110,12 @@ def allowing_slow_agents() -> Iterator[None]:
             self._ray_params.update(runtime_env_agent_port=holder.getsockname()[1])
         return start_raylet(self, *arguments, **options)
 
-    with contextlib.ExitStack() as stack, mock.patch.object(node.Node, "start_raylet", start_with_ports):
+    with (
+        contextlib.ExitStack() as stack,
+        mock.patch.object(node.Node, "start_raylet", start_with_ports),
+        mock.patch.object(node.Node, "start_monitor", lambda _: None),
+        mock.patch.object(services, "start_ray_process", start_lean),
+    ):
         yield
 
 

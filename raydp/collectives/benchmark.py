@@ -49,6 +49,8 @@ def measure(
             yield
         sync()
         barrier(collective)
+        allreduce(in_place)  # ranks leave the host's barrier far less evenly than a device's collective
+        sync()
         began = yielded_at = time.perf_counter()
         for _ in range(request.iterations):
             allreduce(in_place)

@@ -45,7 +45,7 @@ class Comparison:
         self.differences = differences(sides[0], sides[1])
         self.runs = [run for side in sides for run in side]
         self.curves = self.runs if all(run.rows for run in self.runs) else []
-        self.crossover = crossover(self.curves[0].rows, self.curves[1].rows) if len(self.curves) == 2 else None
+        self.crossover = crossover(*self.curves) if len(self.curves) == 2 else None
         self.worst_loss = min(
             losses, key=lambda pair: (_WORST_FIRST.index(pair.result.verdict), -pair.result.max_rel_diff), default=None
         )
@@ -59,7 +59,7 @@ class Comparison:
         """Returns what `--json` prints. With several trials on a side, `loss` and `speed` are of the worst pair."""
         curves = []
         for run in self.curves:
-            times = {size: timing.time_us for size, timing in by_size(run.rows).items()}
+            times = {size: timing.time_us for size, timing in by_size(run).items()}
             curves.append({"name": run.name, "ranks": run.ranks, **run.metrics, "time_us": times})
         return {
             "loss": pick(self.worst_loss.result, _LOSS_KEYS) if self.worst_loss else None,
@@ -111,7 +111,7 @@ class Comparison:
         rows: dict[int, dict[str, str]] = {}
         blank = {f"{name} {unit}": "" for name in curves for unit in ("µs", "GB/s")}
         for name, run in curves.items():
-            for size, timing in by_size(run.rows).items():
+            for size, timing in by_size(run).items():
                 row = rows.setdefault(size, {"size": in_bytes(size)} | blank)
                 row[f"{name} µs"] = f"{timing.time_us:,.{1 if timing.time_us >= 100 else 2}f}"
                 row[f"{name} GB/s"] = f"{timing.busbw:.4g}" if "peak_busbw" in run.metrics else ""
@@ -123,7 +123,7 @@ class Comparison:
             large = f"peak bus bandwidth {peak:.5g} GB/s" if peak is not None else "no large sizes, so no bandwidth"
             yield f"{name}: {small}; {large}."
         if self.crossover:
-            a, b = (by_size(run.rows)[self.crossover].time_us for run in self.curves)
+            a, b = (by_size(run)[self.crossover].time_us for run in self.curves)
             yield f"They cross at {in_bytes(self.crossover)}: from there on, {'A' if a < b else 'B'} is faster."
         elif len(curves) == 2:
             yield "They do not cross at the sizes that both have."

@@ -16,6 +16,7 @@ from raydp.core.records import Trial
 from raydp.core.settings import Settings
 from raydp.core.spec import TrialSpec
 from raydp.driver.interruption import interruptible
+from raydp.driver.micro_batches import MicroBatchSizes
 from raydp.driver.resolved_job import ResolvedJob
 from raydp.driver.resolver import resolve_trial
 
@@ -85,7 +86,7 @@ def run_verify(job: ResolvedJob, address: str | None, steps: int) -> list[Check]
         raise job.spec.error("command", "verify takes raydp's own loop through single steps, and so needs a workload.")
     checks = []
     with interruptible(), open_pool(address) as pool:
-        for settings in cases(job):
+        for settings in map(MicroBatchSizes(job, pool).applied, cases(job)):
             spec = resolve_trial(job, pool.inventory, settings)
             if spec.skip_reason:  # nothing is timed, so replicas may as well share devices
                 sharing = dataclasses.replace(settings, share_devices=True, devices_per_node=None)

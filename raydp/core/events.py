@@ -158,6 +158,16 @@ class Checkpointed:
 
 
 @dataclass(frozen=True, kw_only=True)
+class GpuUsage:
+    """What NVML has told of one GPU during an attempt."""
+
+    uuid: str
+    joules: float | None = None  # of the whole attempt
+    watts: float | None = None  # this and the next are means over the training after its warm-up
+    utilization: float | None = None  # the fraction of the time in which a kernel was running
+
+
+@dataclass(frozen=True, kw_only=True)
 class TrialFinished:
     """The training has ended, at its last step or because it diverged or was pruned."""
 
@@ -173,6 +183,7 @@ class TrialFinished:
     compilations: int | None = None
     buckets: tuple[Bucket, ...] = ()
     script: ScriptFacts | None = None
+    gpus: tuple[GpuUsage, ...] = ()  # in the order of their ranks; empty unless every one could be read
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -181,6 +192,7 @@ class TrialFailed:
 
     reason: str
     retryable: bool = False
+    out_of_memory: bool = False
 
 
 _Training = TrialStarted | Progress | StepTimings | Evaluated | Logged | Checkpointed | TrialFinished

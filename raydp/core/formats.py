@@ -29,7 +29,8 @@ VERSIONS = {records.TrialRecord: 2, records.SweepInfo: 1, comparable.ComparableR
 SCHEMAS: dict[type, str] = {
     records.TrialRecord: """trial status reason started seats:ranks steps evaluations speed wall_seconds
         peak_memory_bytes compilations restarts caveats versions sources equivalence chance target_weights_step
-        script""",
+        script gpus""",
+    events.GpuUsage: "uuid joules watts utilization",
     ScriptFacts: """batch_size micro_batches lr faults names_seen metric_line stopped startup_seconds
         evaluation_seconds saving_seconds""",
     equivalence.Verdict: "causes unchecked",
@@ -43,7 +44,7 @@ SCHEMAS: dict[type, str] = {
     records.Speed: """samples_per_sec sec_per_epoch epoch_seconds repeats warmup_seconds step_ms busiest_rank
         straggler_ms pace:block_rates buckets tokens_per_sec""",
     records.SweepInfo: """name workload code_digest axes ranges target price objective command job_keys keys ended
-        script_folder""",
+        script_folder auto_micro_batch""",
     comparable.ComparableRun: """name kind ranks losses epoch_starts rates rate_unit warm rows operation curves metrics
         facts caveats notes failure""",
     comparable.CollectiveResult: "bytes count type redop out_of_place in_place",

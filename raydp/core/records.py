@@ -1,11 +1,12 @@
 """What is known about a trial and a sweep once they have run. `formats.py` says how these are stored."""
 
 import functools
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from raydp.core.equivalence import Cause, Verdict
-from raydp.core.events import Bucket, RankInfo, TrialStarted
+from raydp.core.events import Bucket, GpuUsage, RankInfo, TrialStarted
 from raydp.core.script_facts import NOT_DATA_PARALLEL, ScriptFacts
 from raydp.core.settings import Settings
 
@@ -87,6 +88,7 @@ class TrialRecord:
     chance: float | None = None  # the value of the deciding metric for a model that has learnt nothing
     target_weights_step: int | None = None  # the step that the run's `weights_at_target.pt` is from, if it has one
     script: ScriptFacts | None = None  # for a trial of the user's own script
+    gpus: tuple[GpuUsage, ...] = ()  # in its last attempt
 
     @property
     def ran_with(self) -> Settings:
@@ -159,6 +161,23 @@ class TrialRecord:
         return (self.wall_seconds or 0) * len(self.ranks)
 
     @property
+    def energy_wh(self) -> float | None:
+        """The energy that the trial's GPUs used, if that was measured for all of it."""
+        joules = _total(gpu.joules for gpu in self.gpus)
+        return None if joules is None or self.restarts or self.sources else joules / 3600
+
+    @property
+    def gpu_watts(self) -> float | None:
+        """The power that all of the trial's GPUs drew together while they trained."""
+        return _total(gpu.watts for gpu in self.gpus)
+
+    @property
+    def gpu_utilization(self) -> float | None:
+        """The mean fraction of the training time in which a GPU was running a kernel."""
+        total = _total(gpu.utilization for gpu in self.gpus)
+        return total and total / len(self.gpus)
+
+    @property
     def epoch_samples(self) -> int | None:
         """The number of samples in an epoch, or None if the data has no epochs."""
         return self.started.train_samples if self.started else None
@@ -181,6 +200,10 @@ class TrialRecord:
         """Returns the metrics that depend on this trial alone, under their names in MLflow."""
         metrics: dict[str, float | None] = {**self.scores, "wall_seconds": self.wall_seconds}
         metrics |= {"peak_memory_bytes": self.peak_memory_bytes, "compilations": self.compilations}
+        metrics |= {"energy_wh": self.energy_wh, "gpu_watts": self.gpu_watts, "gpu_utilization": self.gpu_utilization}
+        for number, gpu in enumerate(self.gpus):
+            energy = None if self.energy_wh is None or gpu.joules is None else gpu.joules / 3600
+            metrics |= {f"gpu/{number}/energy_wh": energy, f"gpu/{number}/utilization": gpu.utilization}
         if self.started:
             metrics |= {"effective_lr": self.trial.settings.effective_lr, "restarts": self.restarts}
         if facts := self.script:
@@ -194,6 +217,12 @@ class TrialRecord:
             if len(speed.step_ms) > 1:
                 metrics["straggler_ms"] = speed.straggler_ms
         return {name: value for name, value in metrics.items() if value is not None}
+
+
+def _total(values: Iterable[float | None]) -> float | None:
+    """Returns the sum of the values, or None if there are none or one is unknown."""
+    listed = list(values)
+    return sum(filter(None, listed)) if listed and None not in listed else None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -213,3 +242,4 @@ class SweepInfo:
     keys: tuple[str, ...] | None = None  # of its trials, once known; an edited job leaves other trials behind
     ended: bool = False
     script_folder: str | None = None  # where a script's command starts
+    auto_micro_batch: bool = False  # its trials have the size that was found for them

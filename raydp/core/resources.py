@@ -20,6 +20,7 @@ class Node:
     id: str
     host: str
     resources: Resources = field(compare=False)
+    tpu_slice: str = ""  # the name of the slice that its TPU chips are wired into
 
     @property
     def model(self) -> str:

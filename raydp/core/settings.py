@@ -14,6 +14,7 @@ from raydp.core.command import filled, placeholders_in
 from raydp.core.secrets import HIDDEN
 
 Accelerator = Literal["cpu", "cuda", "xla"]
+CollectiveName = Literal["auto", "gloo", "nccl", "xla", "shm"]
 Precision = Literal["fp32", "stock", "tf32", "fp64", "bf16", "fp16"]
 
 BUILT_IN_DATA = ("fashion-mnist", "mnist", "cifar10", "synthetic")
@@ -66,7 +67,7 @@ class Settings:
     cpus_per_device: Annotated[int | None, _SPEED] = None
     devices_per_node: Annotated[int | None, _SPEED] = None
     share_devices: Annotated[bool, _SPEED] = False
-    collective: Annotated[Literal["auto", "gloo", "nccl", "xla", "shm"], _SPEED] = "auto"
+    collective: Annotated[CollectiveName, _SPEED] = "auto"
     env: Annotated[dict[str, str], _BOTH] = field(default_factory=dict)
 
     batch_size: Annotated[int | None, _BOTH] = None

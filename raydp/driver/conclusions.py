@@ -20,7 +20,8 @@ NOTE_TAG = "mlflow.note.content"  # a run's description
 MAX_CURVES = 12
 _CURVE_METRICS = ("speedup", "scaling_efficiency", "samples_per_sec")
 _FIGURES_PREFIX = "recommended/"
-_MAY_CEASE = ("steps_to_target", "time_to_target", "device_seconds_to_target", "cost_to_target", *POOLED_METRICS)
+_TO_TARGET = tuple(f"{name}_to_target" for name in ("steps", "time", "device_seconds", "cost", "energy_wh"))
+_MAY_CEASE = (*_TO_TARGET, *POOLED_METRICS)
 
 
 def conclusions(findings: Findings, sweep: Run, run_id: RunIds) -> Iterator[Update]:
@@ -53,6 +54,7 @@ def _sweep_update(findings: Findings, sweep: Run, run_id: RunIds) -> Update:
     headline = _headline_curve(findings)
     points, tags[CURVES_TAG] = _with_revision(_curves(findings, headline), sweep.data.tags.get(CURVES_TAG))
     metrics = {"device_seconds": findings.device_seconds} | ({"cost": findings.cost} if findings.cost else {})
+    metrics |= {"energy_wh": findings.energy_wh} if findings.energy_wh else {}
     metrics |= _point_metrics(headline[-1]) if headline else {}  # after a revision, these are not yet the last values
     if findings.recommended and (row := findings.row_of(findings.recommended)):
         figures = row.figures | {"devices": findings.recommended.trial.settings.devices}
@@ -100,7 +102,7 @@ def _curves(findings: Findings, headline: Curve) -> list[MetricPoint]:
     """Returns the scaling curves with the device count as the step. All but the headline have a suffix."""
     named, first = {"": headline}, findings.curve_of(findings.recommended)
     for curve in sorted(findings.curves, key=lambda curve: curve is not first)[:MAX_CURVES]:
-        suffix = f"/{safe_name(curve_name(curve[0], findings.info).replace('=', ' '))}"
+        suffix = f"/{safe_name(curve_name(curve[0].settings, findings.info).replace('=', ' '))}"
         named.setdefault(suffix, [point for point in curve if point.scaling])
     return [
         (name + suffix, value, point.devices)

@@ -47,17 +47,12 @@ class LoggedModels(Listener):
             wanted[findings.recommended.trial.key] = weights
         models = {key: model for key, source in wanted.items() if (model := self._export(key, *source, loop, log))}
         loop.pool.close()
-        for key, pickled in models.items():
+        for key, saved in models.items():
             trained, file = wanted[key]
-            try:
-                log.add_model(key, pickled, trained.versions["torch"], file)
-            except StorageError:
-                raise
-            except Exception as error:  # a model may hold anything, and the sweep's results do not depend on it
-                _warn(trained, file, error)
+            log.add_model(key, saved, trained.versions, file)
 
     def _export(self, key: str, trained: TrialRecord, file: str, loop: SweepLoop, log: SweepLog) -> bytes | None:
-        """Returns the pickled model for the run of the trial `key`, or None if it has that already or cannot get it."""
+        """Returns the model for the run of the trial `key`, or None if it has that already or cannot get it."""
         (spec,) = (each for each in loop.plan.trials if isinstance(each, TrialSpec) and each.key == trained.trial.key)
         try:
             if (weights := self._files.get(spec.key, {}).get(file)) is None:
@@ -68,8 +63,8 @@ class LoggedModels(Listener):
                 return None
             one_device = dataclasses.replace(spec.resources, devices=1, devices_per_node=None)
             with loop.pool.group(one_device, spec.settings.timeout_seconds) as group:
-                (pickled,) = group.call(lambda replica: replica.export(spec, weights))
-            return bytes(pickled)
+                (saved,) = group.call(lambda replica: replica.export(spec, weights))
+            return bytes(saved)
         except Exception as error:
             _warn(trained, file, error)
             return None

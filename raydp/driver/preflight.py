@@ -1,27 +1,26 @@
 """Finds the errors in a job that show only on the cluster, before they have cost more than they must."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 
-from raydp.cluster.inventory import Inventory
 from raydp.cluster.pool import DevicesUnavailable, ReplicaPool
 from raydp.cluster.replica_group import GroupError
 from raydp.core.equivalence import DRAWS
 from raydp.core.errors import InputError
-from raydp.core.identity import data_key, group_by_training
+from raydp.core.identity import group_by_training
 from raydp.core.messages import logger
 from raydp.core.plan import Listener, Plan, SweepState
 from raydp.core.secrets import without_passwords
+from raydp.core.settings import Settings
 from raydp.core.spec import TrialSpec
 from raydp.driver.equivalence import EquivalenceChecks
+from raydp.driver.head_start import first_group, workload_key
 from raydp.driver.resolved_job import ResolvedJob
-from raydp.driver.resolver import resolve_trial
 from raydp.report.on_scripts import metric_never_seen
 
 
-def resolve_grid(job: ResolvedJob, inventory: Inventory) -> list[TrialSpec]:
+def resolve_grid(job: ResolvedJob, resolve: Callable[[Settings], TrialSpec]) -> list[TrialSpec]:
     """Returns the job's distinct trials on this cluster, and raises `InputError` if none of them can run."""
-    specs = (resolve_trial(job, inventory, settings) for settings in job.spec.grid)
-    grid = list({spec.key: spec for spec in specs}.values())
+    grid = list({spec.key: spec for spec in map(resolve, job.spec.grid)}.values())
     if all(spec.skip_reason for spec in grid):
         raise InputError("\n".join(dict.fromkeys(str(spec.skip_reason) for spec in grid)))
     if job.spec.grid[0].accelerator == "auto" and grid[0].resources.accelerator == "cpu":
@@ -39,10 +38,7 @@ def check_workload(
     runnable = [spec for spec in grid if not spec.skip_reason and spec.key not in done]
     if not runnable:
         return
-    first, placement = runnable[0], ("cpus_per_device", "devices_per_node")
-    same_replicas = [spec for spec in runnable if _workload_key(spec, *placement) == _workload_key(first, *placement)]
-    # With nodes that are there already, it costs nothing to start all the replicas at once.
-    largest = first if pool.inventory.can_grow else max(same_replicas, key=lambda spec: spec.resources.devices)
+    first, largest = runnable[0], first_group(runnable, pool.inventory)
     has_length = job.spec.has_length
     logger.info("Starting replicas and loading data.")
     try:
@@ -51,7 +47,7 @@ def check_workload(
             group.call(lambda replica: replica.inspect(largest, has_length))
     except (GroupError, DevicesUnavailable) as error:
         job_is_at_fault = isinstance(error, GroupError) and error.cause != "lost"
-        if job_is_at_fault and all(_workload_key(other) == _workload_key(first) for other in runnable):
+        if job_is_at_fault and all(workload_key(other) == workload_key(first) for other in runnable):
             raise InputError(without_passwords(str(error))) from None
     if job.spec.planner == "factored":
         _check_factored(job, grid, checks)
@@ -69,10 +65,6 @@ def _check_factored(job: ResolvedJob, grid: Sequence[TrialSpec], checks: Equival
             if verdict and not DRAWS.issuperset(verdict.causes):
                 rule = "factored needs a training that the device count does not change."
                 raise job.spec.error("plan", f"{rule} {checks.explanation(verdict)} Or set plan: full.")
-
-
-def _workload_key(spec: TrialSpec, *also: str) -> str:
-    return data_key(spec.settings, also=("accelerator", "env", *also))
 
 
 class MetricCheck(Listener):

@@ -31,6 +31,8 @@ def torch_trainer(job: Job | str | PathLike[str]) -> TorchTrainer:
         raise spec.error("command", "a TorchTrainer runs raydp's own loop, and so needs a workload.")
     if len(spec.grid) != 1:
         raise spec.error("sweep", f"makes {len(spec.grid)} trials, and a TorchTrainer is one. Fix each axis.")
+    if spec.auto_micro_batch:
+        raise spec.error("micro_batch", "only a sweep can find the size for auto. Give the one that it found.")
     resolved = resolve_job(spec)
     connection = contextlib.ExitStack()
     atexit.register(connection.close)
@@ -41,7 +43,7 @@ def torch_trainer(job: Job | str | PathLike[str]) -> TorchTrainer:
     settings, request = trial.settings, trial.resources
     if request.accelerator == "xla":
         raise spec.error("accelerator", "xla cannot be used here, as Ray Train does not drive TPUs with torch_xla.")
-    if settings.collective == "shm":
+    if spec.grid[0].collective == "shm":
         raise spec.error("collective", "shm cannot be used here, as Ray Train makes its own group. Use auto.")
     if request.devices_per_node not in (None, 1, request.devices):
         raise spec.error("devices_per_node", "Ray Train can put one worker on each node or all on one, and no other.")

@@ -26,6 +26,7 @@ class ResolvedJob:
     spec: JobSpec
     source: Source
     earlier: EarlierTrials = field(default_factory=dict)  # of this workload, in the sweep that is being resumed
+    earlier_collectives: frozenset[str] = frozenset()  # of those trials, even if they have not ended
 
     def data_of(self, settings: Settings) -> str | None:
         """Returns the setting `data` as the workload gets it, with a path made absolute."""
@@ -46,6 +47,7 @@ class ResolvedJob:
             objective=spec.search.objective if spec.search else None,
             command=command,
             job_keys=job_keys,
+            auto_micro_batch=spec.auto_micro_batch,
             script_folder=str(spec.folder) if spec.command else None,
         )
 

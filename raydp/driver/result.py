@@ -77,6 +77,7 @@ class SweepResult:
     trials: list[TrialResult]
     timings: list[TrialResult]
     configurations: list[ConfigurationResult] = field(default_factory=list)
+    energy_wh: float | None = None
 
     def to_pandas(self) -> "pandas.DataFrame":
         """Returns a table with a row for each trial, and a column for each setting and each metric."""
@@ -110,6 +111,7 @@ def sweep_outcome(findings: Findings, sweep: Run, uri: str, page: Path | None, r
         recommendation=_recommendation(findings, run_id),
         device_seconds=findings.device_seconds,
         cost=findings.cost,
+        energy_wh=findings.energy_wh,
         trials=[_trial(record, findings, run_id) for record in findings.trials],
         timings=[_trial(record, findings, run_id) for record in findings.timings],
         configurations=[_configuration(row, findings, run_id) for row in findings.rows],

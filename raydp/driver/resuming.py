@@ -82,7 +82,8 @@ def take_over(job: ResolvedJob, log: SweepLog) -> tuple[ResolvedJob, SweepState]
     }
     records = {key: each.record for key, each in stored.items() if each.record and each.record.status in RESULTS}
     state = SweepState(records=records, tags={key: each.tags for key, each in stored.items()})
-    return dataclasses.replace(job, earlier=earlier), state
+    collectives = frozenset(each.params.get("collective", "") for each in stored.values())
+    return dataclasses.replace(job, earlier=earlier, earlier_collectives=collectives), state
 
 
 def update_shown_values(specs: Iterable[TrialSpec | TrialRecord], state: SweepState, log: SweepLog) -> None:

@@ -1,41 +1,23 @@
-"""The whole of a sweep: check the job, connect, run the trials, and put the results together."""
+"""Begins a sweep. It starts Ray and the replicas first, and imports MLflow and the rest while those get ready."""
 
-import contextlib
-import functools
 from collections.abc import Callable
 from os import PathLike
+from typing import TYPE_CHECKING
 
 from raydp.cluster.pool import ReplicaPool, open_pool
-from raydp.core.errors import StorageError
 from raydp.core.messages import show_messages
-from raydp.core.metric import HELD_OUT
-from raydp.core.plan import Listener, SweepState
-from raydp.core.records import TrialRecord
-from raydp.driver.checkpoints import CheckpointCleaner, Checkpoints
-from raydp.driver.equivalence import EquivalenceChecks
-from raydp.driver.finalize import CLOSING_SECONDS, abandon, finish
+from raydp.driver.head_start import start_first_replicas
 from raydp.driver.interruption import interruptible
-from raydp.driver.logged_models import LoggedModels
-from raydp.driver.loop import SweepLoop
-from raydp.driver.preflight import MetricCheck, check_workload, resolve_grid
-from raydp.driver.provenance import provenance_tags, sweep_files, sweep_tags
 from raydp.driver.resolved_job import ResolvedJob, resolve_job
-from raydp.driver.resolver import resolve_trial
-from raydp.driver.result import Outcome, SweepResult
-from raydp.driver.resuming import sweep_to_resume, take_over, update_shown_values
 from raydp.executors import TrialExecutor
-from raydp.executors.loop import HEADLINE_METRICS, LoopExecutor
-from raydp.executors.script import ScriptExecutor
 from raydp.job.job import Job, as_spec
-from raydp.planners import PLANNERS
-from raydp.planners.planner import Planner
 from raydp.report.progress import ProgressDisplay
-from raydp.tracking.recovery import recover
-from raydp.tracking.store import Store
-from raydp.tracking.sweep_log import SweepLog
+
+if TYPE_CHECKING:
+    from raydp.driver.result import Outcome, SweepResult
 
 
-def sweep(job: Job | str | PathLike[str], *, address: str | None = None, resume: bool | str = False) -> SweepResult:
+def sweep(job: Job | str | PathLike[str], *, address: str | None = None, resume: bool | str = False) -> "SweepResult":
     """Runs a `Job`, a job file or a built-in job, and returns what `raydp sweep --json` prints.
 
     `address` is that of a Ray cluster. `resume` continues the job's latest sweep, or the one with that id.
@@ -51,85 +33,12 @@ def run_sweep(
     resume: bool | str = False,
     executor: Callable[[ReplicaPool], TrialExecutor] | None = None,
     keep_ray: bool = False,
-) -> Outcome:
+) -> "Outcome":
     """Runs a sweep, and returns its result and the lines that sum it up."""
     show_messages()
-    with interruptible(), ProgressDisplay() as display, contextlib.ExitStack() as stack:
-        checkpoints, store = Checkpoints(job.spec, resuming=bool(resume)), Store()
-        recover(store)
-        log, state = None, SweepState()
-        try:
-            if resume:  # it is claimed first, so that what it has done cannot change after it is read
-                sweep_id = sweep_to_resume(store, job, resume if isinstance(resume, str) else None)
-                log = SweepLog.reopen(store, sweep_id)
-                job, state = take_over(job, log)
-            pool = stack.enter_context(open_pool(address, keep_ray))
-            planner, checks = _planner(job, pool), EquivalenceChecks(job, pool)
-            if log:
-                update_shown_values([*planner.grid, *planner.ask(state).trials], state, log)
-            earlier = planner.ask(state).records(state)
-            state.seconds = sum(record.wall_seconds or 0 for record in earlier) / job.spec.max_concurrent
-            plan = planner.ask(state)
-            waits = plan.pending_resources(state) or any(isinstance(each, TrialRecord) for each in plan.waiting(state))
-            if waits and not job.spec.command:
-                check_workload(job, planner.grid, state.records, pool, checks)
-            log = log or SweepLog.begin(store, job.spec.name)
-            log.describe(sweep_tags(job), sweep_files(job, pool.inventory), list(job.spec.axes), _headlines(job))
-        except BaseException:
-            if log:
-                with contextlib.suppress(StorageError):
-                    log.end(None)
-                log.close(CLOSING_SECONDS)
-            raise
+    with interruptible(), ProgressDisplay() as display, open_pool(address, keep_ray) as pool:
+        if not resume:  # a resumed sweep may have nothing left to run
+            start_first_replicas(job, pool)
+        from raydp.driver.session import run_on_pool
 
-        checkpoints.sweep_id = log.sweep_id
-        models, cleaner = LoggedModels(job.info()), CheckpointCleaner(checkpoints, log)
-        loop = SweepLoop(
-            planner=planner,
-            plan=plan,
-            state=state,
-            executor=(executor or (ScriptExecutor if job.spec.command else LoopExecutor))(pool),
-            pool=pool,
-            checks=checks,
-            checkpoints=checkpoints,
-            listeners=[log, display, models, cleaner, *_optional_listeners(job, log)],
-            tags=provenance_tags(job),
-        )
-        try:
-            display.announce(log.sweep_id, plan, state, resumed=bool(resume))
-            loop.run()
-            if not job.spec.command:  # a script saves its own
-                models.save(loop, log)
-            pool.close()  # devices cost money, and MLflow may be slow
-            outcome = finish(job, loop, log)
-        except BaseException as error:
-            abandon(job, loop, log, error)
-            raise
-        cleaner.on_plan(loop.plan, state)  # now that MLflow has the last results
-        return outcome
-
-
-def _planner(job: ResolvedJob, pool: ReplicaPool) -> Planner:
-    grid, resolve = resolve_grid(job, pool.inventory), functools.partial(resolve_trial, job, pool.inventory)
-    resolve_timing = functools.partial(resolve, timing=True)
-    return PLANNERS[job.spec.planner](job=job.spec, grid=grid, resolve=resolve, resolve_timing=resolve_timing)
-
-
-def _headlines(job: ResolvedJob) -> tuple[str, ...]:
-    """Returns the metrics that MLflow's table of trials shows."""
-    name = job.spec.metric_name
-    if job.spec.command:
-        return (*([name] if name else []), "samples_per_sec", "measured_batch_size")
-    if name:
-        return (*(f"{split}_{name}" for split in HELD_OUT), "sec_per_epoch", "samples_per_sec")
-    return HEADLINE_METRICS
-
-
-def _optional_listeners(job: ResolvedJob, log: SweepLog) -> list[Listener]:
-    """Returns the listeners that only some jobs have."""
-    listeners: list[Listener] = [MetricCheck()] if job.spec.metric else []
-    if job.spec.search:
-        from raydp.planners.study import StudyWriter  # only a search imports Optuna
-
-        listeners.append(StudyWriter(job.spec, log.sweep_id))
-    return listeners
+        return run_on_pool(job, pool, resume, executor, display)

@@ -150,6 +150,7 @@ class TrialRun:
             chance=finished.chance,
             target_weights_step=finished.target_weights_step,
             script=finished.script,
+            gpus=finished.gpus,
         )
 
 

@@ -7,6 +7,7 @@ from raydp.cluster.replica_group import GroupError, ReplicaGroup
 from raydp.core.errors import InputError
 from raydp.core.events import Event, RanksPlaced, TrialFailed
 from raydp.core.spec import TrialSpec
+from raydp.executors.metering import metered
 
 
 def attempt_on_group(
@@ -19,9 +20,10 @@ def attempt_on_group(
     try:
         with pool.group(spec.resources, spec.settings.timeout_seconds) as group:
             yield RanksPlaced(ranks=group.ranks, versions=group.replicas[0].versions, simulated=group.simulated)
-            yield from train(group)
+            yield from metered(group, train(group)) if spec.resources.resource == "GPU" else train(group)
     except (DevicesUnavailable, InputError) as error:
         yield TrialFailed(reason=str(error))
     except GroupError as error:
-        advice = memory_advice if error.cause == "memory" else ""
-        yield TrialFailed(reason=f"{error}{advice}", retryable=error.cause == "lost")
+        out_of_memory = error.cause == "memory"
+        reason = f"{error}{memory_advice if out_of_memory else ''}"
+        yield TrialFailed(reason=reason, retryable=error.cause == "lost", out_of_memory=out_of_memory)

@@ -21,7 +21,7 @@ class LoopExecutor:
     def run(self, spec: TrialSpec, checkpoint: bytes | None) -> Generator[Event, None, None]:
         """Yields the events of one attempt."""
         size = spec.settings.micro_batch or spec.settings.local_batch
-        advice = f"\nOut of memory at {size} samples a pass. Set micro_batch: {size // 2} to use less."
+        advice = f"\nOut of memory at {size} samples a pass. Set micro_batch: {size // 2} to use less, or auto."
         return attempt_on_group(
             self._pool, spec, lambda group: self._train(group, spec, checkpoint), advice if size > 1 else ""
         )

@@ -79,6 +79,7 @@ class JobSpec:
                 if is_range(values):
                     values, self.ranges[key] = schema.checked_range(key, values)
                 self.axes[key] = schema.checked_axis(_stored_key(key), values)
+        self.auto_micro_batch = self._keys.get("micro_batch") == "auto" and "micro_batch" not in self.axes
         self.command: str | None = self._keys.get("command")
         self.workload = self._workload()
         self.metric_name, self.metric = self._metric()
@@ -154,6 +155,8 @@ class JobSpec:
     def settings(self, point: Mapping[str, Any]) -> Settings:
         """Returns the settings of the trial at `point`, which has one value for each axis."""
         values = {key: value for key, value in self._keys.items() if key in schema.TRIAL_KEYS}
+        if self.auto_micro_batch:  # only the cluster can tell the size
+            del values["micro_batch"]
         for key in sorted(point, key=lambda key: "." in key):
             group, dot, member = key.partition(".")
             if group in ("args", "env"):

@@ -86,8 +86,8 @@ _TRIAL_RULES: dict[str, Any] = {
     "checkpoint_seconds": _real(gt=0),
     "timeout_seconds": _real(ge=1, le=10**6),
     **dict.fromkeys(("train_samples", "test_samples", "cpus_per_device", "devices_per_node"), _COUNT | None),
-    **dict.fromkeys(("batch_size", "batch_per_device", "micro_batch", "base_batch_size", "max_steps"), _COUNT | None),
-    **dict.fromkeys(("steps", "samples", "eval_steps"), _COUNT | None),
+    **dict.fromkeys(("batch_size", "batch_per_device", "base_batch_size", "max_steps"), _COUNT | None),
+    **dict.fromkeys(("steps", "samples", "eval_steps", "micro_batch"), _COUNT | None),
 }
 _JOB_RULES: dict[str, Any] = {
     "name": Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f]*$")],
@@ -149,6 +149,8 @@ def checked(setting: str, value: Any) -> Any:
         raise SettingError(setting, f"{problem}. {_ACCUMULATION if 'accum' in setting else advice}")
     if value is None and setting in ("args", "env", "sweep"):
         return {}
+    if setting == "micro_batch" and value == "auto":
+        return value
     if setting == "command" and value is not None:
         return checked_command(value)
     try:
@@ -164,6 +166,8 @@ def checked(setting: str, value: Any) -> Any:
             advice = " Put a range under `sweep:`."
         elif isinstance(value, str) and "," in value:
             advice = " Write decimals with a point, and several values as [a, b] under `sweep:`."
+        elif isinstance(value, str) and setting == "micro_batch":
+            advice = " To have the size found, write auto."
         raise SettingError(setting, f"{shown} {rule}.{advice}") from None
 
 
@@ -177,6 +181,8 @@ def checked_axis(setting: str, values: Any) -> list[Any]:
     results = [checked(setting, value) for value in (values if isinstance(values, list | tuple) else [values])]
     if not results:
         raise SettingError(setting, "an axis needs at least one value.")
+    if setting == "micro_batch" and "auto" in results:
+        raise SettingError(setting, "auto holds for the whole sweep, so it cannot be on an axis.")
     seen = set()
     for value in results:
         if repr(value) in seen:

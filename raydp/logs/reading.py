@@ -70,7 +70,7 @@ def _with_ranks(run: ComparableRun, ranks: int | None) -> ComparableRun:
 
 def with_metrics(run: ComparableRun) -> ComparableRun:
     """Returns `run` with the latency, bandwidth and throughput that it shows, or a note on why one is missing."""
-    metrics, notes = run.metrics | fit_curve(run.rows), run.notes
+    metrics, notes = run.metrics | fit_curve(run), run.notes
     if run.rows and "peak_busbw" not in metrics:
         notes += ("Its sizes are too small to show a bandwidth.",)
     if run.rates and run.rate_unit == "samples/s":

@@ -15,7 +15,7 @@ from raydp.analysis.target import steps_at_target
 from raydp.core.messages import counted
 from raydp.job.rerun import rerun_command, torchrun_command
 from raydp.report.doubts import doubts
-from raydp.report.figures import figure, score_text, share, time_text, with_spread
+from raydp.report.figures import energy_text, figure, score_text, share, time_text, with_spread
 from raydp.report.on_devices import curve_name, equivalence_paragraphs, scaling_paragraph
 from raydp.report.on_scripts import fault_paragraphs, how_to_read
 from raydp.report.table import money
@@ -39,7 +39,9 @@ def answer(findings: Findings) -> list[str]:
         paragraphs.append(f"The evidence is thin: {'; '.join(clauses)}.")
     if findings.device_seconds:
         cost = f" ({money(findings.cost)})" if findings.cost else ""
-        paragraphs.append(f"The sweep's trials took {time_text(findings.device_seconds)} of device time{cost}.")
+        least = "" if findings.energy_is_whole else "at least "
+        energy = f", and their GPUs used {least}{energy_text(findings.energy_wh)}" if findings.energy_wh else ""
+        paragraphs.append(f"The sweep's trials took {time_text(findings.device_seconds)} of device time{cost}{energy}.")
     return paragraphs
 
 
@@ -52,10 +54,11 @@ def command(findings: Findings) -> str | None:
             record.trial.settings, record.ranks, os.path.relpath(findings.info.script_folder or ".")
         )
     words, axes, settings = findings.info.command, list(findings.info.axes), record.trial.settings
+    pinned = ["micro_batch"] if findings.info.auto_micro_batch else []  # auto may differ on one device count alone
     if findings.must_stop_at_target:
-        words = tuple(word for word in words if not word.startswith("stop_at_target="))
-        axes, settings = [*axes, "stop_at_target"], dataclasses.replace(settings, stop_at_target=True)
-    return rerun_command(words, findings.info.job_keys, axes, settings)
+        pinned, settings = [*pinned, "stop_at_target"], dataclasses.replace(settings, stop_at_target=True)
+    words = tuple(word for word in words if word.partition("=")[0] not in pinned)
+    return rerun_command(words, findings.info.job_keys, [*axes, *pinned], settings)
 
 
 def _winners(findings: Findings, choice: Choice) -> Iterator[str]:
@@ -111,6 +114,7 @@ def _by_time(findings: Findings, winner: Winner, measure: str) -> str:
     """Returns the sentences that name the fastest or the cheapest way to the target."""
     best, row, info = winner.configuration, findings.row(winner.configuration), findings.info
     cost = figure(row, "pooled_cost_to_target") or f"{figure(row, 'pooled_device_seconds_to_target')} of device time"
+    cost += f" and {energy}" if (energy := figure(row, "pooled_energy_wh_to_target")) else ""
     pooled = [counted(int(row.figures["pooled_timings"]), "timing")] if row.figures["pooled_timings"] > 1 else []
     pooled += [counted(len(best.training.records), "trial")] if len(best.training.records) > 1 else []
     result = f"{_name(findings, winner)}, in {figure(row, 'pooled_time_to_target')}, for {cost}"
@@ -181,7 +185,7 @@ def _no_winner(findings: Findings) -> str:
     return (
         "The data is synthetic, so there is no accuracy to recommend on. The highest throughput is "
         f"{figure(top, 'pooled_samples_per_sec')} samples/s ({pooled}), at devices={top.point.devices} "
-        f"{curve_name(top.point, findings.info)}."
+        f"{curve_name(top.point.settings, findings.info)}."
     )
 
 

@@ -87,7 +87,7 @@ def _named_curves(findings: Findings, compared: bool) -> list[tuple[str, Curve]]
         points = [point for point in curve if point.scaling or not compared]
         if len(points) > 1 or not compared:
             caveats = ", ".join(sorted({caveat for point in points for caveat in point.caveats}))
-            named.append((curve_name(points[0], findings.info) + (f" ({caveats})" if caveats else ""), points))
+            named.append((curve_name(points[0].settings, findings.info) + (f" ({caveats})" if caveats else ""), points))
     return named[:MAX_SERIES]
 
 
@@ -230,7 +230,7 @@ def _draw_step_parts(findings: Findings, axes: Any) -> str | None:
         widths = [point.step_ms.get(part, 0) for point in points]
         axes.barh(rows, widths, 0.6, left, color=colour, label=part)
         left = left + widths
-    names = [f"devices={point.devices} {curve_name(point, findings.info)}" for point in points]
+    names = [f"devices={point.devices} {curve_name(point.settings, findings.info)}" for point in points]
     labels = [_wrapped(name, 44) for name in names]
     lines = max(label.count("\n") + 1 for label in labels)
     axes.figure.set_figheight(max(3.2, len(points) * (0.08 + 0.15 * lines) / 0.77))

@@ -16,6 +16,11 @@ def time_text(seconds: float) -> str:
     return f"{significant(seconds)} s" if seconds < 120 else duration(seconds)
 
 
+def energy_text(watt_hours: float) -> str:
+    """Returns an energy with its unit."""
+    return f"{significant(watt_hours)} Wh" if watt_hours < 1000 else f"{significant(watt_hours / 1000)} kWh"
+
+
 _FORMATS: dict[str, Callable[[float], str]] = {
     **dict.fromkeys(("pooled_trials", "counted_trials", "diverged_trials", "reached_trials"), str),
     **dict.fromkeys(("pooled_timings", "baseline_devices", "measured_batch_size"), str),
@@ -27,7 +32,9 @@ _FORMATS: dict[str, Callable[[float], str]] = {
     "pooled_time_to_target_sd": lambda seconds: f"{significant(seconds, 2)} s" if seconds < 120 else duration(seconds),
     "pooled_sec_per_epoch_sd": lambda seconds: significant(seconds, 2),
     "pooled_cost_to_target": money,
-    "main_limit_fraction": "{:.0%}".format,
+    "pooled_energy_wh_to_target": energy_text,
+    "pooled_gpu_watts": significant,
+    **dict.fromkeys(("main_limit_fraction", "pooled_gpu_utilization"), "{:.0%}".format),
 }
 
 

@@ -10,6 +10,7 @@ from raydp.core.equivalence import CAUSES, Verdict, explanation, remedies
 from raydp.core.identity import CANNOT_AFFECT_SPEED, trial_name
 from raydp.core.messages import counted
 from raydp.core.records import SweepInfo
+from raydp.core.settings import Settings
 from raydp.report.figures import figure
 
 _PARTS = {
@@ -24,13 +25,13 @@ _PARTS = {
 }
 
 
-def curve_name(point: ScalingPoint, info: SweepInfo) -> str:
-    """Returns the settings that distinguish the point's scaling curve from the sweep's other curves."""
-    labels = point.settings.labels(axis for axis in info.axes if axis not in CANNOT_AFFECT_SPEED)
+def curve_name(settings: Settings, info: SweepInfo) -> str:
+    """Returns the text that distinguishes the scaling curve of `settings` from the sweep's other curves."""
+    labels = settings.labels(axis for axis in info.axes if axis not in CANNOT_AFFECT_SPEED)
     labels = {name: text for name, text in labels.items() if name not in ("devices", "lr")}
-    if point.settings.batch_per_device:  # the global batch changes along the curve
+    if settings.batch_per_device:  # the global batch changes along the curve
         del labels["batch"]
-        labels["batch_per_device"] = str(point.settings.batch_per_device)
+        labels["batch_per_device"] = str(settings.batch_per_device)
     return trial_name(labels) or "the script's own batch"
 
 
@@ -82,7 +83,7 @@ def scaling_paragraph(findings: Findings) -> str:
         needs = "undisturbed timings at" if len(curve) > 1 else "timings at"
         return f"Nothing is known of its scaling, which needs {needs} two device counts."
     point, row = limit.point, findings.row(limit.point)
-    text = f"At {curve_name(point, findings.info)}, scaling" if len(findings.curves) > 1 else "Scaling"
+    text = f"At {curve_name(point.settings, findings.info)}, scaling" if len(findings.curves) > 1 else "Scaling"
     if point is limit.efficient:
         text += f" is still efficient at {point.devices} devices, the most that were timed: they are"
     else:
@@ -101,6 +102,11 @@ def scaling_paragraph(findings: Findings) -> str:
         fraction = figure(row, "main_limit_fraction")
         sentences.append(f"The main limit is {_PARTS[row.limit]}, which causes {fraction} of the lost time.")
         sentences.append(_remedy(row.limit, point))
+    if point.settings.collective == "shm":
+        sentences.append(
+            "The replicas exchanged gradients through shared memory on one host, and over a network the efficiency "
+            "would differ. `raydp predict` estimates it."
+        )
     return " ".join(filter(None, sentences))
 
 
@@ -142,7 +148,7 @@ def _remedy(part: str, point: ScalingPoint) -> str:
     if part == "optimizer":
         return f"Every replica updates all the parameters, however small its batch. {larger}, and so fewer updates."
     if part == "allreduce":
-        shared_memory = settings.accelerator == "cpu" and settings.collective != "shm" and not settings.command
+        shared_memory = settings.accelerator == "cpu" and settings.collective == "gloo" and not settings.command
         other = ", or fewer nodes" if point.nodes > 1 else ", or collective=shm" if shared_memory else ""
         return f"{larger}, which exchanges gradients less often{other}."
     if part == "straggler" and any("uneven" in each.caveats for each in point.pooled):

@@ -41,7 +41,7 @@ def plot_curves(runs: Sequence[ComparableRun], path: Path | io.BytesIO) -> None:
     with_bandwidth = [run for run in runs if "peak_busbw" in run.metrics]
     figure, axes = _figure(1, 2 if with_bandwidth else 1, (10 if with_bandwidth else 7, 4.2 + 0.2 * len(runs)))
     for index, run in enumerate(runs):
-        timings, style = by_size(run.rows), {"marker": ".", "color": f"C{index}"}
+        timings, style = by_size(run), {"marker": ".", "color": f"C{index}"}
         axes[0].loglog(list(timings), [each.time_us for each in timings.values()], **style)
         if run in with_bandwidth:
             axes[1].plot(list(timings), [each.busbw for each in timings.values()], **style)

@@ -6,7 +6,9 @@ from raydp.analysis.findings import Findings
 from raydp.analysis.speed import is_straggler
 from raydp.analysis.target import lost_target
 from raydp.core.records import Caveat, TrialRecord
+from raydp.core.settings import Settings
 from raydp.report.answer import answer, command
+from raydp.report.on_devices import curve_name
 from raydp.report.sweep_tables import SweepTable, configuration_table, trial_table
 from raydp.report.table import table
 
@@ -45,6 +47,8 @@ def _sweep_notes(findings: Findings, configurations: SweepTable) -> Iterator[str
     if ran:
         data = ", ".join(sorted(set(filter(None, (record.trial.settings.data for record in ran)))))
         yield f"Devices: {', '.join(hardware)}." + (f" Data: {data}." if data else "")
+    if findings.info.auto_micro_batch:
+        yield from _micro_batch_notes(findings)
     if any("trials" in row for row in configurations.rows):
         yield (
             "trials: how many a score and the steps to the target are pooled over. They differ only in their seed, or "
@@ -52,6 +56,11 @@ def _sweep_notes(findings: Findings, configurations: SweepTable) -> Iterator[str
         )
     if any("timings" in row for row in configurations.rows):
         yield "timings: how many runs a time is pooled over. They differ only in settings such as lr and seed."
+    if any(row.get("GPU busy") or row.get("watts") for row in configurations.rows):
+        yield (
+            "GPU busy: the share of the training time in which a GPU ran a kernel, which may be a wait for its peers. "
+            "watts: what all the GPUs drew together, without their hosts."
+        )
     cells = [text for row in configurations.rows for name, text in row.items() if name not in configurations.settings]
     if any("±" in text for text in cells):
         yield "± is the standard deviation between the pooled runs, or within the run if there is only one."
@@ -67,8 +76,27 @@ def _sweep_notes(findings: Findings, configurations: SweepTable) -> Iterator[str
         yield "The range after an efficiency is its 95% interval."
     if any(len(scaling.baseline_keys) == 1 for scaling in compared):
         yield "Where a device count was timed only once, that interval leaves out the noise between runs."
+    if any(each.speed and _is_stricter_than_stock(each.trial.settings) for each in findings.records):
+        yield (
+            "Timings in fp32 were taken at full precision, where stock PyTorch lets this device round to fewer bits. "
+            "Your own script would compute faster, and so scale less well. To time it as PyTorch runs, set "
+            "precision: stock."
+        )
     if len(hardware) > 1:
         yield "These devices differ. Trials are compared within one type only, and a trial on several with none."
+
+
+def _micro_batch_notes(findings: Findings) -> Iterator[str]:
+    """Yields what `micro_batch: auto` has found for each scaling curve."""
+    for settings in (record.trial.settings for record in findings.in_reading_order(findings.trials)):
+        found = f"is {settings.micro_batch}" if settings.micro_batch else "is not needed, as the whole batch fits"
+        yield f"At {curve_name(settings, findings.info)}, micro_batch {found}."
+
+
+def _is_stricter_than_stock(settings: Settings) -> bool:
+    """Returns whether raydp's loop turned off a GPU's TF32 convolutions, or a TPU's bf16 matrix products."""
+    has_shortcuts = settings.accelerator == "cuda" or settings.collective == "xla"
+    return has_shortcuts and settings.precision == "fp32" and not settings.command
 
 
 def _outcome_notes(record: TrialRecord) -> Iterator[str]:

@@ -11,7 +11,7 @@ from raydp.analysis.target import dollars, lost_target, steps_at_target
 from raydp.core.identity import CANNOT_AFFECT_SPEED
 from raydp.core.metric import HELD_OUT
 from raydp.core.records import TrialRecord
-from raydp.report.figures import figure, score_text, share, time_text, with_spread
+from raydp.report.figures import energy_text, figure, score_text, share, time_text, with_spread
 from raydp.report.table import Rows, money, significant
 
 TOTAL = "total"
@@ -60,13 +60,14 @@ def _figures(findings: Findings, row: Row, headings: dict[str, str]) -> dict[str
     cost = "cost" if findings.info.price else "device time"
     cells[f"time {goal}"] = with_spread(row, "pooled_time_to_target")
     cells[f"{cost} {goal}"] = figure(row, f"pooled_{'cost' if findings.info.price else 'device_seconds'}_to_target")
+    cells[f"energy {goal}"] = figure(row, "pooled_energy_wh_to_target")
     if configuration and configuration.records and choice:
         passed_over = []
         stable = configuration.training.diverging <= choice.most_accurate.configuration.training.diverging
         if not (configuration.ranked and stable):
             passed_over.append(headings[configuration.training.metric])
         if choice.fastest and configuration.success_rate < choice.fastest.configuration.success_rate:
-            passed_over += [f"time {goal}", f"{cost} {goal}"]
+            passed_over += [f"time {goal}", f"{cost} {goal}", f"energy {goal}"]
         cells |= {name: f"({cells[name]})" for name in passed_over if cells[name]}
     low, high = figure(row, "scaling_efficiency_low"), figure(row, "scaling_efficiency_high")
     return cells | {
@@ -74,6 +75,8 @@ def _figures(findings: Findings, row: Row, headings: dict[str, str]) -> dict[str
         "sec/epoch": with_spread(row, "pooled_sec_per_epoch"),
         "samples/s": figure(row, "pooled_samples_per_sec"),
         "tokens/s": figure(row, "pooled_tokens_per_sec"),
+        "GPU busy": figure(row, "pooled_gpu_utilization"),
+        "watts": figure(row, "pooled_gpu_watts"),
         "speedup": figure(row, "speedup"),
         "efficiency": figure(row, "scaling_efficiency") + (f" ({low}–{high})" if low else ""),
         "main limit": f"{row.limit} {figure(row, 'main_limit_fraction')}" if row.limit else "",
@@ -116,7 +119,7 @@ def trial_table(findings: Findings) -> SweepTable:
     settings = list(records[0].trial.settings.labels(findings.info.axes)) if records else []
     rows = [_trial_row(findings, record, headings) for record in records]
     if findings.device_seconds:
-        rows.append({settings[0]: TOTAL} | _used(findings.device_seconds, findings.info.price))
+        rows.append({settings[0]: TOTAL} | _used(findings, findings.info.price))
     return SweepTable(
         title=f"Each trial{' and timing run' if findings.timings else ''}, with its own figures",
         settings=settings,
@@ -147,12 +150,15 @@ def _trial_row(findings: Findings, record: TrialRecord, headings: dict[str, str]
         *notes,
         "did not hold" if lost_target(record, target) else "",
     ]
-    return row | _used(record.device_seconds, findings.info.price) | {"notes": ", ".join(filter(None, remarks))}
+    return row | _used(record, findings.info.price) | {"notes": ", ".join(filter(None, remarks))}
 
 
-def _used(device_seconds: float, price: float | None) -> dict[str, str]:
-    cost = money(dollars(device_seconds, price)) if price and device_seconds else ""
-    return {"device time used": time_text(device_seconds) if device_seconds else "", "spent": cost}
+def _used(by: TrialRecord | Findings, price: float | None) -> dict[str, str]:
+    return {
+        "device time used": time_text(by.device_seconds) if by.device_seconds else "",
+        "spent": money(dollars(by.device_seconds, price)) if price and by.device_seconds else "",
+        "energy": energy_text(by.energy_wh) if by.energy_wh else "",
+    }
 
 
 def _score_headings(records: Iterable[TrialRecord]) -> dict[str, str]:

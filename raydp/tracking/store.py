@@ -49,6 +49,7 @@ class StoredTrial:
     run_id: str
     tags: dict[str, str]
     record: TrialRecord | None  # None until it has come to an end
+    params: dict[str, str] = dataclasses.field(default_factory=dict)
 
 
 def summary(error: Exception, length: int = 200) -> str:
@@ -201,7 +202,7 @@ class Store:
         for key, run in sorted(runs.items(), key=lambda each: each[1].info.start_time):
             content = self.artifact(run, RECORD_FILE)
             record = decode(content, TrialRecord) if content else None
-            stored[key] = StoredTrial(run_id=run.info.run_id, tags=run.data.tags, record=record)
+            stored[key] = StoredTrial(run_id=run.info.run_id, tags=run.data.tags, record=record, params=run.data.params)
         return stored
 
     def sweep_info(self, sweep: Run) -> SweepInfo | None:

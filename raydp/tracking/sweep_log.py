@@ -2,10 +2,8 @@
 
 import functools
 import math
-import tempfile
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, get_args
 
 from mlflow.entities import Run, RunTag
@@ -20,6 +18,7 @@ from raydp.core.run_update import SWEEP, MetricPoint, Update
 from raydp.core.settings import OPTIMIZER_SETTINGS, SCHEDULE_SETTINGS
 from raydp.tracking.blow_up import BlowUpFilter
 from raydp.tracking.links import runs_view
+from raydp.tracking.model_files import model_files
 from raydp.tracking.names import safe_name, texts
 from raydp.tracking.outbox import Outbox, OutboxLocked
 from raydp.tracking.recovery import SILENT_SECONDS, driven_elsewhere
@@ -198,24 +197,10 @@ class SweepLog(Listener):
         run: Run = self.store.with_retry(lambda: self.store.client.get_run(run_id))
         return run
 
-    def add_model(self, key: str, pickled: bytes, torch_version: str, weights_file: str) -> None:
-        """Queues a trial's model as an MLflow model, in place of any that it has.
-
-        It is saved as a pickle, which unlike an exported graph takes any batch size, nesting and control flow.
-        """
-        import cloudpickle
-        import mlflow.pytorch
-
-        with tempfile.TemporaryDirectory() as temporary:
-            folder = Path(temporary) / MODEL_FOLDER
-            requirements = [f"torch=={torch_version.partition('+')[0]}", f"cloudpickle=={cloudpickle.__version__}"]
-            if b"torchvision" in pickled:
-                requirements.append("torchvision")
-            model = cloudpickle.loads(pickled)
-            mlflow.pytorch.save_model(model, folder, serialization_format="pickle", pip_requirements=requirements)
-            paths = filter(Path.is_file, folder.rglob("*"))
-            files = {str(path.relative_to(temporary)): path.read_bytes() for path in paths}
-            self._outbox.put(Update(run=key, tags={MODEL_TAG: weights_file}), files)
+    def add_model(self, key: str, saved: bytes, versions: Mapping[str, str], weights_file: str) -> None:
+        """Queues a trial's model as an MLflow model, in place of any that it has."""
+        files = {f"{MODEL_FOLDER}/{name}": content for name, content in model_files(saved, versions).items()}
+        self._outbox.put(Update(run=key, tags={MODEL_TAG: weights_file}), files)
 
     def end(self, status: str | None) -> None:
         """Queues the sweep's final status. With None, a resumed sweep gets back the status that it had before."""

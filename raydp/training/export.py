@@ -12,7 +12,7 @@ from raydp.training.loaded_workload import LoadedWorkload
 
 
 def export_model(workload: LoadedWorkload, weights: bytes, own_modules: Iterable[str]) -> bytes:
-    """Returns the pickle of a model with these `weights`. The code of `own_modules` is stored inside it."""
+    """Returns a model with these `weights` as `torch.save` writes it, with the code of `own_modules` inside."""
     model = workload.fresh_model()  # under the trial's seed, for random tensors outside the state dict
     model = model.double() if workload.settings.precision == "fp64" else model
     model.load_state_dict(torch.load(io.BytesIO(weights), weights_only=True))
@@ -23,7 +23,8 @@ def export_model(workload: LoadedWorkload, weights: bytes, own_modules: Iterable
     for module in modules:
         cloudpickle.register_pickle_by_value(module)
     try:
-        return bytes(cloudpickle.dumps(model.cpu().eval()))
+        torch.save(model.cpu().eval(), saved := io.BytesIO(), pickle_module=cloudpickle)
+        return saved.getvalue()
     finally:
         for module in modules:
             cloudpickle.unregister_pickle_by_value(module)

@@ -49,10 +49,10 @@ def serve():
     from ray.cluster_utils import Cluster
 
     from raydp.cluster.connection import PRIVATE_RAY_CONFIG
-    from raydp.cluster.ray_private import allowing_slow_agents, loopback_only
+    from raydp.cluster.ray_private import lean_nodes, loopback_only
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the end of stdin is what ends this
-    with loopback_only(), allowing_slow_agents():
+    with loopback_only(), lean_nodes():
         small = {"object_store_memory": 200 * 2**20}
         head = {"num_cpus": 0, "num_gpus": 0, "_system_config": dict(PRIVATE_RAY_CONFIG), **small}
         cluster, nodes = Cluster(initialize_head=True, head_node_args=head), {}

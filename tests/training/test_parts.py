@@ -1,6 +1,6 @@
 import collections
 import dataclasses
-import pickle
+import io
 import shutil
 
 import pytest
@@ -128,7 +128,7 @@ def test_the_exported_model_is_the_trained_one():
 
     work, settings = contract.workload(model), Settings(batch_size=8, seed=3)
     trainer, events = contract.run(SingleProcess(), Device(1), work, settings)
-    exported = pickle.loads(export_model(trainer.workload, events[-1].weights, ()))
+    exported = torch.load(io.BytesIO(export_model(trainer.workload, events[-1].weights, ())), weights_only=False)
     assert torch.equal(exported.shift, trainer.model.shift)
     assert torch.allclose(exported(torch.ones(6)), trainer.model(torch.ones(6)))
 
