@@ -3,15 +3,16 @@ BIN := .venv/bin
 COMMA := ,
 PYTEST := -m pytest --timeout 900
 
-.PHONY: install sweep test test-slow test-cluster test-xla bench soak lint
+.PHONY: install sweep test test-slow test-cluster test-xla test-gpu bench soak lint
 
 install: .venv/installed
 
 # Each of these installs more than the one before: raydp alone, the tools of `make test`, and those of the slow tier.
 define install
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("raydp needs Python 3.11 or later: make PYTHON=python3.11")'
+	@echo 'Installing into .venv. PyTorch is large, so the first time takes a few minutes.'
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -c constraints.txt -e '$(1)'
+	$(BIN)/pip install -c constraints.txt -e '$(1)'
 	.ci/unpack-data .venv
 endef
 
@@ -28,7 +29,7 @@ endef
 	touch .venv/installed .venv/installed-dev $@
 
 sweep: install
-	$(BIN)/raydp sweep jobs/lenet.yaml
+	$(BIN)/raydp sweep jobs/lenet-quick.yaml
 
 test: .venv/installed-dev
 	$(BIN)/python $(PYTEST)
@@ -46,12 +47,21 @@ test-xla: .venv-xla/installed
 
 .venv-xla/installed: pyproject.toml constraints-xla.txt
 	$(PYTHON) -m venv .venv-xla
-	.venv-xla/bin/pip install --quiet -c constraints-xla.txt -e '.[xla,test]'
+	.venv-xla/bin/pip install -c constraints-xla.txt -e '.[xla,test]'
 	.ci/unpack-data .venv-xla
 	touch $@
 
-bench: .venv/installed-dev
-	$(BIN)/python -m benchmarks $(PARTS)
+# A GPU machine often has its own torch, and no network. Without a .venv, the next two use $(PYTHON) if that suffices.
+define with_any_python
+	@if [ ! -d .venv ] && $(PYTHON) -c 'import sys, importlib.util as u; sys.exit(not all(map(u.find_spec, "$(1)".split())))'; \
+	then python=$(PYTHON); else make -s .venv/installed-dev || exit; python=$(BIN)/python; fi; set -x; $(2)
+endef
+
+test-gpu:
+	$(call with_any_python,torch pytest,$$python -m pytest -m gpu -rs $(ONLY))
+
+bench:
+	$(call with_any_python,torch ray mlflow,$$python -m benchmarks $(PARTS))
 
 soak: .venv/installed-dev
 	$(BIN)/python -m benchmarks.soak

@@ -2,19 +2,21 @@
 
 import argparse
 from functools import partial
+from importlib.util import find_spec
 
 from benchmarks import allreduce, equivalence, factored, hosts, huggingface, probe, scale, scripts, steps, sweeps
-from benchmarks.measuring import accelerator, row
+from benchmarks.measuring import accelerator, fetch_data, row
 from raydp.core.offline import stop_calls_home
 
 PEERS = ("work", "peer", "ours", "times as fast")
 PARTS = {  # its columns, how it is run, and its turns, if it takes any
-    "steps": (PEERS, steps.main, 10),
+    "steps": (PEERS, steps.on_cpus, 10),
     "hosts": (PEERS, partial(hosts.in_namespaces, "ddp"), 6),
     "tune": (PEERS, sweeps.against_tune, 3),
+    "start": (PEERS, sweeps.fixed_cost, 5),
     "answers": (PEERS, sweeps.quick_answers, 11),
     "allreduce": ((), allreduce.main, 7),
-    "gpu": (PEERS, steps.on_one_gpu, 5),
+    "gpu": (PEERS, steps.on_gpus, 4),
     "bert": (PEERS, huggingface.against_the_trainer, 10),
     "streams": (("what grows tenfold", "memory at 1×", "at 10×"), huggingface.memory, None),
     "scripts": (("script", "devices", "its own clock", "raydp", "raydp / its own"), scripts.throughput, None),
@@ -28,18 +30,27 @@ PARTS = {  # its columns, how it is run, and its turns, if it takes any
     "nodes": (("replicas", "nodes", "a trial, outside its steps"), scale.nodes, None),
     "ranks": (("ranks", "CPU, at once", "CPU a step, at the real pace", "of a core"), scale.ranks, None),
 }
+ON_CPUS = ("steps", "hosts", "tune", "start", "answers", "allreduce")
+ON_GPUS = ("gpu", "bert", "scripts")  # these need no network and no data set
+NEEDS = {"bert": ("transformers", "datasets", "accelerate"), "scripts": ("transformers", "accelerate", "lightning")}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser()
-    parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; default: the first five")
+    parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; default: {ON_CPUS}, or with a GPU {ON_GPUS}")
     parser.add_argument("--repeats", type=int, help="of the parts that take turns")
     options, header = parser.parse_args(), None
     if unknown := set(options.parts) - PARTS.keys():
         parser.error(f"there is no part {min(unknown)}")
     stop_calls_home()
-    print(f"One replica runs on {accelerator(1)}, and two on {accelerator(2)}. shm and two hosts always run on cpu.")
-    for columns, part, repeats in map(PARTS.__getitem__, options.parts or list(PARTS)[:5]):
+    names = options.parts or (ON_GPUS if accelerator(1) == "cuda" else ON_CPUS)
+    if set(names) - set(ON_GPUS):
+        fetch_data()
+    for name in names:
+        if missing := [library for library in NEEDS.get(name, ()) if not find_spec(library)]:
+            print(f"\nThe part `{name}` is left out, as it needs {' and '.join(missing)}.")
+            continue
+        columns, part, repeats = PARTS[name]
         if columns != header:
             print(flush=True)
         if columns and columns != header:

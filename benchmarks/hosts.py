@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks import steps
-from benchmarks.measuring import compare, data_cache, in_turns, lend_data, ratio, row
+from benchmarks.measuring import compare, in_turns, lend_data, ratio, row
 from benchmarks.sides import Host, Side, our_step
 from tests.support.lab import Lab
 from tests.support.laptop import Laptop
@@ -29,7 +29,6 @@ def in_namespaces(part: str, repeats: int) -> None:
     if not shutil.which("sshd") or subprocess.run([*namespaces, "true"], capture_output=True).returncode:
         print("Two hosts need root, namespaces and sshd, so that part is left out.", file=sys.stderr)
         return
-    data_cache()  # while there is a network
     words = [sys.executable, "-m", "benchmarks.hosts", part, str(repeats)]
     subprocess.run([*namespaces, "sh", "-c", '"$@"; exit $?', "sh", *words], check=True)
 

@@ -17,6 +17,7 @@ from scipy.special import stdtrit
 from raydp.core.home import home
 
 HERE = Path(__file__).parent
+MLP = f"{HERE}/mlp.py:build"
 T = TypeVar("T")
 
 
@@ -38,16 +39,15 @@ def _gpus() -> int:
     return int(run("-c", "import torch; print(torch.cuda.device_count())"))
 
 
-@functools.cache
-def data_cache() -> Path:
+def fetch_data() -> None:
     run("-c", "import raydp; raydp.load_images('fashion-mnist')")
-    return home() / "data"
 
 
 def lend_data(other_home: Path) -> None:
     """Links the data cache into another home, so that no side decodes or downloads while it is timed."""
     other_home.mkdir(parents=True, exist_ok=True)
-    (other_home / "data").symlink_to(data_cache())
+    (home() / "data").mkdir(parents=True, exist_ok=True)
+    (other_home / "data").symlink_to(home() / "data")
 
 
 def sweep(*words: object, on: str = "cpu", home: Path | None = None, script: Sequence[str] = ()) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Whole commands, from start to exit: a sweep beside Ray Tune's, and the two that have to answer at once."""
+"""Whole commands, from start to exit: sweeps beside Ray Tune and Ray alone, and the two that have to answer at once."""
 
 import statistics
 import subprocess
@@ -31,6 +31,22 @@ def against_tune(repeats: int) -> None:
     results = in_turns(sides, repeats)
     for index, work in enumerate(("8 trials of 1 epoch", "between trials, median", "… and longest")):
         compare(work, {name: [each[index] for each in runs] for name, runs in results.items()}, "Tune", "raydp")
+
+
+def fixed_cost(repeats: int) -> None:
+    """The sweep has a new home each time, so it also makes its store."""
+
+    def seconds(command: Callable[[], object]) -> float:
+        began = time.monotonic()
+        command()
+        return time.monotonic() - began
+
+    one_step = ["lenet", "devices=1", "batch_size=128", "lr=0.1", "max_steps=1", "test_samples=2"]
+    sides = {
+        "Ray alone": lambda: seconds(lambda: run("-m", "benchmarks.peers.one_task")),
+        "raydp": lambda: seconds(lambda: sweep(*one_step)),
+    }
+    compare("a sweep of one step", in_turns(sides, repeats), "Ray alone", "raydp")
 
 
 def quick_answers(repeats: int) -> None:

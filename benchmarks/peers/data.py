@@ -4,21 +4,22 @@ import torch
 from torch.utils.data import DataLoader
 from torchvision import datasets, transforms
 
-from raydp.workloads.images import load_images
+from raydp.workloads.lenet import lenet
 
 
 class FashionMnist(datasets.FashionMNIST):
     """torchvision's data set, with its tensors taken from raydp's cache in place of a second download."""
 
-    def __init__(self, train: bool = True) -> None:
+    def __init__(self, train: bool = True, source: str = "fashion-mnist") -> None:
+        self._source = source
         super().__init__("", train, transforms.ToTensor())
 
     def _check_exists(self) -> bool:
         return True
 
     def _load_data(self) -> tuple[torch.Tensor, torch.Tensor]:
-        data = load_images("fashion-mnist")
-        images, labels = (data.train if self.train else data.test).tensors
+        workload = lenet(self._source)
+        images, labels = workload.train[:] if self.train else workload.test[:]
         return images[:, 0].clone(), labels.clone()
 
 

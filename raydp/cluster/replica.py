@@ -33,6 +33,15 @@ from raydp.training.loader_workers import LoaderError
 from raydp.training.trainer import Trainer
 from raydp.workloads.loading import explain, load_workload
 
+# What torch, cuDNN, XLA and NCCL say when they find no memory. NCCL says it only on its last line.
+_OUT_OF_MEMORY = (
+    "can't allocate memory",
+    "out of memory",
+    "ALLOC_FAILED",
+    "RESOURCE_EXHAUSTED",
+    "Failed to CUDA calloc",
+)
+
 
 class Replica:
     """One replica of the model, in its own process. The driver calls its methods through a `ReplicaGroup`."""
@@ -142,11 +151,9 @@ class Replica:
             return ReplicaError(cause="peer", text=str(error))
         if isinstance(error, LoaderError):
             return ReplicaError(cause="workload", text=str(error))
-        if isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
-            phrase in str(error)
-            for phrase in ("can't allocate memory", "out of memory", "ALLOC_FAILED", "RESOURCE_EXHAUSTED")
-        ):
-            return ReplicaError(cause="memory", text=str(error).partition("\n")[0][:300])
+        about_memory = [line for line in str(error).splitlines() if any(map(line.count, _OUT_OF_MEMORY))]
+        if about_memory or isinstance(error, torch.OutOfMemoryError | MemoryError):
+            return ReplicaError(cause="memory", text=(about_memory or [str(error).partition("\n")[0]])[0][:300])
         return ReplicaError(cause="input" if isinstance(error, InputError) else "workload", text=explain(error))
 
 

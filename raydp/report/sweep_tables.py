@@ -60,7 +60,8 @@ def _figures(findings: Findings, row: Row, headings: dict[str, str]) -> dict[str
     cost = "cost" if findings.info.price else "device time"
     cells[f"time {goal}"] = with_spread(row, "pooled_time_to_target")
     cells[f"{cost} {goal}"] = figure(row, f"pooled_{'cost' if findings.info.price else 'device_seconds'}_to_target")
-    cells[f"energy {goal}"] = figure(row, "pooled_energy_wh_to_target")
+    if findings.energy_wh:
+        cells[f"energy {goal}"] = figure(row, "pooled_energy_wh_to_target")
     if configuration and configuration.records and choice:
         passed_over = []
         stable = configuration.training.diverging <= choice.most_accurate.configuration.training.diverging
@@ -68,7 +69,7 @@ def _figures(findings: Findings, row: Row, headings: dict[str, str]) -> dict[str
             passed_over.append(headings[configuration.training.metric])
         if choice.fastest and configuration.success_rate < choice.fastest.configuration.success_rate:
             passed_over += [f"time {goal}", f"{cost} {goal}", f"energy {goal}"]
-        cells |= {name: f"({cells[name]})" for name in passed_over if cells[name]}
+        cells |= {name: f"({cells[name]})" for name in passed_over if cells.get(name)}
     low, high = figure(row, "scaling_efficiency_low"), figure(row, "scaling_efficiency_high")
     return cells | {
         "reached": share(row, "reached_trials") if "reached_trials" in row.figures else "",

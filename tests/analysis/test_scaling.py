@@ -93,7 +93,7 @@ def test_a_part_of_an_epoch_is_extrapolated_and_warm_up_alone_is_no_timing():
 
 
 def test_the_parts_are_those_of_the_rank_that_the_others_wait_for():
-    speed = measure_speed([window(0, [1] * 10, parts=((0, 2, 0, 2, 6, 0), (0, 7, 0, 2, 1, 0)))], started())
+    speed = measure_speed([window(0, [1] * 10, parts=((0, 2, 0, 2, 6, 0, 0), (0, 7, 0, 2, 1, 0, 0)))], started())
     assert (speed.busiest_rank, speed.straggler_ms, speed.step_ms[1]["forward"]) == (1, 500, 700) and is_straggler(
         speed
     )

@@ -9,8 +9,10 @@ from unittest import mock
 import pytest
 import torch
 
+from raydp.analysis.bandwidth import fit_curve
 from raydp.collectives.benchmark import measure
 from raydp.collectives.request import TYPES, BenchmarkRequest
+from raydp.core.comparable import CollectiveResult, CollectiveTiming, ComparableRun
 from raydp.logs.reading import read_log
 from tests.support import log_samples as samples
 from tests.support.helpers import history
@@ -154,3 +156,39 @@ def test_import_prints_a_link_to_just_its_own_runs(run_command, client, tmp_path
     view = json.loads(client.get_experiment(experiment).tags[f"mlflow.sharedViewState.{key}"])
     listed = {run.info.run_id for run in client.search_runs([experiment], view["searchFilter"])}
     assert listed == set(re.findall(r"Run ([0-9a-f]{32})", both)) and len(listed) == 2
+
+
+def with_a_rank_that_leaves_the_barrier_late(collective, device):
+    """The clock is the number of the latest tick that a rank has seen. An allreduce takes one, and the delay 1,000."""
+    from raydp.collectives import benchmark
+
+    now, real = torch.zeros(1), collective.allreduce
+
+    def allreduce(tensor, op="sum"):
+        real(tensor, op)
+        real(now.add_(1), "max")
+
+    with (
+        mock.patch.object(benchmark, "barrier", lambda _: now.add_(1000 * collective.rank)),
+        mock.patch.object(benchmark, "time", mock.Mock(perf_counter=now.item)),
+        mock.patch.object(collective, "allreduce", allreduce),
+        pytest.raises(StopIteration) as end,
+    ):
+        steps = measure(collective, device.target, device.synchronize, BenchmarkRequest((), checks=0), 8)
+        while True:
+            next(steps)
+    assert end.value.value.in_place.time_us == 1e6
+
+
+def test_the_skew_of_the_barrier_is_no_part_of_an_allreduces_time(pool):
+    assert not (failures := on_replicas(pool, 2, "gloo", with_a_rank_that_leaves_the_barrier_late)), failures[0]
+
+
+@pytest.mark.parametrize(("kind", "latency"), [("raydp", 10), ("nccl-tests", 15)])
+def test_the_latency_leaves_out_raydps_own_copy(kind, latency):
+    times = {
+        name: CollectiveTiming(time_us=time, algbw=0, busbw=0, wrong=0)
+        for name, time in (("out_of_place", 15), ("in_place", 10))
+    }
+    row = CollectiveResult(bytes=8, count=2, type="float", redop="sum", **times)
+    assert fit_curve(ComparableRun(name="", kind=kind, rows=(row,))) == {"latency_us": latency}

@@ -94,3 +94,12 @@ def test_each_tpu_count_is_a_mesh_of_its_own():
     assert variables["TPU_PROCESS_ADDRESSES"].split(",")[1].endswith(variables["TPU_PROCESS_PORT"])
     with pytest.raises(InputError, match="do not form a mesh"):
         part_of_host(0, 3)
+
+
+def test_a_tpu_trial_stays_within_one_slice():
+    names = ("a0", "b0", "a1", "b1")
+    nodes = [Node(id=name, host=name, resources={"CPU": 16, "TPU": 4}, tpu_slice=name[0]) for name in names]
+    eight, twelve = (ResourceRequest(accelerator="xla", resource="TPU", devices=count) for count in (8, 12))
+    assert {node.id for node in place(eight, nodes).nodes} == {"a0", "a1"}
+    assert {node.id for node in place(eight, nodes, avoid={"a1"}).nodes} == {"b0", "b1"}
+    assert place(twelve, nodes) is None and "within one TPU slice" in shortfall(twelve, nodes)

@@ -89,10 +89,18 @@ def test_a_rank_that_cannot_see_the_first_ones_memory(tmp_path, table, error, me
         )
 
 
-def test_it_is_used_on_request_alone_and_only_on_one_nodes_cpus(sweep):
-    assert sweep(devices=2).trials[0].params["collective"] == "gloo"
+def test_auto_chooses_it_on_one_hosts_cpus_and_the_answer_says_so(sweep):
+    result = sweep(sweep={"devices": [1, 2]})
+    assert [trial.params["collective"] for trial in result.trials] == ["shm", "shm"]
+    assert "over a network the efficiency would differ" in " ".join(result.answer)
     with pytest.raises(raydp.InputError, match="shm needs accelerator cpu"):
         sweep(collective="shm", accelerator="cuda")
+
+
+def test_a_resumed_sweep_keeps_the_collective_that_it_began_with(sweep):
+    (first,) = sweep(devices=2, collective="gloo").trials
+    (again,) = sweep(devices=2, resume=True).trials
+    assert (again.run_id, again.params["collective"]) == (first.run_id, "gloo")
 
 
 def test_it_is_refused_across_nodes(monkeypatch):
@@ -106,5 +114,6 @@ def test_it_is_refused_across_nodes(monkeypatch):
     )
     cluster = inventory.Inventory(inventory.AutoscalerLimits())
     assert fit_to_cluster(Settings(collective="shm", devices=2), cluster)[2] is None
+    assert fit_to_cluster(Settings(devices=2), cluster)[0].collective == "gloo"
     for layout in ({"devices": 3}, {"devices": 2, "devices_per_node": 1}):
         assert "on one node" in fit_to_cluster(Settings(collective="shm", **layout), cluster)[2].problem

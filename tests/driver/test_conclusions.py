@@ -113,3 +113,26 @@ def test_a_spike_that_is_no_divergence_is_logged_as_it_was(sweep, client, losses
     (trial,) = sweep(executor=Spiking, workload=BOWL).trials
     assert tuple(history(client, trial.run_id).values()) == losses
     assert list(history(client, trial.run_id, "bleu").values()) == pytest.approx([20, 40, 60, 80])
+
+
+def test_a_logged_model_has_the_files_that_mlflow_itself_would_write(tmp_path):
+    import mlflow.pytorch
+    import yaml
+
+    from raydp.cluster.actor import versions
+    from raydp.tracking.model_files import model_files
+
+    model, theirs, ours = torch.nn.Linear(2, 1), tmp_path / "theirs", tmp_path / "ours"
+    mlflow.pytorch.save_model(model, theirs, serialization_format="pickle", pip_requirements=["torch"])
+    files = model_files((theirs / "data/model.pth").read_bytes(), versions() | {"torch": str(torch.__version__)})
+    assert set(files) == {str(path.relative_to(theirs)) for path in theirs.rglob("*") if path.is_file()}
+    for name, content in files.items():
+        (ours / name).parent.mkdir(parents=True, exist_ok=True)
+        (ours / name).write_bytes(content)
+        assert (
+            not name.endswith(".yaml")
+            or yaml.safe_load(content).keys() == yaml.safe_load((theirs / name).read_text()).keys()
+        )
+    served = [mlflow.pyfunc.load_model(folder) for folder in (ours, theirs)]
+    assert served[0].metadata.flavors == served[1].metadata.flavors
+    assert served[0].predict(torch.ones(1, 2).numpy()) == model(torch.ones(1, 2)).item()

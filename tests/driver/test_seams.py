@@ -13,7 +13,7 @@ import pytest
 from raydp.core.events import Checkpointed, Evaluated, Progress, StepTimings, TrialFailed
 from raydp.core.history import History, fold
 from raydp.core.plan import Listener, Plan
-from raydp.driver import sweep as driver
+from raydp.driver import session as driver
 from raydp.job.schema import _JOB_RULES
 from raydp.planners import PLANNERS, Planner
 from tests.support.helpers import history

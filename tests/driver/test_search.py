@@ -11,7 +11,7 @@ import raydp
 from raydp.analysis.pruning import pruning_rule
 from raydp.core.events import Evaluated
 from raydp.core.plan import Listener
-from raydp.driver import sweep as driver
+from raydp.driver import session as driver
 from raydp.job.job import load_job
 from raydp.training.stopping import Stopping
 from tests.support.helpers import ROOT, history

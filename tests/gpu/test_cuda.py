@@ -1,8 +1,12 @@
 """On real GPUs, with torch, NumPy and pytest alone. RAYDP_TEST_DATA may name a folder with Fashion-MNIST's files."""
 
 import contextlib
+import dataclasses
 import os
+import subprocess
+import sys
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -16,6 +20,7 @@ from raydp.core.settings import Settings
 from raydp.training.devices import Cuda
 from raydp.training.loaded_workload import LoadedWorkload
 from raydp.training.trainer import Trainer
+from raydp.workloads.archives import ARCHIVES, is_on_node
 from tests.support.models import streams
 from tests.training import contract, test_streams
 from tests.training.groups import Processes
@@ -23,6 +28,9 @@ from tests.training.groups import Processes
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 
 DATA = os.environ.get("RAYDP_TEST_DATA", "fashion-mnist")
+needs_data = pytest.mark.skipif(
+    "RAYDP_TEST_DATA" not in os.environ and not is_on_node(ARCHIVES[DATA]), reason="needs Fashion-MNIST on this machine"
+)
 GROUPS = {
     "one GPU": ("gloo", [0]),
     "NCCL on one GPU": ("nccl", [0]),
@@ -75,6 +83,7 @@ def test_a_hugging_face_model_and_its_metrics(group, head):
     assert not (failures := group.call(matches_a_plain_loop, head)), failures[0]
 
 
+@needs_data
 def test_lenet_learns():
     from raydp.workloads.lenet import lenet
 
@@ -82,7 +91,8 @@ def test_lenet_learns():
     assert contract.last(events, Evaluated).metrics["test_accuracy"] > 0.70 and events[0].data_feed == "resident"
 
 
-@pytest.mark.parametrize("options", [{"precision": "bf16"}, {"precision": "tf32", "compile": True}], ids=str)
+@needs_data
+@pytest.mark.parametrize("options", [{"precision": "bf16"}, {"precision": "stock", "compile": True}], ids=str)
 def test_resnet18_learns_and_its_parts_are_timed(options):
     pytest.importorskip("torchvision")
     from raydp.workloads.resnet import resnet18
@@ -92,6 +102,40 @@ def test_resnet18_learns_and_its_parts_are_timed(options):
     assert contract.last(events, Evaluated).metrics["test_accuracy"] > 0.85 and events[0].channels_last
     (parts,) = measure_speed([event for event in events if isinstance(event, StepTimings)], events[0]).step_ms
     assert min(parts["forward"], parts["backward"]) > parts["allreduce"] >= 0
+
+
+def test_stock_is_the_precision_that_pytorch_starts_with():
+    flags = "torch.backends.cudnn.allow_tf32, torch.get_float32_matmul_precision()"
+    fresh = subprocess.check_output([sys.executable, "-c", f"import torch; print({flags})"], text=True)
+    for precision in ("fp32", "tf32", "stock"):
+        Cuda(1).begin_trial(Settings(precision=precision))
+        now = f"{torch.backends.cudnn.allow_tf32} {torch.get_float32_matmul_precision()}"
+        assert (now == fresh.strip()) == (precision == "stock")
+
+
+def replays_graphs_and_follows_plain_pytorch(collective, device):
+    """Its epochs end in a short batch, which has graphs of its own."""
+    from torch._dynamo.utils import counters
+    from torch._inductor.cudagraph_trees import get_manager
+
+    torch.manual_seed(1)
+    counters.clear()
+    settings = dataclasses.replace(contract.NESTEROV, batch_size=12, max_steps=16, compile=True)
+    contract.follow_plain(collective, device, contract.workload(), settings, 1e-4)
+    assert get_manager(device.target.index, create_if_none_exists=False).roots
+    assert not counters["inductor"]["cudagraph_skips"]
+
+
+def test_compile_uses_cuda_graphs(group):
+    assert not (failures := group.call(replays_graphs_and_follows_plain_pytorch)), failures[0]
+
+
+def test_a_replayed_graph_draws_new_dropout_masks():
+    data = TensorDataset(torch.ones(400, 6), torch.zeros(400, dtype=torch.int64))
+    work = contract.workload(lambda: nn.Sequential(nn.Linear(6, 256), nn.Dropout(), nn.Linear(256, 3)), data)
+    settings = Settings(batch_size=20, lr=1e-30, compile=True)
+    first, again = (contract.losses_of(contract.run(SingleProcess(), Cuda(1), work, settings)[1]) for _ in range(2))
+    assert len(first.unique()) == 20 and torch.equal(first, again)
 
 
 def test_deterministic_runs_repeat():
@@ -155,3 +199,24 @@ def test_a_step_does_not_wait_for_the_gpu(group, name):
     if group.collective == "gloo" and group.size > 1:
         pytest.skip("Gloo takes the gradients through the host")
     assert not (failures := group.call(steps_without_waiting, name)), failures[0]
+
+
+def a_longer_trial_waits_no_more_often(collective, device):
+    def waits(steps):
+        torch.manual_seed(1)
+        work = contract.workload(data=contract.classes(800))
+        with warnings.catch_warnings(record=True) as caught, mock.patch.object(device, "synchronize") as synchronize:
+            warnings.simplefilter("always")
+            synchronize.side_effect = torch.cuda.synchronize
+            torch.cuda.set_sync_debug_mode("warn")
+            contract.run(collective, device, work, Settings(batch_size=8, max_steps=steps))
+            torch.cuda.set_sync_debug_mode("default")
+        return synchronize.call_count + sum("called a synchronizing" in str(each.message) for each in caught)
+
+    assert waits(30) >= waits(90)
+
+
+def test_the_loop_does_not_wait_for_the_gpu(group):
+    if group.collective == "gloo" and group.size > 1:
+        pytest.skip("Gloo takes the gradients through the host")
+    assert not (failures := group.call(a_longer_trial_waits_no_more_often)), failures[0]

@@ -90,6 +90,27 @@ def test_a_full_gpu_does_not_fail_the_next_trial(sweep, pool):
     assert outcomes(result) == [("finished", 0)], result.trials[0].reason
 
 
+def test_auto_finds_a_micro_batch_on_a_gpu_that_really_fills_up(sweep):
+    result = sweep(micro_batch="auto", batch_size=32, args={"fits": 5}, sweep={"devices": [1, 2]})
+    assert [(trial.status, trial.params["micro_batch"]) for trial in result.trials] == [("finished", 4)] * 2
+
+
+def test_energy_and_utilisation_are_recorded(sweep):
+    result = sweep(devices=1, args={"slow_forward": 0.01, "samples": 8000}, precision="stock", target=0.4)
+    metrics = result.trials[0].metrics
+    assert 10 < metrics["gpu_watts"] < 2000 and 0 <= metrics["gpu/0/utilization"] <= 1
+    assert 0 < metrics["energy_wh_to_target"] < 2 * metrics["energy_wh"] and " Wh" in result.answer[-1]
+
+
+def test_a_hugging_face_model_in_a_sweep(sweep):
+    for library in ("transformers", "datasets"):
+        pytest.importorskip(library)
+    keys = {"workload": f"{ROOT}/tests/support/models/heads.py:workload", "args": {"head": "causal"}, "batch_size": 8}
+    one, two = sweep(sweep={"devices": [1, 2]}, optimizer="adamw", lr=0.001, epochs=4, **keys).trials
+    assert two.metrics["validation_loss"] == pytest.approx(one.metrics["validation_loss"], abs=1e-3)
+    assert two.metrics["tokens_per_sec"] > 0
+
+
 def test_ray_train_gives_the_loss_of_a_sweep(sweep, tmp_path):
     (trial,) = sweep(devices=1, epochs=2).trials
     job = raydp.Job(workload=TOY, accelerator="cuda", devices=1, epochs=2, batch_size=16, lr=0.1, storage=str(tmp_path))

@@ -142,7 +142,14 @@ HISTORY = History(
     steps=12,
     progress=(Progress(first_step=10, losses=(0.5, None), learning_rates=(0.1, 0.2)),),
     timing_windows=(
-        StepTimings(first_step=10, seconds=(0.5, 0.25), samples=(10, 9), steady=(False, True), parts=((1.0,),)),
+        StepTimings(
+            first_step=10,
+            seconds=(0.5, 0.25),
+            samples=(10, 9),
+            steady=(False, True),
+            parts=((1.0,),),
+            part_names=("data", "forward", "loss", "backward", "allreduce", "optimizer"),
+        ),
     ),
     first_attempt_steps=11,
     evaluations=(EVALUATION,),

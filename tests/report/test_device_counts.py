@@ -6,6 +6,7 @@ import pytest
 
 from raydp.analysis.best import best_trial
 from raydp.report.answer import answer
+from raydp.report.summary import summary
 from raydp.report.sweep_tables import configuration_table
 from tests.support.records import checked, findings, judged_by, started, timing_run, trial
 
@@ -158,3 +159,16 @@ def test_a_lost_trial_does_not_count_against_its_layout():
 def test_a_count_that_is_efficient_but_no_faster_is_not_called_inefficient():
     found = findings(*(checked(trial([0.9], seconds, devices=n)) for n, seconds in ((1, 90), (3, 30), (4, 31))))
     assert "Scaling gains nothing beyond 3 devices" in said(found)
+
+
+@pytest.mark.parametrize(
+    ("settings", "is_noted"),
+    [
+        ({"accelerator": "cuda"}, True),
+        ({"accelerator": "xla", "collective": "xla"}, True),
+        ({"accelerator": "cuda", "precision": "stock"}, False),
+        ({"accelerator": "cpu"}, False),
+    ],
+)
+def test_a_timing_at_more_precision_than_pytorchs_own_is_noted(settings, is_noted):
+    assert ("precision: stock" in "\n".join(summary(findings(trial([0.5], **settings))))) == is_noted

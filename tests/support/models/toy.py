@@ -43,10 +43,16 @@ class Net(nn.Module):
 
     def forward(self, inputs):
         if self.training:
+            self.needs_memory(len(inputs), self.options.get("fits"))
             if self.options.get("on_rank") is None or self.options["on_rank"] == rank():
                 self.misbehave(**self.options)
             self.steps += 1
         return self.layers(inputs)
+
+    def needs_memory(self, samples, fits):
+        """`fits` is a number of samples, or a file that holds one."""
+        if fits is not None and samples > int(Path(fits).read_text() if isinstance(fits, str) else fits):
+            fill_the_gpu() if self.layers[0].weight.is_cuda else torch.empty(2**60, dtype=torch.uint8)
 
     def misbehave(self, slow_forward=0, slow_start=0, fault=None, at_step=3, once=None, clock=None, **_):
         if clock:

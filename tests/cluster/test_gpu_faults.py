@@ -1,0 +1,65 @@
+"""How faults that only CUDA and NCCL have are reported. Their errors are raised here by a stand-in for the group."""
+
+import types
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from raydp.cluster.launch import environment
+from raydp.cluster.messages import ReplicaConfig
+from raydp.cluster.replica import Replica
+from raydp.collectives.distributed import Distributed
+from raydp.core.resources import ResourceRequest
+
+NCCL_FAILED = (
+    "NCCL error in: NCCLUtils.cpp:94, unhandled cuda error (run with NCCL_DEBUG=INFO for details)\n"
+    "ncclUnhandledCudaError: Call to CUDA function failed.\nLast error:\n"
+)
+
+
+def reported(error):
+    def wait():
+        raise error
+
+    work = types.SimpleNamespace(wait=wait)
+    group = Distributed(types.SimpleNamespace(rank=lambda: 0, size=lambda: 2, allreduce=lambda *_: work))
+    with pytest.raises(RuntimeError) as raised:
+        group.allreduce(torch.zeros(1))
+    return Replica.as_error(raised.value)
+
+
+@pytest.mark.parametrize("last_line", ["Cuda failure 2 'out of memory'", "Failed to CUDA calloc async 608 bytes"])
+def test_nccl_running_out_of_memory_is_named(last_line):
+    error = reported(dist.DistBackendError(NCCL_FAILED + last_line))
+    assert (error.cause, error.text) == ("memory", last_line)
+
+
+def test_a_failed_kernel_is_the_workloads_fault_and_a_closed_connection_a_peers():
+    error = reported(torch.AcceleratorError("CUDA error: device-side assert triggered"))
+    assert error.cause == "workload" and "device-side assert" in error.text
+    assert reported(dist.DistBackendError("NCCL error: remote process exited")).cause == "peer"
+
+
+def test_a_replica_gives_up_its_memory_before_it_can_be_asked_to_join_a_group(pool):
+    def fails_while_watched(replica):
+        replica.releases = []
+        replica.device.release_memory = lambda: replica.releases.append(None)
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    def releases(replica):
+        del replica.device.release_memory
+        return len(replica.releases)
+
+    with pool.group(ResourceRequest(devices=1), 120) as group:
+        with pytest.raises(Exception, match="out of memory"):
+            group.call(fails_while_watched)
+        assert group.call(releases) == [1]
+
+
+def test_the_installed_torch_reads_the_variables_that_keep_nccls_watchdog_from_ending_a_replica():
+    variables = environment(ReplicaConfig(accelerator="cuda", threads=1))
+    header = (Path(torch.__file__).parent / "include/torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp").read_text()
+    for name in ("TORCH_NCCL_RETHROW_CUDA_ERRORS", "TORCH_NCCL_DUMP_ON_TIMEOUT"):
+        assert variables[name] == "0" and f'"{name}"' in header
