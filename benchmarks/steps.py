@@ -42,7 +42,9 @@ def measure(
             else:
                 peer = stack.enter_context(contextlib.closing(Side("benchmarks.peers.loops", hosts, **variables)))
                 turns[NAMES[side]] = partial(peer_step, peer, loop=side, **work)
-        return {name: seconds[1:] for name, seconds in in_turns(turns, repeats + 1).items()}  # the first is cold
+        for side in sorted(sides, key=OURS.__contains__):  # a cold turn, which for raydp waits until the peers are up
+            turns[NAMES[side]]()
+        return in_turns(turns, repeats)
 
 
 def on_cpus(repeats: int) -> None:
@@ -56,16 +58,13 @@ def on_cpus(repeats: int) -> None:
         for peer in ("stock DDP", "bare loop"):
             compare("LeNet, 1 replica", seconds, peer, "raydp")
 
-        seconds = measure(ours, ("stock", "gloo", "ddp", "shm"), two, "cpu", repeats, **lenet)
-        compare("LeNet, 2 replicas", seconds, "stock DDP", "raydp with shm")
-        for side in ("raydp with Gloo", "raydp with shm"):
-            compare("LeNet, 2 replicas", seconds, "tuned DDP", side)
-
-        seconds = measure(
-            ours, ("gloo", "ddp", "shm"), two, "cpu", repeats, **lenet | {"batch_size": 64, "max_steps": 100}
-        )
-        for side in ("raydp with Gloo", "raydp with shm"):
-            compare("LeNet at batch 64, 2 replicas", seconds, "tuned DDP", side)
+        seconds = measure(ours, ("stock", "auto"), two, "cpu", repeats, **lenet)
+        compare("LeNet, 2 replicas", seconds, "stock DDP", "raydp")
+        for batch, steps in ((256, 30), (64, 70)):
+            work = lenet | {"batch_size": batch, "max_steps": steps}
+            seconds = measure(ours, ("gloo", "ddp", "shm"), two, "cpu", 4 * repeats, **work)
+            for side in ("raydp with Gloo", "raydp with shm"):
+                compare(f"LeNet at batch {batch}, 2 replicas", seconds, "tuned DDP", side)
 
 
 def on_gpus(repeats: int) -> None:

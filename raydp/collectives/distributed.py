@@ -1,7 +1,9 @@
 """Builds Gloo and NCCL collectives from torch.distributed process groups, without using its global default group."""
 
 import ipaddress
+import os
 import socket
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +12,7 @@ import torch.distributed as dist
 
 from raydp.collectives.protocol import Collective, CollectiveError, Op, Wait
 from raydp.collectives.rendezvous import Rendezvous
-from raydp.collectives.waiting import waiting_for_peers
+from raydp.collectives.waiting import SPIN_SECONDS, waiting_for_peers
 
 _OPS = {"sum": dist.ReduceOp.SUM, "prod": dist.ReduceOp.PRODUCT, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
 
@@ -77,7 +79,7 @@ class Distributed(Collective):
         """Starts an allreduce in the background, and returns a function that waits for it."""
         real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
         work = call_on_peers(lambda: self.group.allreduce([real], _OPS[op]), dist.DistError)
-        return lambda: call_on_peers(work.wait)
+        return lambda: call_on_peers(_after_spinning(work).wait if tensor.is_cpu else work.wait)
 
     def broadcast(self, tensor: torch.Tensor) -> None:
         """Copies rank 0's `tensor` to the other ranks. It is sent as bytes, so any dtype works."""
@@ -92,6 +94,14 @@ class Distributed(Collective):
             self.group.abort()
             self._host.close()
         self.group = None
+
+
+def _after_spinning(work: Any) -> Any:
+    """Returns `work` once it is complete, or after a short while in which the core stays awake for Gloo's threads."""
+    deadline = time.monotonic() + SPIN_SECONDS
+    while not work.is_completed() and time.monotonic() < deadline:
+        os.sched_yield()
+    return work
 
 
 def gloo_group(rendezvous: Rendezvous) -> Any:

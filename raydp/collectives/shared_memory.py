@@ -24,12 +24,11 @@ import torch
 from raydp.collectives.distributed import call_on_peers, open_store
 from raydp.collectives.protocol import COMBINE, Collective, CollectiveError, Op
 from raydp.collectives.rendezvous import Rendezvous
-from raydp.collectives.waiting import waiting_for_peers
+from raydp.collectives.waiting import SPIN_SECONDS, waiting_for_peers
 from raydp.core.errors import InputError
 
 CHUNK_BYTES = 512 * 1024  # two of them stay in a core's cache
 SPLIT_ABOVE_BYTES = 32 * 1024  # above this, it is faster for each rank to reduce one part, despite a second barrier
-SPIN_SECONDS = 0.005  # waking a sleeping process takes longer than a small allreduce
 _SEMAPHORE_BYTES = 128  # more than a sem_t, and a cache line to itself
 
 

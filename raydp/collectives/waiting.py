@@ -3,6 +3,8 @@
 import contextlib
 from collections.abc import Iterator
 
+SPIN_SECONDS = 0.01  # waking a sleeping process takes longer than a small allreduce
+
 _waits: list[None] = []  # one entry for each wait in progress; appending and popping are safe across threads
 
 

@@ -23,7 +23,7 @@ def reported(error):
     def wait():
         raise error
 
-    work = types.SimpleNamespace(wait=wait)
+    work = types.SimpleNamespace(wait=wait, is_completed=lambda: True)
     group = Distributed(types.SimpleNamespace(rank=lambda: 0, size=lambda: 2, allreduce=lambda *_: work))
     with pytest.raises(RuntimeError) as raised:
         group.allreduce(torch.zeros(1))
