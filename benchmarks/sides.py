@@ -4,6 +4,7 @@ A shared machine's speed drifts by a third within minutes, which only short turn
 """
 
 import contextlib
+import itertools
 import json
 import os
 import shlex
@@ -33,10 +34,14 @@ class Side:
             words = ["env", *map("=".join, variables.items()), f"RANK={rank}", sys.executable, "-m", module]
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
             self._processes.append(subprocess.Popen([*host, f"exec {shlex.join(words)}"], **pipes))
+        self._answer()  # says that it has started, so that its start takes no time from another side's turn
 
     def ask(self, **request: Any) -> Any:
         for process in self._processes:
             print(json.dumps(request), file=process.stdin, flush=True)
+        return self._answer()
+
+    def _answer(self) -> Any:
         return json.loads(next(line for line in self._processes[0].stdout if line.startswith("= "))[2:])
 
     def close(self) -> None:
@@ -49,8 +54,7 @@ class Side:
 
 def serve(answer: Any) -> None:
     """The other end of a `Side`."""
-    for line in sys.stdin:
-        result = answer(**json.loads(line))
+    for result in itertools.chain(["ready"], (answer(**json.loads(line)) for line in sys.stdin)):
         if os.environ["RANK"] == "0":
             print("=", json.dumps(result), flush=True)
 

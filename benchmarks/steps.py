@@ -42,8 +42,8 @@ def measure(
             else:
                 peer = stack.enter_context(contextlib.closing(Side("benchmarks.peers.loops", hosts, **variables)))
                 turns[NAMES[side]] = partial(peer_step, peer, loop=side, **work)
-        for side in sorted(sides, key=OURS.__contains__):  # a cold turn, which for raydp waits until the peers are up
-            turns[NAMES[side]]()
+        for cold_turn in turns.values():
+            cold_turn()
         return in_turns(turns, repeats)
 
 
