@@ -92,7 +92,7 @@ class Replica:
         return (event for event in events if rendezvous.rank == 0)
 
     def export(self, spec: TrialSpec, weights: bytes) -> bytes:
-        """Returns the trial's model with these weights, as a pickle."""
+        """Returns the trial's model with these weights, as `torch.save` writes it."""
         return export_model(self._workload_for(spec).for_trial(spec.settings), weights, spec.source.files)
 
     def facts(self) -> NodeFacts:

@@ -20,7 +20,7 @@ PLANNED_STEPS = 32
 def made_ahead(items: Iterable[T]) -> Iterator[T]:
     """Returns the same items, but makes several at a time.
 
-    A step pushes the code that plans it out of the processor's caches, so that is far faster for many steps in a row.
+    Planning many steps in a row is far faster, because a step evicts the planning code from the processor's caches.
     """
     remaining = iter(items)
     return itertools.chain.from_iterable(iter(lambda: list(itertools.islice(remaining, PLANNED_STEPS)), []))

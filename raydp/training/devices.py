@@ -71,6 +71,10 @@ class Device:
         kibibytes = from_proc("/proc/self/status", r"VmHWM:\s*(\d+)")
         return int(kibibytes) * 1024 if kibibytes else None
 
+    def graph_memory(self) -> int:
+        """Returns the bytes that recorded graphs work in, which `peak_memory` does not see in a replay."""
+        return 0
+
     def holds(self, data_bytes: int) -> bool:
         """Returns whether a data set of this size may stay on the device."""
         return True
@@ -177,6 +181,11 @@ class Cuda(Device):
     def peak_memory(self) -> int | None:
         """Returns the most bytes that tensors have taken on the GPU."""
         return torch.cuda.max_memory_allocated(self.target)
+
+    def graph_memory(self) -> int:
+        """Returns what no tensor takes of the allocator's private pools. A replay keeps its activations there."""
+        private = (each for each in torch.cuda.memory_snapshot() if any(each["segment_pool_id"]))
+        return sum(each["total_size"] - each["allocated_size"] for each in private)
 
     def holds(self, data_bytes: int) -> bool:
         """Returns whether the data takes at most an eighth of the GPU's memory."""

@@ -59,13 +59,13 @@ def train(trainer: Trainer, checkpoint: bytes | None = None, stop_rule: StopRule
             timer.tidy()
             losses.read(all_of_them=False)
         saves_epoch = local.ends_epoch > 0 and not stop_rule.timing
-        pause = evaluates or saves_epoch or losses.flagged or is_last or (checks and losses.diverged)
+        pause = evaluates or saves_epoch or losses.save_due or is_last or (checks and losses.diverged)
         peak.after_step(steady, read=checks or pause)
         if not pause:
             yield from losses.report_if_due()
             continue
         losses.read(all_of_them=True)
-        save, losses.flagged = saves_epoch or losses.flagged, False
+        save, losses.save_due = saves_epoch or losses.save_due, False
         yield (window := timer.stop(collective, losses.take_tokens()))
         stopping.timed(window)
         yield losses.report()

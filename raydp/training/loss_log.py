@@ -28,7 +28,7 @@ class LossLog:
         self._first_loss: float | None = None
         self._reported_at = time.monotonic()
         self.diverged = False
-        self.flagged = False  # a rank has set the flag of a step that has been read
+        self.save_due = False  # a rank has asked for a checkpoint, in a step that has been read
 
     def add(self, totals: Vector) -> None:
         """Keeps what `Trainer.step` has returned. On a CPU, that is read at once."""
@@ -51,10 +51,10 @@ class LossLog:
             for totals in self._downloads.popleft()():
                 self._take(*totals)
 
-    def _take(self, loss_sum: float, weight: float, flags: float) -> None:
+    def _take(self, loss_sum: float, weight: float, asking_to_save: float) -> None:
         self._losses.append(loss_sum / weight if weight else None)
         self._weight += weight
-        self.flagged |= flags > 0
+        self.save_due |= asking_to_save > 0
         if weight:
             self.check(loss_sum / weight)
 

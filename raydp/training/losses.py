@@ -40,7 +40,7 @@ class ClassLoss(nn.Module):
         counted = (labels := targets.long()) != self.loss.ignore_index
         return total, (counted if self.loss.weight is None else self.loss.weight[labels * counted] * counted).sum()
 
-    __call__ = forward  # it has no hooks, and a module's own call takes a tiny model's step 1% longer
+    __call__ = forward  # skips `Module.__call__`, which costs 1% of a tiny step
 
 
 def exact(function: BatchFunction, may_have_label: Callable[[int], bool]) -> BatchFunction:

@@ -2,10 +2,9 @@
 
 import dataclasses
 import math
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
@@ -13,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from raydp.core.equivalence import Cause
 from raydp.core.errors import InputError
+from raydp.training.backward_order import hides_layers, parameters_behind
 from raydp.training.batches import BatchResult, MicroBatch, sample_order
 from raydp.training.devices import EXACT
 from raydp.training.experiments import BatchExperiments
@@ -49,7 +49,7 @@ class ModelFacts:
     counts_tokens: bool = False  # in the loss's weight
     draws_in_evaluation: bool = False  # random numbers, as the collate function of a masked language model does
     loss_depends_on_batch: bool = False  # in its scale, which a weighted mean keeps
-    backward_order: tuple[int, ...] = ()  # for each parameter of the model and the loss, when its gradient is ready
+    backward_order: tuple[str, ...] = ()  # the names of the parameters as backward finishes them, if that is known
     notes: tuple[str, ...] = ()
 
 
@@ -94,10 +94,9 @@ def examine(workload: "LoadedWorkload") -> ModelFacts:
         weight_per_sample=2.0 ** math.floor(math.log2(max(1.0, float(result.weight) / batch.size))),
     )
     del result, batch  # and with them the activations
-    turns = {id(parameter): turn for turn, parameter in enumerate(_parameters_behind_the_loss(workload, model))}
-    order = tuple(turns.pop(id(parameter), sys.maxsize) for parameter in modules.parameters())
+    order, uses_others = _backward_order(workload, modules)
     facts = dataclasses.replace(facts, backward_order=order)
-    if turns:
+    if uses_others:
         notes.append(
             "The loss uses parameters that are in neither the model nor a loss module, so they are not trained. "
             "To train them, pass an nn.Module that holds them as the loss."
@@ -199,22 +198,13 @@ def _outputs_are_embeddings(workload: "LoadedWorkload", example: torch.Tensor) -
     return bool((other_columns - plain).abs() < 1e-3 * (other_labels - plain).abs())
 
 
-def _parameters_behind_the_loss(workload: "LoadedWorkload", model: nn.Module) -> list[nn.Parameter]:
-    """Returns the parameters that backward would give a gradient, in the order in which it would finish them.
-
-    Autograd runs the operations from the last to the first, so a gradient is whole at the parameter's first use.
-    """
+def _backward_order(workload: "LoadedWorkload", modules: nn.ModuleList) -> tuple[tuple[str, ...], bool]:
+    """Returns `ModelFacts.backward_order`, and whether the loss uses any parameter that is not in `modules`."""
     try:
-        loss = workload.batch_loss(model, workload.example(2)).loss_sum
+        loss = workload.batch_loss(modules[0], workload.example(2)).loss_sum
     except Exception:  # no trial needs a pass on two samples, or one with gradients in eval mode
-        return []
-    pending: list[Any] = [loss.grad_fn] if loss.grad_fn else []
-    seen, first_use = set(), dict[nn.Parameter, int]()
-    while pending:
-        if (node := pending.pop()) not in seen:
-            seen.add(node)
-            for earlier in (earlier for earlier, _ in node.next_functions if earlier is not None):
-                pending.append(earlier)
-                if isinstance(leaf := getattr(earlier, "variable", None), nn.Parameter):
-                    first_use[leaf] = min(node._sequence_nr(), first_use.get(leaf, sys.maxsize))
-    return sorted(first_use, key=first_use.__getitem__, reverse=True)
+        return (), False
+    names = {parameter: name for name, parameter in modules.named_parameters()}
+    used = parameters_behind(loss)
+    order = tuple(names[parameter] for parameter in used if parameter in names)
+    return () if hides_layers(loss) else order, len(order) < len(used)

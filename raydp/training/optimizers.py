@@ -47,6 +47,10 @@ def load_optimizer_state(optimizer: torch.optim.Optimizer, state: dict[str, Any]
         groups = [group | {"fused": optimizer.defaults["fused"]} for group in state["param_groups"]]
         state = state | {"param_groups": groups}
     optimizer.load_state_dict(state)
+    for parameter, saved in optimizer.state.items():  # fused kernels need the state in the parameter's memory format
+        for name, value in saved.items():
+            if torch.is_tensor(value) and value.shape == parameter.shape and value.stride() != parameter.stride():
+                saved[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
     if is_ours:
         _start_momentum_at_zero(optimizer)
 

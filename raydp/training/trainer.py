@@ -11,9 +11,10 @@ from raydp.collectives.protocol import Collective, copy_from_first, gather
 from raydp.core.errors import InputError
 from raydp.core.settings import Settings
 from raydp.training.agreement import check_same_workload
+from raydp.training.backward_order import in_backward_order
 from raydp.training.backward_profile import BackwardProfile
 from raydp.training.batches import BatchSampler, LocalBatch, MicroBatch
-from raydp.training.compiling import compiled
+from raydp.training.compiling import compiled, uses_graphs
 from raydp.training.devices import NO_CONTEXT, Device
 from raydp.training.feeds import Feed, ShuffledFeed
 from raydp.training.gradient_sync import BucketedSync, GradientSync, accumulation_dtype
@@ -48,6 +49,7 @@ class Trainer:
             rank=collective.rank,
             size=collective.size,
         )
+        self.uses_graphs = uses_graphs(self.workload)
         self.model = self.workload.new_model()
         self.modules = nn.ModuleList([self.model, self.workload.loss_module])  # all that training may change
         check_same_workload(self.workload, self.modules, collective)
@@ -55,11 +57,12 @@ class Trainer:
         self.device.reset_peak_memory()
         copy_from_first(collective, [*self.modules.parameters(), *self.modules.buffers()])
 
-        self.forward = compiled(self.model, self.workload) if settings.compile else self.model
+        self.forward = compiled(self.model, self.uses_graphs) if settings.compile else self.model
         self.optimizer = make_optimizer(self.model, self.workload)
         self.schedule = make_schedule(self.optimizer, self.workload)
-        self.parameters = _in_backward_order(self.modules, self.workload.facts.backward_order, collective)
+        self.parameters = in_backward_order(self.modules, self.workload.facts.backward_order, collective)
         self._weight_per_sample = float(gather(collective, [self.workload.facts.weight_per_sample])[0])
+        self._has_lone_weight = any(parameter.numel() == 1 for parameter in self.parameters)
         self.sync = sync(self.parameters, collective, self.device)
         self.statistics = PooledStatistics(self.modules, collective, enabled=settings.micro_batch is not None)
         self.totals = Totals(self.device, accumulation_dtype(self.parameters))
@@ -75,14 +78,16 @@ class Trainer:
         self.has_updated = False  # whether a step since the last start or restart has had any gradient
         self.profile = BackwardProfile(self.parameters, self.device)
 
-    def step(self, local: LocalBatch, data: Iterator[MicroBatch], flag: bool = False) -> Vector:
-        """Makes one update. Returns the global batch's loss sum, its weight, and the number of ranks that set `flag`.
+    def step(self, local: LocalBatch, data: Iterator[MicroBatch], save_due: bool = False) -> Vector:
+        """Makes one update. Returns the global batch's loss sum, its weight, and how many ranks set `save_due`.
 
         Those stay on the device, so that the host can go on to the next step while the device works on this one.
         """
         lap, samples = self.timer.lap, len(local.global_batch)
         for parameter in self.parameters:
             parameter.grad = None
+        if self.uses_graphs:  # or torch would guess, and take a second call of the model for the next step
+            torch.compiler.cudagraph_mark_step_begin()
         self.statistics.begin_step()
         expected_weight = samples * self._weight_per_sample  # dividing by less would overflow fp16
         loss_sum: Number = 0.0
@@ -97,7 +102,7 @@ class Trainer:
             lap("backward")
             self.statistics.end_micro_batch(batch.size / samples)
             loss_sum, weight = self.totals.plus(loss_sum, result.loss_sum), self.totals.plus(weight, result.weight)
-        own_totals = self.totals.vector(loss_sum, weight, flag)
+        own_totals = self.totals.vector(loss_sum, weight, save_due)
         lap("other")
         totals = self.sync.wait(own_totals)
         self.statistics.end_step()
@@ -109,6 +114,8 @@ class Trainer:
     def _backward(self, loss: torch.Tensor, factor: float, last: bool) -> None:
         """Adds the gradients of `factor * loss`. The factor is where backward starts from, so it costs no kernel."""
         scale = self.scaler.scale(self.device.constant(factor, loss.dtype))
+        if self._has_lone_weight:  # whose gradient could be a view of the constant, and is changed in place
+            scale = scale.clone()
         with self.profile.measuring() if self.profile.wanted and last and loss.requires_grad else NO_CONTEXT:
             self.sync.backward(loss, scale, last=last)
 
@@ -162,16 +169,12 @@ class Trainer:
                 ) from None
 
     def close(self) -> None:
-        """Removes the gradient hooks, and ends the loader workers."""
+        """Removes the gradient hooks, ends the loader workers, and drops what was compiled."""
         self.sync.close()
         self.feed.close()
         self.workload.close()
-
-
-def _in_backward_order(modules: nn.Module, order: Sequence[int], collective: Collective) -> list[nn.Parameter]:
-    """Returns the parameters to train, in the order in which backward finishes their gradients on rank 0."""
-    turns = zip(gather(collective, order)[0].tolist(), modules.parameters(), strict=True)
-    return [parameter for _, parameter in sorted(turns, key=lambda each: each[0]) if parameter.requires_grad]
+        if self.settings.compile:  # its graphs hold GPU memory, and would use up a later trial's limit on recompiles
+            torch.compiler.reset()
 
 
 def _dense_gradients(parameters: Sequence[nn.Parameter]) -> list[torch.Tensor]:
@@ -180,6 +183,6 @@ def _dense_gradients(parameters: Sequence[nn.Parameter]) -> list[torch.Tensor]:
     for parameter in parameters:
         if (gradient := parameter.grad) is not None:
             if gradient.is_sparse:
-                gradient = parameter.grad = gradient.to_dense()
+                gradient = parameter.grad = torch.zeros_like(parameter).add_(gradient)  # with the same strides
             gradients.append(gradient)
     return gradients

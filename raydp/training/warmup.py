@@ -5,7 +5,6 @@ from collections import Counter
 from torch._dynamo.utils import counters
 
 from raydp.core.spec import warmup_steps
-from raydp.training.compiling import uses_graphs
 from raydp.training.devices import Device
 from raydp.training.trainer import Trainer
 
@@ -18,7 +17,7 @@ class Warmup:
         self.last_step = steps.start + warmup_steps(len(steps)) - 1
         per_shape = self._device.tunes_per_shape or trainer.settings.compile
         # A CUDA graph is recorded at the second batch of its size.
-        self._slow_per_shape = 2 if uses_graphs(trainer.workload) else 1 if per_shape else 0
+        self._slow_per_shape = 2 if trainer.uses_graphs else 1 if per_shape else 0
         self._sizes_seen = Counter[int]()
         self._count, self._recompiling_steps = self._compiled_so_far(), 0
         self.compilations = None if self._device.compilations() is None else 0
@@ -68,4 +67,6 @@ class PeakMemory:
 
     def bytes(self) -> int:
         """Returns the peak, or 0 if it is not known."""
-        return self._steady_bytes if self._tunes else self._device.peak_memory() or 0
+        if not self._tunes:
+            return self._device.peak_memory() or 0
+        return self._steady_bytes + self._device.graph_memory() if self._steady_bytes else 0

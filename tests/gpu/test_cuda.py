@@ -116,18 +116,43 @@ def test_stock_is_the_precision_that_pytorch_starts_with():
 def replays_graphs_and_follows_plain_pytorch(collective, device):
     """Its epochs end in a short batch, which has graphs of its own."""
     from torch._dynamo.utils import counters
-    from torch._inductor.cudagraph_trees import get_manager
 
     torch.manual_seed(1)
     counters.clear()
     settings = dataclasses.replace(contract.NESTEROV, batch_size=12, max_steps=16, compile=True)
-    contract.follow_plain(collective, device, contract.workload(), settings, 1e-4)
-    assert get_manager(device.target.index, create_if_none_exists=False).roots
-    assert not counters["inductor"]["cudagraph_skips"]
+    replay = torch.cuda.CUDAGraph.replay
+    with mock.patch.object(torch.cuda.CUDAGraph, "replay", autospec=True, side_effect=replay) as watched:
+        contract.follow_plain(collective, device, contract.workload(), settings, 1e-4)
+    assert watched.call_count >= 16 and not counters["inductor"]["cudagraph_skips"]
 
 
 def test_compile_uses_cuda_graphs(group):
     assert not (failures := group.call(replays_graphs_and_follows_plain_pytorch)), failures[0]
+
+
+def test_a_step_may_call_a_compiled_model_twice():
+    def step(model, batch):
+        with torch.no_grad():
+            guessed = model(batch[0].flip(1))
+        return nn.functional.mse_loss(model(batch[0]), guessed)
+
+    work = contract.workload(loss=None, step=step)
+    trainer, events = contract.run(SingleProcess(), Cuda(1), work, Settings(batch_size=8, epochs=2, compile=True))
+    assert trainer.uses_graphs and contract.losses_of(events).isfinite().all()
+
+
+def test_the_memory_of_graphs_is_in_the_peak_and_is_given_back():
+    def deep():
+        return nn.Sequential(nn.Linear(6, 512), *(nn.Linear(512, 512) for _ in range(8)), nn.Linear(512, 3))
+
+    device, peaks = Cuda(1), []
+    work = dataclasses.replace(contract.workload(deep), train=contract.classes(2**15))
+    for compiled in (False, True):
+        _, events = contract.run(SingleProcess(), device, work, Settings(batch_size=2**12, epochs=4, compile=compiled))
+        peaks.append(events[-1].peak_memory_bytes)
+    del _
+    device.release_memory()
+    assert peaks[1] > 0.7 * peaks[0] and device.graph_memory() < peaks[0] / 4
 
 
 def test_a_replayed_graph_draws_new_dropout_masks():

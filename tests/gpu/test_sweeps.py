@@ -96,6 +96,7 @@ def test_auto_finds_a_micro_batch_on_a_gpu_that_really_fills_up(sweep):
 
 
 def test_energy_and_utilisation_are_recorded(sweep):
+    pytest.importorskip("pynvml")
     result = sweep(devices=1, args={"slow_forward": 0.01, "samples": 8000}, precision="stock", target=0.4)
     metrics = result.trials[0].metrics
     assert 10 < metrics["gpu_watts"] < 2000 and 0 <= metrics["gpu/0/utilization"] <= 1

@@ -156,13 +156,15 @@ class Simulated(Cuda):
 
     target = data_target = TARGET
     name = "a simulated GPU"
+    events = 0
     __init__, begin_trial, seed, holds = Device.__init__, Device.begin_trial, Device.seed, Device.holds
-    reset_peak_memory, peak_memory = Device.reset_peak_memory, Device.peak_memory
+    reset_peak_memory, peak_memory, graph_memory = Device.reset_peak_memory, Device.peak_memory, Device.graph_memory
 
     def upload(self, tensor):
         return tensor.to(TARGET, non_blocking=True)
 
     def mark(self):
+        self.events += 1
         return Event()
 
     def synchronize(self):

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from raydp.collectives.protocol import SingleProcess
 from raydp.core.settings import Settings
@@ -39,6 +40,35 @@ def test_buckets_follow_the_order_in_which_backward_finishes_the_gradients():
     assert [layers[each] for each in trainer.parameters] == [*finished, "unused", "unused"]
 
 
+class Checkpointing(nn.Sequential):
+    def forward(self, inputs):
+        return self[2](checkpoint(self[1], self[0](inputs), use_reentrant=True))
+
+
+def test_layers_that_the_graph_hides_are_taken_to_run_as_they_were_defined():
+    work = contract.workload(lambda: Checkpointing(nn.Linear(6, 6), nn.Linear(6, 6), nn.Linear(6, 3)))
+    trainer = Trainer(LoadedWorkload(work, Device(1)), Settings(), SingleProcess())
+    assert list(map(id, trainer.parameters)) == list(map(id, trainer.model.parameters()))[::-1]
+
+
+class Caching(nn.Linear):
+    """Makes a tensor on first use, and keeps it."""
+
+    def __init__(self, wrap=torch.clone):
+        super().__init__(6, 3)
+        self.wrap, self.table = wrap, None
+
+    def forward(self, inputs):
+        if self.table is None:
+            self.table = self.wrap(inputs.new_ones(3))
+        return super().forward(inputs) * self.table
+
+
+def test_a_model_may_make_a_frozen_parameter_on_first_use():
+    work = contract.workload(lambda: Caching(lambda table: nn.Parameter(table, requires_grad=False)))
+    assert len(Trainer(LoadedWorkload(work, Device(1)), Settings(), SingleProcess()).parameters) == 2
+
+
 def test_resnet18_gets_the_buckets_that_ddp_gives_it():
     with torch.device("meta"):
         parameters = list(resnet18_model().parameters())[::-1]
@@ -63,8 +93,14 @@ def test_every_bucket_and_gradient_is_aligned():
 
 @pytest.mark.parametrize(
     ("build", "settings", "expected"),
-    [(contract.workload, {}, True), (contract.workload, {"micro_batch": 2}, False), (contract.ragged, {}, False)],
+    [
+        (contract.workload, {}, True),
+        (contract.workload, {"micro_batch": 2}, False),
+        (contract.ragged, {}, False),
+        (lambda: contract.workload(Caching), {}, False),
+        (lambda: contract.workload(contract.normalised), {}, True),
+    ],
 )
 def test_cuda_graphs_are_used_only_where_every_replay_is_alike(build, settings, expected):
     (device := LikeAGpu(1)).has_graphs = True
-    assert uses_graphs(LoadedWorkload(build(), device).for_trial(Settings(compile=True, **settings))) == expected
+    assert uses_graphs(LoadedWorkload(build(), device).examined(Settings(compile=True, **settings))) == expected

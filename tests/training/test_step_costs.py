@@ -78,8 +78,10 @@ def on_one_rank(collective, device):
     launches, waits = in_raydp(contract.SingleProcess(), device, work)
     print(f"One rank launches {launches.total():g} kernels a step, and a bare loop {bare.total():g}.")
     assert launches.total() <= min(34, bare.total() + 1) and not waits, (launches - bare, waits)
+    before = device.events
     with_momentum, _ = in_raydp(contract.SingleProcess(), device, work, momentum=0.9, weight_decay=0.1)
     assert with_momentum == launches
+    assert (device.events - before) // (2 + 30 + 50) == 8  # the events that time a step's parts
 
 
 class CountingGroup(dist.ProcessGroup):
