@@ -51,14 +51,17 @@ test-xla: .venv-xla/installed
 	.ci/unpack-data .venv-xla
 	touch $@
 
-# A GPU machine often has its own torch, and no network. Without a .venv, the next two use $(PYTHON) if that suffices.
+# A GPU machine often has its own torch, and no network. So the next two install only if their Python lacks a library.
 define with_any_python
-	@if [ ! -d .venv ] && $(PYTHON) -c 'import sys, importlib.util as u; sys.exit(not all(map(u.find_spec, "$(1)".split())))'; \
-	then python=$(PYTHON); else make -s .venv/installed-dev || exit; python=$(BIN)/python; fi; set -x; $(2)
+	@python=$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)); \
+	$$python -c 'import sys, importlib.util as u; sys.exit(not all(map(u.find_spec, "$(1)".split())))' || \
+	{ $(MAKE) -s .venv/installed-slow || exit; python=$(BIN)/python; }; $(2)
 endef
 
+NEEDS_GPU := import sys, torch; torch.cuda.is_available() or sys.exit(f"torch {torch.__version__} finds no usable GPU.")
+
 test-gpu:
-	$(call with_any_python,torch pytest,$$python -m pytest -m gpu -rs $(ONLY))
+	$(call with_any_python,torch pytest,$$python -c '$(NEEDS_GPU)' && $$python -m pytest -m gpu -rs $(ONLY))
 
 bench:
 	$(call with_any_python,torch ray mlflow,$$python -m benchmarks $(PARTS))

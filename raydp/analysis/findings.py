@@ -42,8 +42,9 @@ class Findings:
         self.recommended = self.choice.recommended.record if self.choice else None
         self.device_seconds = math.fsum(each.device_seconds for each in records)
         self.cost = dollars(self.device_seconds, info.price) if info.price else None
-        self.energy_wh = math.fsum(each.energy_wh or 0 for each in records) or None
-        self.energy_is_whole = all(each.energy_wh is not None for each in records if each.device_seconds)
+        self.measured_energy_wh = math.fsum(each.energy_wh or 0 for each in records) or None
+        is_whole = all(each.energy_wh is not None for each in records if each.device_seconds)
+        self.energy_wh = self.measured_energy_wh if is_whole else None
 
     def in_reading_order(self, records: Sequence[TrialRecord]) -> list[TrialRecord]:
         """Returns `records` sorted by their settings, with the device count and then the seed varying the fastest."""

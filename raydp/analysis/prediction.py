@@ -91,9 +91,11 @@ def from_sweep(findings: Findings, record: TrialRecord | None, scenario: Scenari
     predictions, price, per_node = [], scenario.price or findings.info.price, scenario.devices_per_node
     for devices in scenario.counts:
         if not model.can_predict(devices):
-            raise InputError("This sweep ran on one device, so it shows no network. Give --network or --bandwidth.")
+            problem = "This sweep ran on one device, or its other timings are unreliable, so it shows no network."
+            raise InputError(f"{problem} Give --network or --bandwidth.")
         if math.ceil(global_batch_on(settings, devices) / (settings.micro_batch or 1)) < devices:
-            raise InputError(f"--devices: a batch of {settings.global_batch} is too small for {devices} devices.")
+            cut = f" in micro-batches of {settings.micro_batch}" if settings.micro_batch else ""
+            raise InputError(f"--devices: a batch of {settings.global_batch}{cut} is too small for {devices} devices.")
         if per_node and devices > per_node and not scenario.network and all(point.nodes == 1 for point in points):
             raise InputError(f"{devices} devices span nodes, and this sweep ran on one. Give --network or --bandwidth.")
         closest = model

@@ -153,14 +153,35 @@ def _start_private_ray() -> None:
 
 
 def _init(address: str, **options: Any) -> None:
-    """Calls `ray.init` and restores the SIGTERM handler, as Ray's would exit without closing the MLflow runs."""
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    handler = signal.getsignal(signal.SIGTERM)
-    try:
+    """Calls `ray.init`, which crashes if a signal's handler raises in the middle of it.
+
+    It also sets a SIGTERM handler of its own, which would exit without closing the MLflow runs.
+    """
+    with _first_signal_held():
         ray.init(address, logging_level=logging.ERROR, **options)
+
+
+@contextlib.contextmanager
+def _first_signal_held() -> Iterator[None]:
+    """Delays a first SIGINT, SIGTERM or SIGHUP until the block ends, and then restores their handlers."""
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if in_main_thread else ()
+    handlers = {number: handler for number in numbers if (handler := signal.getsignal(number)) is not None}
+    held: list[int] = []
+
+    def hold(number: int, _: object) -> None:
+        held.append(number)
+        signal.signal(number, handlers[signal.Signals(number)])
+
+    for number in (number for number, handler in handlers.items() if callable(handler)):
+        signal.signal(number, hold)
+    try:
+        yield
     finally:
-        if in_main_thread and handler is not None:
-            signal.signal(signal.SIGTERM, handler)
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        if held:
+            signal.raise_signal(held[0])
 
 
 def _check_reachable(address: str) -> None:

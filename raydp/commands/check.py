@@ -54,7 +54,9 @@ def check(job: ResolvedJob) -> tuple[dict[str, Any], list[str]]:
 def _check(job: ResolvedJob, grid: Sequence[Settings], problems: Problems) -> list[str]:
     """Tries each part of one workload by itself, so that a broken part hides only those that depend on it."""
     attempt, on_gpu = problems.attempt, grid[0].accelerator in ("auto", "cuda") and torch.cuda.is_available()
-    settings, device = _small(grid[0], on_gpu), open_device("cuda" if on_gpu else "cpu", torch.get_num_threads(), 0)
+    micro_batch = 1 if job.spec.auto_micro_batch else grid[0].micro_batch
+    settings = _small(grid[0], min(MAX_BATCH, max(2, micro_batch or MAX_BATCH)), on_gpu)
+    device = open_device("cuda" if on_gpu else "cpu", torch.get_num_threads(), 0)
     if not (workload := attempt("", partial(load_workload, job.source, settings, job.data_of(settings)))):
         return []
     stream = workload.train if isinstance(workload.train, IterableDataset) else None
@@ -84,9 +86,9 @@ def _check(job: ResolvedJob, grid: Sequence[Settings], problems: Problems) -> li
     return notes or []
 
 
-def _small(settings: Settings, on_gpu: bool) -> Settings:
+def _small(settings: Settings, samples: int, on_gpu: bool) -> Settings:
     """Returns the settings for one device and a small batch, in a precision that this machine has."""
-    batch = {"devices": 1, "batch_size": min(MAX_BATCH, settings.global_batch), "batch_per_device": None}
+    batch = {"devices": 1, "batch_size": min(samples, settings.global_batch), "batch_per_device": None}
     precision = settings.precision if on_gpu or settings.precision in ("fp64", "bf16") else "fp32"
     rate = {"lr": settings.effective_lr, "lr_scaling": "none"}
     changes: dict[str, Any] = {**batch, **rate, "precision": precision, "micro_batch": None, "compile": False}
@@ -103,7 +105,8 @@ def _batches(view: LoadedWorkload, split: str) -> list[MicroBatch]:
     """Returns a few batches of a data set. They are shuffled, as a metric may need every class."""
     samples = view.loaders[split].samples
     positions = range(min(samples, HELD_OUT_SAMPLES))
-    wanted = [(positions[start : start + MAX_BATCH], 0) for start in positions[::MAX_BATCH]]
+    size = max(2, view.settings.global_batch)
+    wanted = [(positions[start : start + size], 0) for start in positions[::size]]
     return list(view.batches(split, sample_order(samples, 0, 0), wanted, augment=split == "train"))
 
 

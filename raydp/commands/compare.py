@@ -1,5 +1,6 @@
 """Runs `raydp compare`, which compares whatever two sides both have. Comparing files needs no Ray, torch or store."""
 
+import dataclasses
 import itertools
 import os
 import re
@@ -8,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from raydp.analysis.bandwidth import by_size, crossover
+from raydp.analysis.bandwidth import by_size, crossover, fit_curve
 from raydp.analysis.comparison import LossComparison, SpeedComparison, compare_losses, compare_speeds
 from raydp.analysis.pairing import Runs, align_steps, differences, pair_by, varied_settings
 from raydp.commands.import_logs import read_runs
@@ -183,7 +184,9 @@ def load_runs(reference: str, pattern: str | None) -> list[ComparableRun]:
     from raydp.tracking.comparable_runs import load_runs_by_id
     from raydp.tracking.store import Store
 
-    return load_runs_by_id(Store(read_only=True), reference)
+    runs = load_runs_by_id(Store(read_only=True), reference)
+    # A curve that an earlier release stored was fitted to other timings than those that are shown.
+    return [dataclasses.replace(run, metrics=run.metrics | fit_curve(run)) for run in runs]
 
 
 def compare(sides: Sequence[Runs], tolerance: float, threshold: float, steps: range) -> Comparison:

@@ -56,6 +56,8 @@ def dry_run(resolved: ResolvedJob) -> tuple[dict[str, Any], list[str]]:
         cut = "; less where trials stop early" if job.search or grid[0].stop_at_target else ""
         basis = f"Estimated from earlier sweeps on {', '.join(sorted(estimator.hardware))}"
         lines.append(f"{basis}: {duration(seconds)} of trials, and {device_time(device_seconds, price)}{cut}.")
+    elif job.auto_micro_batch:
+        lines.append("micro_batch: auto is decided on the devices. For an estimate, give the size that a sweep found.")
     else:
         lines.append("There is no estimate until these trials have been timed. To time them, sweep with max_steps=40.")
     trials = [{"params": settings.params(), "needs": _needs(settings)} for settings in listed]

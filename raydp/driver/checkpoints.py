@@ -7,6 +7,7 @@ import os
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pyarrow import ArrowException, fs
 
@@ -18,7 +19,9 @@ from raydp.core.records import RESULTS
 from raydp.core.secrets import without_passwords
 from raydp.driver.checkpoint_format import Checkpoint, HistoryFile, decode, encode
 from raydp.job.job import JobSpec
-from raydp.tracking.sweep_log import SweepLog
+
+if TYPE_CHECKING:  # it imports MLflow, which can wait until Ray is starting
+    from raydp.tracking.sweep_log import SweepLog
 
 KEPT = 2  # for each trial, so that it can go back one further if the latest is damaged
 
@@ -120,7 +123,7 @@ class Checkpoints:
 class CheckpointCleaner(Listener):
     """Deletes the checkpoints of finished trials. One in `storage` is kept until MLflow has the trial's result."""
 
-    def __init__(self, checkpoints: Checkpoints, log: SweepLog) -> None:
+    def __init__(self, checkpoints: Checkpoints, log: "SweepLog") -> None:
         self._checkpoints, self._log, self._cleaned = checkpoints, log, set[str]()
 
     def on_plan(self, plan: Plan, state: SweepState) -> None:

@@ -26,7 +26,7 @@ class ResolvedJob:
     spec: JobSpec
     source: Source
     earlier: EarlierTrials = field(default_factory=dict)  # of this workload, in the sweep that is being resumed
-    earlier_collectives: frozenset[str] = frozenset()  # of those trials, even if they have not ended
+    earlier_collectives: frozenset[str] = frozenset()  # that `auto` has meant for those on CPUs, ended or not
 
     def data_of(self, settings: Settings) -> str | None:
         """Returns the setting `data` as the workload gets it, with a path made absolute."""

@@ -32,7 +32,7 @@ def fit_to_cluster(
 ) -> tuple[Settings, ResourceRequest, SettingError | None]:
     """Returns the settings with no `auto` left, the resources that they need, and why they cannot run, if so.
 
-    `earlier` has the collectives of the trials in a sweep that is being resumed.
+    `earlier` has what `auto` has meant on CPUs in a sweep that is being resumed.
     """
     request = inventory.request(settings)
     settings = dataclasses.replace(settings, accelerator=request.accelerator)

@@ -82,7 +82,9 @@ def take_over(job: ResolvedJob, log: SweepLog) -> tuple[ResolvedJob, SweepState]
     }
     records = {key: each.record for key, each in stored.items() if each.record and each.record.status in RESULTS}
     state = SweepState(records=records, tags={key: each.tags for key, each in stored.items()})
-    collectives = frozenset(each.params.get("collective", "") for each in stored.values())
+    on_cpus = (each.params for each in stored.values() if each.params.get("accelerator") == "cpu")
+    named = job.spec.axes.get("collective", ())
+    collectives = frozenset(params.get("collective", "") for params in on_cpus).difference(named)
     return dataclasses.replace(job, earlier=earlier, earlier_collectives=collectives), state
 
 

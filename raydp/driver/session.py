@@ -1,4 +1,4 @@
-"""Runs a sweep on a connected cluster: it opens the store, checks the workload, runs the trials and concludes."""
+"""Runs a sweep: it opens the store, checks the workload, runs the trials and concludes."""
 
 import contextlib
 import functools
@@ -35,22 +35,23 @@ from raydp.tracking.store import Store
 from raydp.tracking.sweep_log import SweepLog
 
 
-def run_on_pool(
+def run_session(
     job: ResolvedJob,
-    pool: ReplicaPool,
+    connect: Callable[[], ReplicaPool],
+    checkpoints: Checkpoints,
     resume: bool | str,
     executor: Callable[[ReplicaPool], TrialExecutor] | None,
     display: ProgressDisplay,
 ) -> Outcome:
     """Runs a sweep, and returns its result and the lines that sum it up."""
-    checkpoints, store = Checkpoints(job.spec, resuming=bool(resume)), Store()
-    recover(store)
+    recover(store := Store())
     log, state = None, SweepState()
     try:
         if resume:  # it is claimed first, so that what it has done cannot change after it is read
             sweep_id = sweep_to_resume(store, job, resume if isinstance(resume, str) else None)
             log = SweepLog.reopen(store, sweep_id)
             job, state = take_over(job, log)
+        pool = connect()
         _prepare_report()
         planner, checks = _planner(job, pool, state), EquivalenceChecks(job, pool)
         if log:

@@ -1,11 +1,14 @@
 """Begins a sweep. It starts Ray and the replicas first, and imports MLflow and the rest while those get ready."""
 
+import contextlib
+import functools
 from collections.abc import Callable
 from os import PathLike
 from typing import TYPE_CHECKING
 
 from raydp.cluster.pool import ReplicaPool, open_pool
 from raydp.core.messages import show_messages
+from raydp.driver.checkpoints import Checkpoints
 from raydp.driver.head_start import start_first_replicas
 from raydp.driver.interruption import interruptible
 from raydp.driver.resolved_job import ResolvedJob, resolve_job
@@ -36,9 +39,11 @@ def run_sweep(
 ) -> "Outcome":
     """Runs a sweep, and returns its result and the lines that sum it up."""
     show_messages()
-    with interruptible(), ProgressDisplay() as display, open_pool(address, keep_ray) as pool:
-        if not resume:  # a resumed sweep may have nothing left to run
-            start_first_replicas(job, pool)
-        from raydp.driver.session import run_on_pool
+    checkpoints = Checkpoints(job.spec, resuming=bool(resume))
+    with interruptible(), ProgressDisplay() as display, contextlib.ExitStack() as stack:
+        connect = functools.cache(lambda: stack.enter_context(open_pool(address, keep_ray)))
+        if not resume:  # there may be no sweep to resume, or nothing left to run in it
+            start_first_replicas(job, connect())
+        from raydp.driver.session import run_session
 
-        return run_on_pool(job, pool, resume, executor, display)
+        return run_session(job, connect, checkpoints, resume, executor, display)

@@ -30,7 +30,7 @@ class TrainingSpans:
                 self._spans[-1][1] = now
             elif self._steps >= MAX_WARMUP_STEPS:
                 self._spans.append([now, now])
-        elif isinstance(event, Evaluated | Checkpointed) and self._spans:
+        elif self._spans and (isinstance(event, Checkpointed) or (isinstance(event, Evaluated) and event.ends_pause)):
             self._spans.append([now, now])
 
     def before(self, now: float) -> list[tuple[float, float]]:

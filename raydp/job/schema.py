@@ -259,9 +259,9 @@ def accelerator_conflict(settings: Settings) -> SettingError | None:
     if settings.command and accelerator == "cuda" and settings.share_devices:
         return SettingError("share_devices", "a script expects a GPU of its own for each rank. Remove it.")
     if accelerator == "xla" and settings.precision in ("fp16", "fp64", "tf32"):
-        return SettingError("precision", f"{settings.precision} is not available on xla. Use fp32 or bf16.")
+        return SettingError("precision", f"{settings.precision} is not available on xla. Use stock, fp32 or bf16.")
     if accelerator == "cpu" and settings.precision == "tf32":
-        return SettingError("precision", "tf32 needs a CUDA GPU. Use fp32.")
+        return SettingError("precision", "tf32 needs a CUDA GPU. Use stock.")
     if accelerator == "xla" and settings.compile:
         return SettingError("compile", "xla compiles every step by itself. Remove it.")
     return None

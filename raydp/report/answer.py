@@ -39,8 +39,8 @@ def answer(findings: Findings) -> list[str]:
         paragraphs.append(f"The evidence is thin: {'; '.join(clauses)}.")
     if findings.device_seconds:
         cost = f" ({money(findings.cost)})" if findings.cost else ""
-        least = "" if findings.energy_is_whole else "at least "
-        energy = f", and their GPUs used {least}{energy_text(findings.energy_wh)}" if findings.energy_wh else ""
+        least, measured = "" if findings.energy_wh else "at least ", findings.measured_energy_wh
+        energy = f", and their GPUs used {least}{energy_text(measured)}" if measured else ""
         paragraphs.append(f"The sweep's trials took {time_text(findings.device_seconds)} of device time{cost}{energy}.")
     return paragraphs
 

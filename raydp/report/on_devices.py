@@ -105,7 +105,7 @@ def scaling_paragraph(findings: Findings) -> str:
     if point.settings.collective == "shm":
         sentences.append(
             "The replicas exchanged gradients through shared memory on one host, and over a network the efficiency "
-            "would differ. `raydp predict` estimates it."
+            "would differ. `raydp predict` with `--bandwidth` estimates that, and collective=gloo times what DDP uses."
         )
     return " ".join(filter(None, sentences))
 

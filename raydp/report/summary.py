@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from raydp.analysis.findings import Findings
 from raydp.analysis.speed import is_straggler
 from raydp.analysis.target import lost_target
-from raydp.core.records import Caveat, TrialRecord
+from raydp.core.records import RESULTS, Caveat, TrialRecord
 from raydp.core.settings import Settings
 from raydp.report.answer import answer, command
 from raydp.report.on_devices import curve_name
@@ -17,7 +17,7 @@ _CAVEATS: dict[Caveat, str] = {
     "derived": "it was not trained. Its score is from the same training on other devices, and its speed from a timing.",
     "simulated": "replicas shared a device, so the timing is not that of separate devices.",
     "contended": "other work ran on the same node, so the timing is never a baseline.",
-    "uneven": "the batch does not divide evenly, so some replicas wait for others.",
+    "uneven": "the batch or its micro-batches do not divide evenly, so some replicas wait for others.",
     "restarted": "it went on from a checkpoint, or else from its start. The time lost is not in its timings.",
     "not_equivalent": "on this many devices the steps differ from those of one device. The answer says why.",
     "batch_mismatch": "the script's steps had another number of samples than batch_size. The answer says what to do.",
@@ -78,9 +78,9 @@ def _sweep_notes(findings: Findings, configurations: SweepTable) -> Iterator[str
         yield "Where a device count was timed only once, that interval leaves out the noise between runs."
     if any(each.speed and _is_stricter_than_stock(each.trial.settings) for each in findings.records):
         yield (
-            "Timings in fp32 were taken at full precision, where stock PyTorch lets this device round to fewer bits. "
-            "Your own script would compute faster, and so scale less well. To time it as PyTorch runs, set "
-            "precision: stock."
+            "Timings in fp32 were taken at full precision. Stock PyTorch rounds to fewer bits in a recent GPU's "
+            "convolutions and recurrent layers, and in a TPU's matrix products. So your own script may compute faster, "
+            "and scale less well. To time it as PyTorch runs, set precision: stock."
         )
     if len(hardware) > 1:
         yield "These devices differ. Trials are compared within one type only, and a trial on several with none."
@@ -88,7 +88,8 @@ def _sweep_notes(findings: Findings, configurations: SweepTable) -> Iterator[str
 
 def _micro_batch_notes(findings: Findings) -> Iterator[str]:
     """Yields what `micro_batch: auto` has found for each scaling curve."""
-    for settings in (record.trial.settings for record in findings.in_reading_order(findings.trials)):
+    trained = (record for record in findings.in_reading_order(findings.trials) if record.status in RESULTS)
+    for settings in (record.trial.settings for record in trained):
         found = f"is {settings.micro_batch}" if settings.micro_batch else "is not needed, as the whole batch fits"
         yield f"At {curve_name(settings, findings.info)}, micro_batch {found}."
 

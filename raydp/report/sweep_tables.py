@@ -60,7 +60,7 @@ def _figures(findings: Findings, row: Row, headings: dict[str, str]) -> dict[str
     cost = "cost" if findings.info.price else "device time"
     cells[f"time {goal}"] = with_spread(row, "pooled_time_to_target")
     cells[f"{cost} {goal}"] = figure(row, f"pooled_{'cost' if findings.info.price else 'device_seconds'}_to_target")
-    if findings.energy_wh:
+    if findings.measured_energy_wh:
         cells[f"energy {goal}"] = figure(row, "pooled_energy_wh_to_target")
     if configuration and configuration.records and choice:
         passed_over = []

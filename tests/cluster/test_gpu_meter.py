@@ -75,9 +75,10 @@ def test_warm_up_pauses_and_short_spans_are_left_out_of_the_means():
     spans, scored = TrainingSpans(), Evaluated(step=0, metrics={})
     timeline = {0: steps(4), 30: steps(8), 31: steps(9), 33: steps(9), 34: steps(0), 40: scored}
     timeline |= {42: Checkpointed(step=0, state=b""), 47: steps(9), 50: scored, 50.5: steps(2), 55: scored}
+    timeline |= {55.5: steps(2), 55.6: dataclasses.replace(scored, ends_pause=False), 56: steps(2)}  # as a script's
     for now, event in timeline.items():
         spans.add(event, now)
-    assert spans.before(100) == [(70, 67), (58, 53)]
+    assert spans.before(100) == [(70, 67), (58, 53), (45, 44)]
 
 
 def test_energy_stands_beside_cost():
@@ -91,7 +92,8 @@ def test_energy_stands_beside_cost():
     text = "\n".join(summary(found))
     assert "for $0.12 and 12.0 Wh" in text and "for $0.10 and 10.0 Wh" in text and "GPUs used 30.0 Wh" in text
     assert "cost to 0.8  energy to 0.8" in text and "90%" in text and "precision: stock" not in text
-    assert "at least 10.0 Wh" in answer(records.findings(trial(1, 60), trial(2, 36, restarts=1)))[-1]
+    partly = records.findings(trial(1, 60), trial(2, 36, restarts=1))
+    assert "at least 10.0 Wh" in answer(partly)[-1] and partly.energy_wh is None
 
 
 @pytest.mark.slow

@@ -103,6 +103,12 @@ def test_a_resumed_sweep_keeps_the_collective_that_it_began_with(sweep):
     assert (again.run_id, again.params["collective"]) == (first.run_id, "gloo")
 
 
+def test_a_resumed_sweep_tells_what_auto_meant_from_the_other_values_of_an_axis(sweep):
+    keys = {"devices": 2, "sweep": {"collective": ["auto", "gloo"]}}
+    first, again = sweep(**keys), sweep(resume=True, **keys)
+    assert len(first.trials) == 2 and again.trials == first.trials
+
+
 def test_it_is_refused_across_nodes(monkeypatch):
     from raydp.cluster import inventory
     from raydp.core.resources import Node

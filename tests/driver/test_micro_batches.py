@@ -36,9 +36,28 @@ def test_a_resumed_sweep_keeps_its_size_and_the_command_names_it(run_command, wa
     assert [word for word in command if word.startswith("micro_batch")] == ["micro_batch=4"]
 
 
-def test_a_model_that_never_fits_fails_with_the_cause(sweep):
+def test_the_advice_of_a_trial_that_ran_out_of_memory_works_on_a_resume(sweep):
+    keys = {"batch_size": 16, "args": {"fits": 12}, "sweep": {"devices": [1, 2]}}
+    assert [trial.status for trial in sweep(**keys).trials] == ["failed", "finished"]
+    assert sizes(sweep(micro_batch="auto", resume=True, **keys)) == {(16, 8)}
+
+
+def test_a_resumed_sweep_drops_a_size_that_would_leave_a_new_device_idle(sweep):
+    keys = {"batch_size": 16, "micro_batch": "auto", "args": {"fits": 12}, "share_devices": True}
+    assert sizes(sweep(sweep={"devices": [1, 2]}, **keys)) == {(16, 8)}
+    assert sizes(sweep(sweep={"devices": [1, 3]}, resume=True, **keys)) == {(16, 6)}
+
+
+def test_check_runs_no_more_samples_at_once_than_the_sweep_would(run_command):
+    for size in (3, "auto"):
+        printed = run_command("sweep", "lenet", f"workload={TOY}", "args.fits=3", f"micro_batch={size}", "--check")
+        assert "No problem was found" in printed
+
+
+def test_a_model_that_never_fits_fails_with_the_cause(sweep, capfd):
     (trial,) = sweep(micro_batch="auto", args={"fits": 0}).trials
     assert trial.status == "failed" and "allocate" in trial.reason
+    assert "Even one sample runs out of memory" in capfd.readouterr().err
 
 
 @pytest.mark.parametrize(

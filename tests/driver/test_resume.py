@@ -13,6 +13,8 @@ import psutil
 import pytest
 
 import raydp
+from raydp.cluster.connection import _first_signal_held
+from raydp.driver.interruption import interruptible
 from raydp.tracking.store import HEARTBEAT_TAG, HOME_TAG
 from tests.support.helpers import ROOT, TOY, command, history, until
 from tests.support.servers import Running
@@ -70,6 +72,22 @@ def test_a_grid_stopped_in_its_third_trial_and_resumed_twice(
     assert history(client, result.trials[2].run_id) == history(client, calm.run_id)
     for name in client.get_run(result.trials[2].run_id).data.metrics:
         assert history(client, result.trials[2].run_id, name)
+
+
+def test_a_bad_storage_or_resume_is_refused_before_ray_is_needed(job, home):
+    nowhere = "127.0.0.1:not-a-port"
+    with pytest.raises(raydp.InputError, match="storage: cannot write"):
+        raydp.sweep(job(storage=f"{job()}/below-a-file"), address=nowhere)
+    with pytest.raises(raydp.InputError, match="There is no sweep"):
+        raydp.sweep(job(), address=nowhere, resume=True)
+
+
+def test_a_signal_waits_until_ray_has_started():
+    events = []
+    with pytest.raises(KeyboardInterrupt), interruptible(), _first_signal_held():
+        signal.raise_signal(signal.SIGINT)
+        events.append("started")
+    assert events == ["started"]
 
 
 @pytest.mark.slow
