@@ -74,12 +74,12 @@ def test_a_grid_stopped_in_its_third_trial_and_resumed_twice(
         assert history(client, result.trials[2].run_id, name)
 
 
-def test_a_bad_storage_or_resume_is_refused_before_ray_is_needed(job, home):
-    nowhere = "127.0.0.1:not-a-port"
+def test_a_bad_storage_or_resume_is_refused_before_ray_is_needed(job, home, monkeypatch):
+    monkeypatch.setattr("raydp.driver.sweep.open_pool", lambda *_: pytest.fail("Ray was started."))
     with pytest.raises(raydp.InputError, match="storage: cannot write"):
-        raydp.sweep(job(storage=f"{job()}/below-a-file"), address=nowhere)
+        raydp.sweep(job(storage=f"{job()}/below-a-file"))
     with pytest.raises(raydp.InputError, match="There is no sweep"):
-        raydp.sweep(job(), address=nowhere, resume=True)
+        raydp.sweep(job(), resume=True)
 
 
 def test_a_signal_waits_until_ray_has_started():
