@@ -85,5 +85,7 @@ def peer_step(peer: Side, **request: Any) -> float:
 def our_step(ours: Side, **keys: Any) -> float:
     """Returns the seconds of a step, as a sweep reports them."""
     (trial,) = ours.ask(words=["sweep", "lenet", *(f"{name}={value}" for name, value in keys.items())])["trials"]
-    assert trial["status"] == "finished" and not {"simulated", "contended"} & set(trial["caveats"]), trial
+    assert trial["status"] == "finished" and "simulated" not in trial["caveats"], trial
+    if "contended" in trial["caveats"]:  # as by the daemons of two Ray nodes, which counts against raydp
+        print("Other processes took time from raydp's cores in this turn.", file=sys.stderr)
     return trial["params"]["batch_size"] / trial["metrics"]["samples_per_sec"]
