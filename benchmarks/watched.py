@@ -2,16 +2,20 @@
 
 import dataclasses
 import itertools
-import os
 import time
+import uuid
 from pathlib import Path
 from typing import Any
 
+FEWEST_STEPS = 20  # of a trial. A model with fewer was made for one of raydp's checks, which count as time in between.
+
 
 def watched(module: Any, folder: str) -> Any:
+    notes = Path(folder, uuid.uuid4().hex)
+
     def note(called: Any, _: Any) -> None:
         if called is module:  # and not a copy made to try a memory layout
-            with Path(folder, str(os.getpid())).open("a") as file:
+            with notes.open("a") as file:
                 print(time.time(), int(module.training), file=file)
 
     module.register_forward_pre_hook(note)
@@ -27,6 +31,9 @@ def build(data: str, folder: str) -> Any:
 
 def gaps(folder: str) -> list[float]:
     """From each trial's last forward pass of evaluation to the next one's first of training."""
-    passes = sorted(tuple(map(float, line.split())) for path in Path(folder).iterdir() for line in path.open())
+    models = [[tuple(map(float, line.split())) for line in path.open()] for path in Path(folder).iterdir()]
+    passes = sorted(
+        each for model in models if sum(training for _, training in model) >= FEWEST_STEPS for each in model
+    )
     pairs = itertools.pairwise(itertools.dropwhile(lambda each: not each[1], passes))
     return [after - before for (before, was_training), (after, training) in pairs if training and not was_training]
