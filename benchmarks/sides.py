@@ -86,6 +86,8 @@ def our_step(ours: Side, **keys: Any) -> float:
     """Returns the seconds of a step, as a sweep reports them."""
     (trial,) = ours.ask(words=["sweep", "lenet", *(f"{name}={value}" for name, value in keys.items())])["trials"]
     assert trial["status"] == "finished" and "simulated" not in trial["caveats"], trial
-    if "contended" in trial["caveats"]:  # as by the daemons of two Ray nodes, which counts against raydp
+    if "contended" in trial["caveats"]:
+        on_several_hosts = "devices_per_node" in keys and keys["devices"] > keys["devices_per_node"]
+        assert on_several_hosts, trial  # only the daemons of several Ray nodes excuse it
         print("Other processes took time from raydp's cores in this turn.", file=sys.stderr)
     return trial["params"]["batch_size"] / trial["metrics"]["samples_per_sec"]

@@ -7,7 +7,8 @@ import uuid
 from pathlib import Path
 from typing import Any
 
-FEWEST_STEPS = 20  # of a trial. A model with fewer was made for one of raydp's checks, which count as time in between.
+# A model that trains for fewer steps belongs to one of raydp's checks, which count as time between trials.
+FEWEST_STEPS = 20
 
 
 def watched(module: Any, folder: str) -> Any:
