@@ -33,13 +33,19 @@ class Choice:
     """Picks the winners among the ranked configurations, and recommends the one that the objective asks for.
 
     Of configurations that are equal in every respect, the first wins. There is no cheapest where the devices differ,
-    as one price cannot fit them all.
+    as one price cannot fit them all. `by_score` takes the place of the most accurate one.
     """
 
-    def __init__(self, configurations: Sequence[Configuration], objective: str | None, target: float | None) -> None:
+    def __init__(
+        self,
+        configurations: Sequence[Configuration],
+        objective: str | None,
+        target: float | None,
+        by_score: Winner | None = None,
+    ) -> None:
         reached = [each for each in configurations if each.seconds]
         device_kinds = {(each.typical.hardware, each.settings.cpus_per_device) for each in reached}
-        self.most_accurate = _most_accurate(configurations)
+        self.most_accurate = by_score or _most_accurate(configurations)
         self.fastest = _soonest(reached, target, weight=lambda each: 1) if reached else None
         self.cheapest = (
             _soonest(reached, target, lambda each: each.settings.devices) if len(device_kinds) == 1 else None
@@ -61,7 +67,7 @@ def _most_accurate(configurations: Sequence[Configuration]) -> Winner:
     top = ranked[0].training
     equal = [each for each in ranked if _rounded(each.training.quality) == _rounded(top.quality)]
     settings = {same_but_for_layout(each.settings) for each in equal}
-    close = [each for each in ranked if _scores_tie(top, each.training, noise) or _script_ties(ranked[0], each)]
+    close = [each for each in ranked if scores_tie(top, each.training, noise) or _script_ties(ranked[0], each)]
     best = _best_layout([each for each in close if same_but_for_layout(each.settings) in settings])
     while better := [each for each in ranked if _beats(each, best)]:
         best = _best_layout(better)
@@ -99,7 +105,7 @@ def _by_training(configurations: Iterable[Configuration]) -> dict[Training, list
     return groups
 
 
-def _scores_tie(best: Training, other: Training, layout_noise: float) -> bool:
+def scores_tie(best: Training, other: Training, layout_noise: float) -> bool:
     """Returns whether chance explains the lead of `best` over `other`.
 
     Seeds show all of the noise. Without them, only the gaps between layouts and an accuracy's sampling error are known.

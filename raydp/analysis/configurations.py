@@ -30,6 +30,8 @@ class Training:
         distinct = {record.trained_key: record for record in derived_first}.values()
         self.records = [record for record in distinct if record.trial.key in with_score]
         self.diverged = sum(record.status == "diverged" for record in distinct)
+        seeds = {record.trial.settings.seed for record in self.records}
+        self.stopped = len({each.trial.settings.seed for each in distinct if each.status == "pruned"} - seeds)
         self.samples = [samples for record in self.records if (samples := samples_to_target(record, target))]
         self.metric = str(self.records[0].deciding_metric) if self.records else ""
         self.diverging = self.diverged / (self.diverged + len(self.records) or 1)
@@ -82,7 +84,8 @@ class Configuration:
         self.point = min(timed, key=lambda point: point.contended, default=None)
         reached = [(samples, record) for record in self.records if (samples := samples_to_target(record, target))]
         self.reached = [record for _, record in sorted(reached, key=lambda pair: pair[0])]  # the soonest first
-        self.attempts = len(training.records) + training.diverged  # a failed trial says nothing of the training
+        # A seed that was pruned has missed the target. A failed trial says nothing of the training.
+        self.attempts = len(training.records) + training.diverged + training.stopped
         self.success_rate = len(training.samples) / (self.attempts or 1)
         self.seconds = None
         if self.point and self.reached:

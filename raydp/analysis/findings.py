@@ -1,11 +1,13 @@
 """Gathers all that follows from a sweep's records. The table, the JSON, MLflow and the report each show this."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
 
 from raydp.analysis.choice import Choice
 from raydp.analysis.configurations import Configuration, group_trials
+from raydp.analysis.frontier import Frontier, Option
 from raydp.analysis.limits import find_limit
 from raydp.analysis.rows import Row, make_rows
 from raydp.analysis.scaling import Curve, Scaling, ScalingPoint, scaling_curves
@@ -38,13 +40,31 @@ class Findings:
         self.rows = make_rows(info, self.configurations, self.curves)
         self._rows = {subject: row for row in reversed(self.rows) for subject in (row.configuration, row.point)}
         self._by_trial = {each.trial.key: row for row in self.rows if row.configuration for each in row.records}
-        self.choice = Choice(self.ranked, info.objective, info.target) if self.ranked else None
+        self.choice = self._choose() if self.ranked else None
         self.recommended = self.choice.recommended.record if self.choice else None
         self.device_seconds = math.fsum(each.device_seconds for each in records)
         self.cost = dollars(self.device_seconds, info.price) if info.price else None
         self.measured_energy_wh = math.fsum(each.energy_wh or 0 for each in records) or None
         is_whole = all(each.energy_wh is not None for each in records if each.device_seconds)
         self.energy_wh = self.measured_energy_wh if is_whole else None
+
+    @functools.cached_property
+    def frontier(self) -> Frontier:
+        """The trainings on each layout that was timed, with their times and costs."""
+        return Frontier(self.info, self.configurations, self.curves)
+
+    @property
+    def recommended_option(self) -> Option | None:
+        """The recommended configuration as one of the frontier's options, if it has a timing."""
+        chosen = self.choice and self.choice.recommended.configuration
+        return next((each for each in self.frontier.runnable if each.own is chosen), None)
+
+    def _choose(self) -> Choice:
+        """Returns the choice. With `plan: auto`, it is among the configurations that fit `within`, or come nearest."""
+        info = self.info
+        if not (info.auto and (fitting := self.frontier.contenders(self.frontier.runnable))):
+            return Choice(self.ranked, info.objective, info.target)
+        return Choice([each.source for each in fitting], info.objective, info.target, self.frontier.winner_by_score())
 
     def in_reading_order(self, records: Sequence[TrialRecord]) -> list[TrialRecord]:
         """Returns `records` sorted by their settings, with the device count and then the seed varying the fastest."""

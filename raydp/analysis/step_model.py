@@ -13,9 +13,11 @@ from scipy.optimize import bisect
 
 from raydp.analysis.network import Network
 from raydp.analysis.scaling import ScalingPoint
+from raydp.core.identity import speed_key
 from raydp.core.settings import Settings
 
 MIN_NOISE = 0.05  # the least relative difference to expect between two runs of one timing
+USUAL_NODES = (4, 8)  # the devices that a node is likely to have, where nothing says
 Bounds = tuple[float, float, float]  # the lowest, the expected and the highest value
 
 
@@ -27,6 +29,13 @@ class Scenario:
     network: Network | None = None  # None stands for the network that the measurements ran on
     devices_per_node: int | None = None
     price: float | None = None  # in dollars per device-hour
+    batch_per_device: int | None = None
+    chooses_batch: bool = False  # for each device count, in place of keeping that of the configuration
+
+
+def may_leave_a_node(most: int, devices: int, per_node: int | None) -> bool:
+    """Returns whether `devices` may span nodes where `most` devices, the largest count that ran, did not."""
+    return any(most <= node < devices for node in ([per_node] if per_node else USUAL_NODES))
 
 
 def global_batch_on(settings: Settings, devices: int) -> int:
@@ -38,6 +47,12 @@ def local_batch_on(settings: Settings, devices: int) -> int:
     """Returns the largest per-device batch on that many devices, each of which takes whole micro-batches."""
     batch, micro_batch = global_batch_on(settings, devices), settings.micro_batch or 1
     return min(batch, math.ceil(math.ceil(batch / micro_batch) / devices) * micro_batch)
+
+
+def same_but_for_batch(point: ScalingPoint) -> object:
+    """Returns a key that is equal for timings of the same model on the same hardware, at any batch size."""
+    key = speed_key(point.settings, ignoring=("batch_size", "batch_per_device", "devices_per_node"))
+    return key, point.measured[0].hardware
 
 
 class MeasuredStep:

@@ -25,6 +25,9 @@ def predict(
     bandwidth: Annotated[str | None, typer.Option(help="Or a link's bandwidth, such as 25Gbit or 3GB/s.")] = None,
     latency: Annotated[str | None, typer.Option(help="With --bandwidth, one hop's latency. Default: 50us.")] = None,
     devices_per_node: Annotated[int | None, typer.Option(min=1, help="How many share a node.")] = None,
+    batch_per_device: Annotated[
+        int | None, typer.Option(min=1, max=2**40, help="The samples of a step on each device. Default: raydp chooses.")
+    ] = None,
     price: Annotated[
         float | None, typer.Option("--price-per-device-hour", help="In dollars. Default: the sweep's.")
     ] = None,
@@ -39,6 +42,7 @@ def predict(
         if price is not None and not 0 < price <= 1e6:
             raise InputError(f"--price-per-device-hour: {price:g} is not a price above 0.")
         from raydp.analysis.network import Network
+        from raydp.analysis.step_model import Scenario
         from raydp.commands.predict import forecast_as_json, forecast_lines, run_predict
 
         link, stated = None, []
@@ -50,7 +54,10 @@ def predict(
             link = Network.stated(rate, hop)
             stated = [f"The link carries {rate / 1e9:g} GB/s, with {hop * 1e6:g} µs a hop."]
         counts = sorted({int(count) for count in devices.split(",")})
-        forecast = run_predict(source, counts, link or network, devices_per_node, price)
+        scenario = Scenario(
+            counts=counts, devices_per_node=devices_per_node, price=price, batch_per_device=batch_per_device
+        )
+        forecast = run_predict(source, scenario, link or network)
         forecast.assumptions.extend(stated)
     show(as_json, forecast_as_json(forecast), forecast_lines(forecast))
 

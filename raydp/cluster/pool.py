@@ -15,6 +15,7 @@ from raydp.cluster.connection import connect, leaving_ray
 from raydp.cluster.inventory import AutoscalerLimits, Inventory, find_autoscaler_limits, live_nodes
 from raydp.cluster.launch import await_start, start
 from raydp.cluster.messages import ReplicaConfig
+from raydp.cluster.meter import Meter
 from raydp.cluster.placement import Placement, place
 from raydp.cluster.ray_private import available_resources_per_node
 from raydp.cluster.replica_group import POLL_SECONDS, Cancelled, ReplicaGroup, ReplicaHandle
@@ -44,7 +45,7 @@ class ReplicaPool:
 
     def __init__(self, inventory: Inventory) -> None:
         self.inventory = inventory
-        self.cancelled = threading.Event()
+        self.cancelled, self.meter = threading.Event(), Meter()
         self._lock = threading.RLock()
         self._idle: list[ReplicaHandle] = []
         self._groups: list[ReplicaGroup] = []
@@ -57,9 +58,10 @@ class ReplicaPool:
         """Waits for devices and yields a group of started replicas. The healthy ones stay warm afterwards."""
         group = self._wait_for(request, timeout)
         try:
-            await_start(group, self.cancelled)
-            group.fetch_rank_info()
-            yield group
+            with self.meter.holding(request.devices):
+                await_start(group, self.cancelled)
+                group.fetch_rank_info()
+                yield group
         finally:
             self._take_back(group)
 

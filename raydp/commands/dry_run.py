@@ -10,6 +10,7 @@ from typing import Any
 
 from raydp.analysis.estimate import Estimator
 from raydp.analysis.target import dollars
+from raydp.core.budget import AutoInfo
 from raydp.core.errors import InputError
 from raydp.core.identity import group_by_training, shown_settings, speed_key
 from raydp.core.messages import counted, logger
@@ -18,6 +19,7 @@ from raydp.core.settings import Settings
 from raydp.core.spec import Source
 from raydp.driver.resolved_job import ResolvedJob, too_few_micro_batches
 from raydp.job.job import JobSpec
+from raydp.report.on_plans import limits_text
 from raydp.report.table import device_time, duration, table
 from raydp.tracking.location import require_results
 
@@ -34,7 +36,9 @@ def dry_run(resolved: ResolvedJob) -> tuple[dict[str, Any], list[str]]:
     estimator = Estimator(_earlier_records(job, resolved.source))
     runnable = [settings for settings in grid if not too_few_micro_batches(settings)]
     work = [(each.devices, estimator.seconds(each)) for each in runnable]
-    if job.search:
+    if job.auto:
+        lines, listed, total = _auto_lines(job, job.auto), list[Settings](), None
+    elif job.search:
         lines, listed, total = _search_lines(job), [], _search_total(job, work)
     else:
         order = ". Each training runs once, on its fastest layout." if job.planner == "factored" else ", in this order"
@@ -56,6 +60,8 @@ def dry_run(resolved: ResolvedJob) -> tuple[dict[str, Any], list[str]]:
         cut = "; less where trials stop early" if job.search or grid[0].stop_at_target else ""
         basis = f"Estimated from earlier sweeps on {', '.join(sorted(estimator.hardware))}"
         lines.append(f"{basis}: {duration(seconds)} of trials, and {device_time(device_seconds, price)}{cut}.")
+    elif job.auto:
+        lines.append("Each trial is chosen from those before it, so there is no list of them and no estimate.")
     elif job.auto_micro_batch:
         lines.append("micro_batch: auto is decided on the devices. For an estimate, give the size that a sweep found.")
     else:
@@ -124,6 +130,18 @@ def _search_lines(job: JobSpec) -> list[str]:
         scale = " on a log scale" if job.ranges.get(axis) else ""
         lines.append(f"  {axis}: {(' to ' if axis in job.ranges else ', ').join(map(str, values))}{scale}")
     return [*lines, f"A trial needs up to {_needs(max(job.grid, key=lambda settings: settings.devices))}."]
+
+
+def _auto_lines(job: JobSpec, auto: AutoInfo) -> list[str]:
+    """Returns the lines that describe `plan: auto`: its aim, its space and its limits."""
+    aim = "the best score, on the most devices that keep it" if job.target is None else f"the least {job.objective}"
+    lines = [f"{job.name}: plan: auto looks for {aim}, for {job.workload}"]
+    for axis, values in job.shown_axes().items():
+        shown = (" to " if axis in job.ranges else ", ").join(map(str, values))
+        unlimited = "up to all that the cluster has" if axis == "devices" else f"any, starting from {shown}"
+        lines.append(f"  {axis}: {unlimited if axis in auto.open_axes else shown}")
+    lines.append(f"It spends at most {limits_text(auto.budget)}." if auto.budget else "It has no budget.")
+    return [*lines, *([f"The training has to fit within {limits_text(auto.within)}."] if auto.within else [])]
 
 
 def _row(settings: Settings, job: JobSpec, estimator: Estimator) -> dict[str, str]:

@@ -1,15 +1,16 @@
 """Runs `raydp predict`: it loads the measurements and the network, and words the forecast. A CSV needs no store."""
 
 import dataclasses
+import math
 import os
 import re
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from raydp.analysis.network import Network
-from raydp.analysis.prediction import Forecast, from_sweep, from_throughputs
+from raydp.analysis.prediction import Forecast, Prediction, from_throughputs
 from raydp.analysis.step_model import Scenario
+from raydp.analysis.sweep_prediction import from_sweep
 from raydp.commands.compare import load_runs
 from raydp.core.errors import InputError
 from raydp.core.formats import pick
@@ -17,18 +18,19 @@ from raydp.core.messages import counted
 from raydp.logs.throughputs import read_throughputs
 from raydp.report.table import money, significant, table
 
+SURE = 1.5  # a cost is printed as one figure only if the ends of its range are within this factor
 
-def run_predict(
-    source: str, counts: Sequence[int], network: str | Network | None, per_node: int | None, price: float | None
-) -> Forecast:
+
+def run_predict(source: str, scenario: Scenario, network: str | Network | None) -> Forecast:
     """Returns the forecast from `source`, which is a CSV file, the id of a sweep or a trial, or the name of a job.
 
     `network` may name a run or a log that holds an allreduce curve.
     """
-    scenario = Scenario(counts=counts, devices_per_node=per_node, price=price)
     if source.lower().endswith((".csv", ".tsv")) or (os.path.exists(source) and not os.path.isdir(source)):
         if network:
             raise InputError("A CSV has no compute time or gradient size for a network. Give a sweep, or no network.")
+        if scenario.batch_per_device:
+            raise InputError("--batch-per-device: a CSV does not say how the batch changes the speed. Give a sweep.")
         return from_throughputs(read_throughputs(Path(source)), scenario)
     from raydp.commands.report import stored_findings
     from raydp.tracking.store import PARENT_TAG, Store
@@ -42,8 +44,8 @@ def run_predict(
         record = next((each for each in findings.records if run_ids.get(each.trial.key) == source), None)
         if record is None:
             raise InputError(f"Run {source} has not ended, or its job has been edited since.")
-    forecast = from_sweep(findings, record, dataclasses.replace(scenario, network=network))
-    subject = [f"The configuration is that of {record.trial.name}."] if record else []
+    forecast = from_sweep(findings, record, dataclasses.replace(scenario, network=network, chooses_batch=not parent))
+    subject = [f"The model and its other settings are those of {record.trial.name}."] if record else []
     return dataclasses.replace(forecast, assumptions=[*subject, *forecast.assumptions, *notes])
 
 
@@ -64,10 +66,11 @@ def forecast_as_json(forecast: Forecast) -> dict[str, Any]:
     """Returns the forecast as `--json` prints it."""
     keys = "devices samples_per_sec interval scaling_efficiency cost_per_million_samples sec_per_epoch time_to_target"
     return {
-        "predictions": [pick(each, f"{keys} cost_to_target") for each in forecast.predictions],
+        "predictions": [pick(each, f"{keys} cost_to_target batch_size") for each in forecast.predictions],
         "baseline_devices": forecast.baseline_devices,
         "held_out": [pick(each, "devices measured predicted error") for each in forecast.held_out],
         "assumptions": forecast.assumptions,
+        "hardware": forecast.hardware,
     }
 
 
@@ -76,14 +79,16 @@ def forecast_lines(forecast: Forecast) -> list[str]:
     rows = [
         {
             "devices": str(each.devices),
+            "batch": str(each.batch_size or ""),
+            "per device": str(math.ceil(each.batch_size / each.devices)) if each.batch_size else "",
             "predicted samples/s": f"~{significant(each.samples_per_sec)}",
             "range": "–".join(map(significant, each.interval)),
             "efficiency": f"~{each.scaling_efficiency:.2f}",
             "relative cost": f"~{1 / each.scaling_efficiency:.2f}×",
-            "cost/1M samples": f"~{money(each.cost_per_million_samples)}" if each.cost_per_million_samples else "",
+            "cost/1M samples": _cost(each.cost_per_million_samples, each),
             "sec/epoch": f"~{significant(each.sec_per_epoch)}" if each.sec_per_epoch else "",
             "sec to target": f"~{significant(each.time_to_target)}" if each.time_to_target else "",
-            "cost to target": f"~{money(each.cost_to_target)}" if each.cost_to_target else "",
+            "cost to target": _cost(each.cost_to_target, each),
         }
         for each in forecast.predictions
     ]
@@ -97,8 +102,11 @@ def forecast_lines(forecast: Forecast) -> list[str]:
         for each in forecast.held_out
     ]
     tested = ["As a check, each measured device count is predicted from the others:", *table(checks)] if checks else []
+    device = forecast.hardware or "whatever the file's throughputs were measured on"
+    price = f", at {money(forecast.price)} an hour" if forecast.price else ""
     return [
-        f"Predicted, not measured. Efficiency and cost are against {counted(forecast.baseline_devices, 'device')}.",
+        f"Predicted, not measured, where a device is {device}{price}.",
+        f"Efficiency and relative cost are against {counted(forecast.baseline_devices, 'device')}.",
         *table(rows),
         "",
         *(tested or ["Too few device counts ran to check one against the others, so the error is unknown."]),
@@ -106,3 +114,16 @@ def forecast_lines(forecast: Forecast) -> list[str]:
         "Assumptions:",
         *(f"- {assumption}" for assumption in forecast.assumptions),
     ]
+
+
+def _cost(dollars: float | None, prediction: Prediction) -> str:
+    """Returns a cost with two digits, or the ends of its range if one figure would look surer than it is."""
+    if not dollars:
+        return ""
+    low, high = (dollars * prediction.samples_per_sec / rate for rate in reversed(prediction.interval))
+    return f"~{_rough(dollars)}" if high < SURE * low else f"{_rough(low)}–{_rough(high)}"
+
+
+def _rough(dollars: float) -> str:
+    rounded = float(f"{dollars:.2g}")
+    return money(rounded) if rounded < 1 else f"${rounded:,.{int(rounded < 10)}f}"

@@ -12,7 +12,7 @@ from typing import Any, TypeVar, get_args
 
 from pydantic import TypeAdapter
 
-from raydp.core import comparable, equivalence, events, records
+from raydp.core import budget, comparable, equivalence, events, records
 from raydp.core.errors import InputError
 from raydp.core.history import History
 from raydp.core.run_update import Update
@@ -44,7 +44,11 @@ SCHEMAS: dict[type, str] = {
     records.Speed: """samples_per_sec sec_per_epoch epoch_seconds repeats warmup_seconds step_ms busiest_rank
         straggler_ms pace:block_rates buckets tokens_per_sec""",
     records.SweepInfo: """name workload code_digest axes ranges target price objective command job_keys keys ended
-        script_folder auto_micro_batch""",
+        script_folder auto_micro_batch auto""",
+    budget.AutoInfo: "budget within open_axes spent shortfall",
+    budget.Limits: "device_hours minutes dollars",
+    budget.Amount: "seconds device_seconds",
+    budget.Shortfall: "purpose run needs",
     comparable.ComparableRun: """name kind ranks losses epoch_starts rates rate_unit warm rows operation curves metrics
         facts caveats notes failure""",
     comparable.CollectiveResult: "bytes count type redop out_of_place in_place",

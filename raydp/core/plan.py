@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from raydp.core.budget import Amount, Shortfall
 from raydp.core.events import Event
 from raydp.core.records import Trial, TrialRecord
 from raydp.core.resources import ResourceRequest
@@ -19,6 +20,8 @@ class SweepState:
     running: set[str] = field(default_factory=set)
     tags: dict[str, Mapping[str, str]] = field(default_factory=dict)  # by key, of the trials that have been planned
     seconds: float = 0.0  # of wall time that the sweep has used
+    spent: Amount = field(default_factory=Amount)  # of its budget, on trials and on all else that held devices
+    out_of_budget: bool = False  # the driver had to cancel work, so no more can start
 
     def has_begun(self, key: str) -> bool:
         """Returns whether the trial with that key is running or has a record."""
@@ -37,6 +40,8 @@ class Plan:
     total: int | None = None  # the most trials that there can be, without timing runs; None if there is no limit
     notes: Sequence[str] = ()  # for the user; the driver logs each one once
     refusals: Sequence[str] = ()  # why trials that cannot run were left out; the driver logs the first few of a sweep
+    open_ended: bool = False  # nothing tells how many trials will follow, and `expected` only keeps replicas warm
+    shortfall: Shortfall | None = None  # what the planner leaves undone for lack of budget
 
     def waiting(self, state: SweepState) -> list[TrialSpec | TrialRecord]:
         """Returns the trials that have not begun, with those that need no training first."""

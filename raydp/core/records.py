@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from raydp.core.budget import AutoInfo
 from raydp.core.equivalence import Cause, Verdict
 from raydp.core.events import Bucket, GpuUsage, RankInfo, TrialStarted
 from raydp.core.script_facts import NOT_DATA_PARALLEL, ScriptFacts
@@ -236,10 +237,11 @@ class SweepInfo:
     ranges: dict[str, bool] = field(default_factory=dict)  # axes given by their ends, and whether on a log scale
     target: float | None = None
     price: float | None = None  # in dollars per device-hour
-    objective: Objective | None = None  # of a search
+    objective: Objective | None = None  # of a search, or of `plan: auto`
     command: tuple[str, ...] = ()  # the job file and the overrides, without the axes; empty for a job made in Python
     job_keys: dict[str, Any] = field(default_factory=dict)  # of a job made in Python, without the axes
     keys: tuple[str, ...] | None = None  # of its trials, once known; an edited job leaves other trials behind
     ended: bool = False
     script_folder: str | None = None  # where a script's command starts
     auto_micro_batch: bool = False  # its trials have the size that was found for them
+    auto: AutoInfo | None = None  # with `plan: auto`

@@ -66,10 +66,17 @@ class StopRule:
     timing: bool = False  # run only `timing_steps`, with no evaluation, checkpoint or weights
     thresholds: tuple[tuple[float, float], ...] = ()  # from this `Settings.progress` on, prune below this quality
     seconds: float = math.inf  # prune after training for this long, unless the target has been reached
+    samples: float = math.inf  # or after training on this many samples
 
-    def prunes(self, best: float, progress: float, seconds: float) -> bool:
+    @property
+    def may_prune(self) -> bool:
+        """Whether the rule can end a trial at an evaluation."""
+        return bool(self.thresholds) or min(self.seconds, self.samples) < math.inf
+
+    def prunes(self, best: float, *, progress: float, seconds: float, samples: int) -> bool:
         """Returns whether a trial whose `best` quality is that, at that progress and time, is too far behind."""
-        return seconds > self.seconds or any(best < quality for due, quality in self.thresholds if progress >= due)
+        too_late = seconds > self.seconds or samples >= self.samples
+        return too_late or any(best < quality for due, quality in self.thresholds if progress >= due)
 
 
 def warmup_steps(steps: int) -> int:

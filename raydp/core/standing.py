@@ -21,7 +21,7 @@ class Standing:
         """Whether the trial has been pruned, or has reached a target at which it should stop."""
         return self.pruned or (self.reached_target and self._settings.stop_at_target)
 
-    def add(self, scores: Mapping[str, float], *, progress: float, seconds: float, is_last: bool) -> None:
+    def add(self, scores: Mapping[str, float], *, progress: float, seconds: float, samples: int, is_last: bool) -> None:
         """Takes an evaluation's scores, and prunes the trial if it is behind.
 
         `progress` is how far the trial has trained, as `Settings.progress` gives it.
@@ -29,5 +29,5 @@ class Standing:
         quality = self._started.quality(scores)
         self.best_quality = max(self.best_quality, -math.inf if quality is None else quality)
         self.reached_target |= self._started.reaches(scores, self._settings.target_accuracy)
-        behind = self._stop_rule.prunes(self.best_quality, progress, seconds)
+        behind = self._stop_rule.prunes(self.best_quality, progress=progress, seconds=seconds, samples=samples)
         self.pruned = behind and not (self.reached_target or is_last)

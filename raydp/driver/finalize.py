@@ -8,6 +8,7 @@ from raydp.analysis.findings import Findings
 from raydp.core.errors import InputError, StorageError
 from raydp.core.formats import encode
 from raydp.core.messages import logger
+from raydp.driver.budget import Ledger
 from raydp.driver.conclusions import conclusions
 from raydp.driver.interruption import Interrupted
 from raydp.driver.loop import SweepLoop
@@ -53,4 +54,10 @@ def abandon(job: ResolvedJob, loop: SweepLoop, log: SweepLog, error: BaseExcepti
 
 def _findings(job: ResolvedJob, loop: SweepLoop, ended: bool) -> Findings:
     keys = tuple(each.trial.key for each in loop.plan.trials)
-    return Findings(dataclasses.replace(job.info(), keys=keys, ended=ended), loop.plan.records(loop.state))
+    info = dataclasses.replace(job.info(), keys=keys, ended=ended)
+    if info.auto:
+        (spent,) = (each.spent for each in loop.listeners if isinstance(each, Ledger))
+        info = dataclasses.replace(
+            info, auto=dataclasses.replace(info.auto, spent=spent, shortfall=loop.plan.shortfall)
+        )
+    return Findings(info, loop.plan.records(loop.state))

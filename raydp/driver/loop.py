@@ -68,7 +68,7 @@ class SweepLoop:
 
     def _ask(self) -> list[TrialSpec | TrialRecord]:
         """Asks the planner again, and returns the next trial to train, or else all before it that need no training."""
-        self.state.seconds = time.monotonic() - self._began
+        self.state.seconds, self.state.spent = time.monotonic() - self._began, self.pool.meter.spent()
         self.plan = self.planner.ask(self.state)
         self.state.tags |= {spec.key: spec.tags for spec in self.plan.trials if isinstance(spec, TrialSpec)}
         self._refusals = list(dict.fromkeys([*self._refusals, *self.plan.refusals]))[:MAX_REFUSALS]

@@ -44,11 +44,12 @@ class ResolvedJob:
             ranges=spec.ranges,
             target=spec.target,
             price=spec.price,
-            objective=spec.search.objective if spec.search else None,
+            objective=spec.objective,
             command=command,
             job_keys=job_keys,
             auto_micro_batch=spec.auto_micro_batch,
             script_folder=str(spec.folder) if spec.command else None,
+            auto=spec.auto,
         )
 
 

@@ -1,6 +1,8 @@
 """Turns settings into a trial for one cluster: it decides what `auto` means there, and whether the trial can run."""
 
+import bisect
 import dataclasses
+import math
 from collections.abc import Collection
 
 from raydp.cluster.inventory import Inventory
@@ -25,6 +27,19 @@ def resolve_trial(job: ResolvedJob, inventory: Inventory, settings: Settings, ti
         stop_rule=StopRule(timing=timing),
         skip_reason=str(job.spec.error(error.setting, error.problem)) if error else None,
     )
+
+
+def with_cluster_devices(job: ResolvedJob, inventory: Inventory) -> ResolvedJob:
+    """Returns the job with the device counts that it leaves to `plan: auto`: the powers of two, and all that there are."""
+    if not (job.spec.auto and "devices" in job.spec.auto.open_axes):
+        return job
+    request = dataclasses.replace(inventory.request(job.spec.grid[0]), may_share=False)
+    every = range(1, math.ceil(sum(node.devices[request.resource] for node in inventory.nodes)) + 1)
+    most = bisect.bisect(
+        every, False, key=lambda count: not inventory.place(dataclasses.replace(request, devices=count))
+    )
+    counts = sorted({1, most or 1, *(2**power for power in range(most.bit_length()))})
+    return dataclasses.replace(job, spec=job.spec.with_device_counts(counts))
 
 
 def fit_to_cluster(

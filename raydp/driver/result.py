@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from raydp.analysis.findings import Findings
+from raydp.analysis.frontier import Option
 from raydp.analysis.rows import Row
+from raydp.analysis.target import dollars
 from raydp.core.records import Caveat, Status, TrialRecord
 from raydp.report.answer import answer, command
 from raydp.report.files import Origin, report_files
@@ -52,6 +54,18 @@ class ConfigurationResult:
 
 
 @dataclass(frozen=True)
+class FrontierPoint:
+    """A configuration that no other beats in both time and cost."""
+
+    params: dict[str, Any]
+    seconds: float  # of training, up to the target or else for the job's length
+    device_seconds: float
+    cost: float | None  # in dollars, if there is a price
+    interval: tuple[float, float]  # of `seconds`
+    measured: bool  # False for a prediction
+
+
+@dataclass(frozen=True)
 class Recommendation:
     """The trial to take, the command that runs it again, and its closest rivals."""
 
@@ -61,6 +75,7 @@ class Recommendation:
     fastest_run_id: str | None
     cheapest_run_id: str | None
     weights: str | None = None  # the URI of the stored weights that deliver the result
+    fits: bool | None = None  # whether it keeps to the job's `within`, if there is one
 
 
 @dataclass(frozen=True)
@@ -78,6 +93,7 @@ class SweepResult:
     timings: list[TrialResult]
     configurations: list[ConfigurationResult] = field(default_factory=list)
     energy_wh: float | None = None
+    frontier: list[FrontierPoint] = field(default_factory=list)
 
     def to_pandas(self) -> "pandas.DataFrame":
         """Returns a table with a row for each trial, and a column for each setting and each metric."""
@@ -115,6 +131,7 @@ def sweep_outcome(findings: Findings, sweep: Run, uri: str, page: Path | None, r
         trials=[_trial(record, findings, run_id) for record in findings.trials],
         timings=[_trial(record, findings, run_id) for record in findings.timings],
         configurations=[_configuration(row, findings, run_id) for row in findings.rows],
+        frontier=[_frontier_point(option, findings.info.price) for option in findings.frontier.points()],
     )
     vars(result)["_findings"] = findings
     return result, [*summary(findings), "", *where_to_look(uri, sweep.info.experiment_id, result.sweep_id, page)]
@@ -153,6 +170,17 @@ def _configuration(row: Row, findings: Findings, run_id: RunIds) -> Configuratio
     )
 
 
+def _frontier_point(option: Option, price: float | None) -> FrontierPoint:
+    return FrontierPoint(
+        params=option.params(),
+        seconds=option.seconds,
+        device_seconds=option.amount.device_seconds,
+        cost=dollars(option.amount.device_seconds, price) if price else None,
+        interval=option.interval,
+        measured=option.measured,
+    )
+
+
 def _trial(record: TrialRecord, findings: Findings, run_id: RunIds) -> TrialResult:
     scaling = findings.scaling(record)
     return TrialResult(
@@ -173,6 +201,7 @@ def _recommendation(findings: Findings, run_id: RunIds) -> Recommendation | None
     choice = findings.choice
     weights = findings.recommended_weights()
     holder = weights and run_id(weights[0].trial.key)
+    option = findings.recommended_option if findings.info.auto and findings.info.auto.within else None
     return Recommendation(
         run_id=run_id(record.trial.key),
         command=command(findings),
@@ -180,4 +209,5 @@ def _recommendation(findings: Findings, run_id: RunIds) -> Recommendation | None
         fastest_run_id=run_id(choice.fastest.record.trial.key) if choice and choice.fastest else None,
         cheapest_run_id=run_id(choice.cheapest.record.trial.key) if choice and choice.cheapest else None,
         weights=f"runs:/{holder}/{weights[1]}" if weights and holder else None,
+        fits=findings.frontier.excess(option.amount) == 1 if option else None,
     )

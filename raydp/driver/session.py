@@ -3,15 +3,19 @@
 import contextlib
 import functools
 import importlib
+import time
 from collections.abc import Callable
 
 from raydp.cluster.pool import ReplicaPool
+from raydp.cluster.replica_group import Cancelled
+from raydp.core.budget import Amount
 from raydp.core.errors import StorageError
 from raydp.core.metric import HELD_OUT
 from raydp.core.plan import Listener, SweepState
 from raydp.core.records import TrialRecord
 from raydp.core.settings import Settings
 from raydp.core.spec import TrialSpec
+from raydp.driver.budget import BudgetGuard, Ledger, spent_earlier
 from raydp.driver.checkpoints import CheckpointCleaner, Checkpoints
 from raydp.driver.equivalence import EquivalenceChecks
 from raydp.driver.finalize import CLOSING_SECONDS, abandon, finish
@@ -21,7 +25,7 @@ from raydp.driver.micro_batches import MicroBatchSizes
 from raydp.driver.preflight import MetricCheck, check_workload, resolve_grid
 from raydp.driver.provenance import provenance_tags, sweep_files, sweep_tags
 from raydp.driver.resolved_job import ResolvedJob
-from raydp.driver.resolver import resolve_trial
+from raydp.driver.resolver import resolve_trial, with_cluster_devices
 from raydp.driver.result import Outcome
 from raydp.driver.resuming import sweep_to_resume, take_over, update_shown_values
 from raydp.executors import TrialExecutor
@@ -42,10 +46,11 @@ def run_session(
     resume: bool | str,
     executor: Callable[[ReplicaPool], TrialExecutor] | None,
     display: ProgressDisplay,
+    began: float,
 ) -> Outcome:
-    """Runs a sweep, and returns its result and the lines that sum it up."""
+    """Runs a sweep whose command `began` at that monotonic time, and returns its result and the lines that sum it up."""
     recover(store := Store())
-    log, state = None, SweepState()
+    log, state, guard = None, SweepState(), None
     try:
         if resume:  # it is claimed first, so that what it has done cannot change after it is read
             sweep_id = sweep_to_resume(store, job, resume if isinstance(resume, str) else None)
@@ -53,6 +58,9 @@ def run_session(
             job, state = take_over(job, log)
         pool = connect()
         _prepare_report()
+        job, spent = with_cluster_devices(job, pool.inventory), spent_earlier(log, state)
+        state.spent = spent + Amount(seconds=time.monotonic() - began)
+        guard = BudgetGuard(pool, job.spec.budget, state.spent)
         planner, checks = _planner(job, pool, state), EquivalenceChecks(job, pool)
         if log:
             update_shown_values([*planner.grid, *planner.ask(state).trials], state, log)
@@ -64,11 +72,15 @@ def run_session(
             check_workload(job, planner.grid, state.records, pool, checks)
         log = log or SweepLog.begin(store, job.spec.name)
         log.describe(sweep_tags(job), sweep_files(job, pool.inventory), list(job.spec.axes), _headlines(job))
-    except BaseException:
+    except BaseException as error:
+        if guard:
+            guard.lift()
         if log:
             with contextlib.suppress(StorageError):
                 log.end(None)
             log.close(CLOSING_SECONDS)
+        if isinstance(error, Cancelled) and guard and guard.ran_out:
+            raise job.spec.error("budget", "ran out while the workload was loading. Raise it.") from None
         raise
 
     checkpoints.sweep_id = log.sweep_id
@@ -81,17 +93,18 @@ def run_session(
         pool=pool,
         checks=checks,
         checkpoints=checkpoints,
-        listeners=[log, display, models, cleaner, *_optional_listeners(job, log)],
+        listeners=[log, display, models, cleaner, *_optional_listeners(job, log, pool, spent)],
         tags=provenance_tags(job),
     )
     try:
         display.announce(log.sweep_id, plan, state, resumed=bool(resume))
-        loop.run()
+        guard.run(loop)
         if not job.spec.command:  # a script saves its own
             models.save(loop, log)
         pool.close()  # devices cost money, and MLflow may be slow
         outcome = finish(job, loop, log)
     except BaseException as error:
+        guard.lift()
         abandon(job, loop, log, error)
         raise
     cleaner.on_plan(loop.plan, state)  # now that MLflow has the last results
@@ -124,9 +137,11 @@ def _headlines(job: ResolvedJob) -> tuple[str, ...]:
     return HEADLINE_METRICS
 
 
-def _optional_listeners(job: ResolvedJob, log: SweepLog) -> list[Listener]:
+def _optional_listeners(job: ResolvedJob, log: SweepLog, pool: ReplicaPool, spent: Amount) -> list[Listener]:
     """Returns the listeners that only some jobs have."""
     listeners: list[Listener] = [MetricCheck()] if job.spec.metric else []
+    if job.spec.auto:
+        listeners.append(Ledger(pool, log, spent))
     if job.spec.search:
         from raydp.planners.study import StudyWriter  # only a search imports Optuna
 

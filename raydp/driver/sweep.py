@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import time
 from collections.abc import Callable
 from os import PathLike
 from typing import TYPE_CHECKING
@@ -39,6 +40,7 @@ def run_sweep(
 ) -> "Outcome":
     """Runs a sweep, and returns its result and the lines that sum it up."""
     show_messages()
+    began = time.monotonic()
     checkpoints = Checkpoints(job.spec, resuming=bool(resume))
     with interruptible(), ProgressDisplay() as display, contextlib.ExitStack() as stack:
         connect = functools.cache(lambda: stack.enter_context(open_pool(address, keep_ray)))
@@ -46,4 +48,4 @@ def run_sweep(
             start_first_replicas(job, connect())
         from raydp.driver.session import run_session
 
-        return run_session(job, connect, checkpoints, resume, executor, display)
+        return run_session(job, connect, checkpoints, resume, executor, display, began)

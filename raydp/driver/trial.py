@@ -168,5 +168,5 @@ def _status(outcome: TrialFinished | TrialFailed | None, max_restarts: int) -> t
         case TrialFinished(diverged=True):
             return "diverged", f"the loss blew up by step {outcome.step}"
         case TrialFinished(pruned=True):
-            return "pruned", f"it was far behind the search's best by step {outcome.step}"
+            return "pruned", f"it was far behind the best so far by step {outcome.step}"
     return "finished" if outcome else "interrupted", None

@@ -70,7 +70,7 @@ class _Attempt:
     def events(self) -> Iterator[Event]:
         """Yields all the events after `RanksPlaced`."""
         rule, settings = self._spec.stop_rule, self._spec.settings
-        may_stop = self._max_steps or settings.stop_at_target or rule.thresholds or rule.seconds < math.inf
+        may_stop = self._max_steps or settings.stop_at_target or rule.may_prune
         self._ranks.start(self._spec, self._script, self._max_steps)
         yield self._started
         while True:
@@ -117,7 +117,7 @@ class _Attempt:
         _, epoch_samples = self._steps.epoch(self._loader_length) or (None, 1)
         seconds = self._steps.training_seconds
         progress = self._spec.settings.progress(step, samples, epoch_samples)
-        self._standing.add(scores, progress=progress, seconds=seconds, is_last=is_last)
+        self._standing.add(scores, progress=progress, seconds=seconds, samples=samples, is_last=is_last)
         return Evaluated(step=step, metrics=scores, samples=samples, ends_pause=False)
 
     def _logged(self, results: Sequence[RankResult]) -> Logged:

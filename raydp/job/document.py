@@ -41,6 +41,7 @@ class Document:
     content: dict[str, Any]
     origins: dict[Key, str]
     overrides: tuple[str, ...] = ()  # those that have been applied to it
+    as_written: dict[str, Any] | None = None  # the content before that
 
 
 def parse_scalar(text: str, key: Key) -> Any:

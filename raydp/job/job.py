@@ -1,6 +1,8 @@
 """Checks a job, and expands it into the settings of each trial."""
 
+import copy
 import itertools
+import json
 import math
 import os
 import shlex
@@ -10,12 +12,14 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from raydp.core.budget import AutoInfo, Limits
 from raydp.core.command import joined, shown_command
 from raydp.core.errors import InputError, SettingError
 from raydp.core.metric import Metric, stored_name
+from raydp.core.records import Objective
 from raydp.core.secrets import redacted, redacted_apart
 from raydp.core.settings import DEFAULT_DATA, Settings
-from raydp.job import schema
+from raydp.job import auto, schema
 from raydp.job.document import Document, Key, read_document, write_document
 from raydp.job.overrides import overridden, shown_override
 from raydp.job.schema import MAX_TRIALS
@@ -60,7 +64,7 @@ class JobSpec:
     ) -> None:
         self._origins = document.origins
         self.file = file
-        self._overrides = document.overrides
+        self._overrides, self._file_keys = document.overrides, document.as_written or document.content
         self.folder = folder  # where relative paths start
         self.reference = reference  # how the command line names this job
         self.axes: dict[str, list[Any]] = {}
@@ -69,8 +73,8 @@ class JobSpec:
         self._keys: dict[str, Any] = {}
         for key, value in document.content.items():
             with self._located(key):
-                if str(key).startswith("search."):
-                    raise SettingError(key, "goes under `search:`, without the prefix.")
+                if "." in str(key) and (section := str(key).partition(".")[0]) in schema.SECTIONS:
+                    raise SettingError(key, f"goes under `{section}:`, without the prefix.")
                 if key == "target" and "target_accuracy" in document.content:
                     raise SettingError(key, "is another name for target_accuracy. Keep one of them.")
                 self._keys[_stored_key(key)] = schema.checked(_stored_key(key), value)
@@ -79,6 +83,8 @@ class JobSpec:
                 if is_range(values):
                     values, self.ranges[key] = schema.checked_range(key, values)
                 self.axes[key] = schema.checked_axis(_stored_key(key), values)
+        self._filled_in: dict[str, Any] = {}  # the settings that `plan: auto` gave a default of its own
+        self.auto = self._auto()
         self.auto_micro_batch = self._keys.get("micro_batch") == "auto" and "micro_batch" not in self.axes
         self.command: str | None = self._keys.get("command")
         self.workload = self._workload()
@@ -95,10 +101,59 @@ class JobSpec:
         self.has_length = any((self._keys | self.axes).get(key) for key in lengths)  # or else it is one epoch
         self.search = self._search()
         self.planner: str = "search" if self.search else self._keys.get("plan", "full")
+        self.objective: Objective | None = self.search.objective if self.search else None
+        if self.auto:
+            self.objective = self._keys.get("objective") or ("accuracy" if self.target is None else "time_to_target")
+        self.budget = (self.auto.budget if self.auto else Limits()).amount(self.price)
+        self.grid = self._grid()
+
+    def _grid(self) -> list[Settings]:
+        """Returns the settings of each trial, as far as they are known before any has run.
+
+        For a search, that is the corners of its space, which are checked before any point inside is drawn. For
+        `plan: auto`, it is only the smallest trial, with which the workload is checked.
+        """
+        if self.auto:
+            point = {axis: values[0] if axis == "seed" else min(values) for axis, values in self.axes.items()}
+            if self.command and "batch_size" in point:  # which may not divide, where the planner's own will
+                point["batch_size"] += -point["batch_size"] % point.get("devices", self._keys.get("devices", 1))
+            if (settings := self.settings(point)).data == "synthetic":
+                raise self.error("plan", "auto goes by scores, which mean nothing on synthetic data. Set data.")
+            return [settings]
         if (count := math.prod(map(len, self.axes.values()))) > MAX_TRIALS and not self.search:
             raise self.error("sweep", f"makes {count:,} trials, and the most is {MAX_TRIALS:,}. Shorten an axis.")
-        # For a search, the grid is the corners of its space. They are checked before any point inside is drawn.
-        self.grid = [self.settings(point) for point in itertools.islice(self._points(), MAX_TRIALS)]
+        return [self.settings(point) for point in itertools.islice(self._points(), MAX_TRIALS)]
+
+    def _auto(self) -> AutoInfo | None:
+        """Returns the limits of `plan: auto`, after adding its axes and its defaults. Another plan has none."""
+        keys = self._keys
+        if keys.get("plan") != "auto":
+            if key := next((key for key in auto.AUTO_KEYS if keys.get(key)), None):
+                elsewhere = " A search has its own, under `search:`." if keys.get("search") and key != "within" else ""
+                raise self.error(key, f"applies to plan: auto alone. Set that, or remove it.{elsewhere}")
+            return None
+        if keys.get("search") is not None:
+            raise self.error("plan", "auto and a search both choose the trials. Keep one of them, as with search=null.")
+        if "seed" in self.ranges:
+            raise self.error("seed", "cannot be a range. List the seeds, as in [0, 1, 2].")
+        keys = keys | {axis: values[0] for axis, values in self.axes.items()}
+        opened, self._filled_in = auto.open_axes(keys), auto.default_keys(keys)
+        self.axes = opened | self.axes | ({} if "seed" in self.axes else auto.default_seeds(keys))
+        self._keys |= self._filled_in
+        try:
+            price = keys.get("price_per_device_hour")
+            budget, within = (auto.checked_limits(name, keys.get(name), price) for name in ("budget", "within"))
+            if conflict := auto.find_conflict(keys, self.axes, budget):
+                raise conflict
+        except SettingError as error:
+            raise self.error(error.setting, error.problem) from None
+        return AutoInfo(budget=budget, within=within, open_axes=tuple(opened))
+
+    def with_device_counts(self, counts: list[int]) -> "JobSpec":
+        """Returns a copy of the job with that axis of devices, which `plan: auto` takes from the cluster."""
+        job = copy.copy(self)
+        job.axes = self.axes | {"devices": counts}
+        return job
 
     def _workload(self) -> str:
         """Returns the job's workload, or else its command without secrets, once that suits the job's other keys."""
@@ -132,8 +187,9 @@ class JobSpec:
     def _search(self) -> Search | None:
         """Returns the job's search. It is None if there is none, or if overrides have fixed every axis but the seed."""
         if self._keys.get("search") is None:
-            if axis := next(iter(self.ranges), None):
-                raise self.error(axis, "a range needs a search. Add `search: {trials: 20}`, or list values as [a, b].")
+            if (axis := next(iter(self.ranges), None)) and not self.auto:
+                advice = "Add `search: {trials: 20}` or `plan: auto`, or list values as [a, b]."
+                raise self.error(axis, f"a range needs a search. {advice}")
             return None
         options = {}
         for name, value in self._keys["search"].items():
@@ -193,7 +249,8 @@ class JobSpec:
         defaults = {key: value for key, value in vars(Settings()).items() if self.grid[0].decides(key)}
         fixed = {key: value for key, value in defaults.items() if value is not None} | self._shown_keys()
         fixed = {key: value for key, value in fixed.items() if key not in self.axes or key in ("args", "env")}
-        axes: dict[str, Any] = self.shown_axes()
+        left_open = self.auto.open_axes if self.auto else ()
+        axes: dict[str, Any] = {axis: values for axis, values in self.shown_axes().items() if axis not in left_open}
         for key, log in self.ranges.items():
             axes[key] = {"low": axes[key][0], "high": axes[key][1], "log": log}
         return dict(
@@ -222,13 +279,16 @@ class JobSpec:
         For a job file, that is its command-line arguments without the axes. For a job made in Python, it is its keys.
         The other item of the pair is empty.
         """
+        planning = ("search", "plan", *auto.AUTO_KEYS)
         if self.reference is None:
-            return (), redacted(
-                {key: value for key, value in self._shown_keys().items() if key not in ("search", "plan")}
-            )
+            return (), redacted({key: value for key, value in self._shown_keys().items() if key not in planning})
         names = (word.partition("=")[0].removeprefix("sweep.") for word in self.shown_overrides())
-        fixed = (name not in self.axes and name.partition(".")[0] not in ("search", "plan") for name in names)
-        return (self.reference, *itertools.compress(self.shown_overrides(), fixed)), {}
+        replaced = (*self.axes, *self._filled_in)
+        fixed = (name not in replaced and name.partition(".")[0] not in planning for name in names)
+        undone = ["plan=full"] if self._file_keys.get("plan") == "auto" else []
+        undone += [f"{key}=null" for key in auto.AUTO_KEYS if self._file_keys.get(key)]
+        filled_in = (f"{key}={json.dumps(value)}" for key, value in self._filled_in.items())
+        return (self.reference, *itertools.compress(self.shown_overrides(), fixed), *undone, *filled_in), {}
 
     def resolved_yaml(self) -> str:
         """Returns `resolved()` as the text of a job file."""

@@ -12,7 +12,7 @@ from raydp.core.errors import InputError
 from raydp.core.secrets import redacted, without_passwords
 from raydp.core.settings import BUILT_IN_DATA
 from raydp.job.document import Document, Key, parse, parse_scalar
-from raydp.job.schema import SAME_PURPOSE
+from raydp.job.schema import SAME_PURPOSE, SECTIONS
 from raydp.job.search import is_range
 
 _ALTERNATIVES = [("batch_size", "batch_per_device"), ("target", "target_accuracy")]
@@ -42,7 +42,7 @@ def overridden(document: Document, overrides: Sequence[str]) -> Document:
             content.pop(other, None)
             content["sweep"].pop(other, None)
         origins[_set(content, name, _parse_values(name, text))] = "command line"
-    return Document(content=content, origins=origins, overrides=tuple(overrides))
+    return Document(content=content, origins=origins, overrides=tuple(overrides), as_written=document.content)
 
 
 def shown_override(override: str) -> str:
@@ -64,7 +64,7 @@ def _set(content: dict[str, Any], name: str, values: list[Any]) -> Key:
         return ("sweep", name)
     content["sweep"].pop(name, None)
     group, dot, member = name.partition(".")
-    if dot and group in ("args", "env", "search"):
+    if dot and group in ("args", "env", *SECTIONS):
         if not isinstance(content.get(group), dict):
             content[group] = {}
         content[group][member] = values[0]

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, get_type_hints
 
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, TypeAdapter, ValidationError
 
+from raydp.core.budget import Limits
 from raydp.core.errors import SettingError, did_you_mean
 from raydp.core.identity import settings_that_affect
 from raydp.core.secrets import redacted
@@ -14,6 +15,7 @@ from raydp.job.script_rules import checked_command, script_conflict
 from raydp.job.search import Search
 
 MAX_TRIALS = 10_000
+SECTIONS = ("search", "budget", "within")  # keys with options of their own, which an override sets as `key.option`
 # The settings of raydp's own loop that say one thing in different units.
 SAME_PURPOSE = {
     "the length of the training": ("epochs", "steps", "samples"),
@@ -97,15 +99,20 @@ _JOB_RULES: dict[str, Any] = {
     "sweep": dict[str, Any],
     "max_concurrent": _integer(ge=1, le=1024),
     "storage": _TEXT | None,
-    "plan": Literal["full", "factored"],  # each is a key of `planners.PLANNERS`
+    "plan": Literal["full", "factored", "auto"],  # each is a key of `planners.PLANNERS`
     "search": dict[str, Any] | None,
+    "objective": Literal["time_to_target", "cost_to_target"] | None,
+    **dict.fromkeys(("budget", "within"), dict[str, Any] | None),
 }
 _SEARCH_RULES: dict[str, Any] = {
     **{f"search.{name}": hint for name, hint in get_type_hints(Search).items()},
     "search.trials": _integer(ge=1, le=MAX_TRIALS) | None,
     "search.minutes": _real(gt=0, le=10**7) | None,
 }
-_RULES = get_type_hints(Settings) | _TRIAL_RULES | _JOB_RULES | _SEARCH_RULES
+_LIMIT_RULES: dict[str, Any] = {
+    f"{group}.{unit}": _real(gt=0, le=10**9) | None for group in ("budget", "within") for unit in vars(Limits())
+}
+_RULES = get_type_hints(Settings) | _TRIAL_RULES | _JOB_RULES | _SEARCH_RULES | _LIMIT_RULES
 TRIAL_KEYS = tuple(vars(Settings()))
 
 _SYNONYMS = {
@@ -162,6 +169,8 @@ def checked(setting: str, value: Any) -> Any:
         advice = ""
         if isinstance(value, list) and setting in TRIAL_KEYS and setting not in ("betas", *_JOB_RULES):
             advice = " To try each of them, put it under `sweep:`."
+        elif setting in ("budget", "within"):
+            rule, advice = "needs a unit", " Write {device_hours: 2}, {minutes: 30} or {dollars: 50}."
         elif isinstance(value, dict) and "low" in value:
             advice = " Put a range under `sweep:`."
         elif isinstance(value, str) and "," in value:
@@ -173,7 +182,7 @@ def checked(setting: str, value: Any) -> Any:
 
 def checked_axis(setting: str, values: Any) -> list[Any]:
     """Returns the values of an axis, each in the type that `setting` takes. A single value is an axis of one."""
-    if setting in (*_JOB_RULES, *_SEARCH_RULES, *settings_that_affect(Affects.JUDGING), "command"):
+    if setting in (*_JOB_RULES, *_SEARCH_RULES, *_LIMIT_RULES, *settings_that_affect(Affects.JUDGING), "command"):
         raise SettingError(setting, "holds for the whole sweep, so it cannot be an axis.")
     if isinstance(values, dict):
         member = next(iter(values), "NAME")

@@ -14,6 +14,7 @@ from raydp.analysis.findings import Findings
 from raydp.analysis.target import steps_at_target
 from raydp.core.messages import counted
 from raydp.job.rerun import rerun_command, torchrun_command
+from raydp.report import on_plans
 from raydp.report.doubts import doubts
 from raydp.report.figures import energy_text, figure, score_text, share, time_text, with_spread
 from raydp.report.on_devices import curve_name, equivalence_paragraphs, scaling_paragraph
@@ -32,7 +33,9 @@ def answer(findings: Findings) -> list[str]:
     if findings.curves:
         paragraphs.append(scaling_paragraph(findings))
     paragraphs += how_to_read(findings)
-    if choice and (advice := _beyond_the_edges(findings, choice.recommended)):
+    if choice and info.auto:
+        paragraphs += [*on_plans.critical_batch(findings), *on_plans.edges_given(findings, choice)]
+    elif choice and (advice := _beyond_the_edges(findings, choice.recommended)):
         space = "search space" if info.objective else "grid"
         paragraphs.append(f"The choice lies at the edge of the {space}, so try {advice}.")
     if choice and (clauses := list(doubts(findings, choice))):
@@ -42,7 +45,7 @@ def answer(findings: Findings) -> list[str]:
         least, measured = "" if findings.energy_wh else "at least ", findings.measured_energy_wh
         energy = f", and their GPUs used {least}{energy_text(measured)}" if measured else ""
         paragraphs.append(f"The sweep's trials took {time_text(findings.device_seconds)} of device time{cost}{energy}.")
-    return paragraphs
+    return [*paragraphs, *(on_plans.spending(info, info.auto) if info.auto else ())]
 
 
 def command(findings: Findings) -> str | None:
@@ -67,6 +70,9 @@ def _winners(findings: Findings, choice: Choice) -> Iterator[str]:
     if info.target is not None and not choice.fastest:
         kind = "timed" if any(each.reached for each in findings.ranked) else "finished"
         yield f"No {kind} trial reached the target, {choice.recommended.configuration.training.metric} {info.target:g}."
+    if info.auto:
+        yield from (*on_plans.recommendation(findings, choice), *_warnings(findings, choice))
+        return
     measures = {choice.most_accurate: "score", choice.fastest: "time", choice.cheapest: "cost"}
     winners, also = list(dict.fromkeys(filter(None, (choice.recommended, choice.fastest, choice.cheapest)))), ""
     twice = choice.fastest and choice.cheapest and choice.fastest.configuration is choice.cheapest.configuration

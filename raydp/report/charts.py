@@ -6,7 +6,6 @@ Each `_draw` function draws one plot and returns its caption, or returns None if
 import functools
 import io
 import itertools
-import textwrap
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -15,7 +14,6 @@ from typing import Any
 import matplotlib.style
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogLocator, NullFormatter
 from matplotlib.transforms import ScaledTranslation
 
 from raydp.analysis.findings import Findings
@@ -23,15 +21,15 @@ from raydp.analysis.scaling import Curve, ScalingPoint
 from raydp.analysis.target import dollars
 from raydp.core.events import STEP_PARTS
 from raydp.core.settings import number_text
+from raydp.report.chart_parts import COLOURS, INK, PAPER, legend, plain_log_ticks, wrapped
 from raydp.report.figures import figure
+from raydp.report.frontier_chart import draw_frontier
 from raydp.report.on_devices import curve_name
 
 MAX_SERIES = 8
 BAR_SPACING = 0.07  # in inches, between the curves at one device count
 MAX_HEATMAP_SIDE = 8  # with more batch sizes or learning rates, the scores are drawn as a scatter plot
-_COLOURS = ["#1f83c4", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#a6803a", "#8f7bd0"]
 _PART_COLOURS = ["#e69f00", "#56b4e9", "#cc79a7", "#1f83c4", "#d55e00", "#009e73", "#999999"]
-_INK, _PAPER = "#010203", "#fffffe"  # as in charts.mplstyle; the page replaces them with the colours of its theme
 
 _BatchAndRate = tuple[int, float]
 
@@ -48,7 +46,7 @@ class Chart:
     def inline_svg(self) -> str:
         """Returns the plot as an element of a page, in the page's own colours."""
         svg = self.svg[self.svg.index("<svg") :]
-        return svg.replace(f": {_INK}", ": var(--ink)").replace(f": {_PAPER}", ": var(--paper)")
+        return svg.replace(f": {INK}", ": var(--ink)").replace(f": {PAPER}", ": var(--paper)")
 
 
 def charts(findings: Findings) -> Iterator[Chart]:
@@ -60,20 +58,6 @@ def charts(findings: Findings) -> Iterator[Chart]:
                 canvas.savefig(svg, format="svg", bbox_inches="tight", metadata=dict.fromkeys(("Date", "Creator")))
         if caption:
             yield Chart(name=name, title=title, caption=caption, svg=svg.getvalue())
-
-
-def _legend(axes: Any, columns: int = 2) -> None:
-    """Puts the legend below the plot, in a single column if its labels are long."""
-    handles, labels = axes.get_legend_handles_labels()
-    columns = columns if max(map(len, labels)) <= 30 else 1
-    below = -0.45 / (axes.figure.get_figheight() * axes.get_position().height)  # in inches, whatever the plot's height
-    wrapped = [_wrapped(label, 74) for label in labels]
-    axes.legend(handles, wrapped, loc="upper center", bbox_to_anchor=(0.5, below), ncols=columns)
-
-
-def _wrapped(label: str, width: int) -> str:
-    """Returns a label on as many lines as it needs. Cutting it short could make two labels the same."""
-    return textwrap.fill(label, width, break_long_words=False, break_on_hyphens=False)
 
 
 def _named_curves(findings: Findings, compared: bool) -> list[tuple[str, Curve]]:
@@ -100,7 +84,7 @@ def _draw_scaling(findings: Findings, axes: Any, efficiency: bool) -> str | None
     ideal = {count: 1 if efficiency else count / counts[0] for count in counts}
     if counts[-1] > 8 * counts[0]:
         axes.set_xscale("log", base=2)
-    for index, ((name, points), colour) in enumerate(zip(curves, _COLOURS, strict=False)):
+    for index, ((name, points), colour) in enumerate(zip(curves, COLOURS, strict=False)):
         if points[0].devices > counts[0]:
             if not efficiency:
                 continue
@@ -122,7 +106,7 @@ def _draw_scaling(findings: Findings, axes: Any, efficiency: bool) -> str | None
     axes.set(xlabel="devices", ylabel=what)
     axes.set_xticks(counts, map(str, counts))
     axes.set_ylim(0, min(axes.get_ylim()[1], max(1.5 * ideal[counts[-1]], 1.1 * highest)))
-    _legend(axes)
+    legend(axes)
     ratio = "Speedup divided by the ideal speedup" if efficiency else "Throughput divided by that at the fewest devices"
     more = " The table has the curves that are left out." if MAX_SERIES == len(curves) < len(findings.curves) else ""
     return f"{ratio}, from pooled timings. Bars are 95% intervals.{more}"
@@ -146,9 +130,9 @@ def _draw_scores(findings: Findings, axes: Any) -> str | None:
         _scatter(axes, scores, statuses, metric, colours)
     else:
         grid = [[scores.get((batch, rate), np.nan) for rate in rates] for batch in batches]
-        mesh = axes.pcolormesh(grid, cmap=colours, edgecolors=_PAPER)
+        mesh = axes.pcolormesh(grid, cmap=colours, edgecolors=PAPER)
         for (row, batch), (column, rate) in itertools.product(enumerate(batches), enumerate(rates)):
-            text, colour = statuses.get((batch, rate), ""), _INK
+            text, colour = statuses.get((batch, rate), ""), INK
             if chosen := best.get((batch, rate)):
                 text = figure(findings.row(chosen), metric)
                 colour = "black" if mesh.to_rgba(chosen.training.score)[1] > 0.6 else "white"
@@ -167,29 +151,21 @@ def _scatter(
     """Draws the scores over the learning rate: as heights if there is one batch size, and otherwise as colours."""
     batches, rates = zip(*scores, strict=True)
     if len({batch for batch, _ in (*scores, *statuses)}) == 1:
-        axes.scatter(rates, list(scores.values()), color=_COLOURS[0], label="finished")
+        axes.scatter(rates, list(scores.values()), color=COLOURS[0], label="finished")
         axes.set(ylabel=metric)
         heights = dict.fromkeys(statuses, axes.get_ylim()[0])
     else:
         dots = axes.scatter(rates, batches, c=list(scores.values()), cmap=colours, s=60, label="finished")
         axes.figure.colorbar(dots, label=metric).solids.set_rasterized(False)
         axes.set(ylabel="batch", yscale="log")
-        _plain_log_ticks(axes.yaxis)
+        plain_log_ticks(axes.yaxis)
         heights = {(batch, rate): batch for batch, rate in statuses}
     for status, marker in zip(sorted(set(statuses.values())), "x+1234", strict=False):
         places = [place for place in statuses if statuses[place] == status]
         axes.plot([rate for _, rate in places], [heights[each] for each in places], marker, color="grey", label=status)
     axes.set(xlabel="lr", xscale="log")
-    _plain_log_ticks(axes.xaxis)
-    _legend(axes, 4)
-
-
-def _plain_log_ticks(axis: Any) -> None:
-    """Labels a logarithmic axis with plain numbers. Matplotlib's own labels are formulas, which are turned off here."""
-    low, high = axis.get_view_interval()
-    axis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 300 * low else (1,)))
-    axis.set_major_formatter(lambda value, _: number_text(float(f"{value:g}")).removesuffix(".0"))
-    axis.set_minor_formatter(NullFormatter())
+    plain_log_ticks(axes.xaxis)
+    legend(axes, 4)
 
 
 def _draw_learning_curves(findings: Findings, axes: Any) -> str | None:
@@ -200,7 +176,7 @@ def _draw_learning_curves(findings: Findings, axes: Any) -> str | None:
     trained = [each for each in findings.configurations if each.records and not each.typical.sources]
     chosen = next((each for each in trained if recommended in each.records), findings.choice.recommended.configuration)
     trained.sort(key=lambda each: (each is not chosen, -each.training.quality))
-    for configuration, colour in zip(trained, _COLOURS, strict=False):
+    for configuration, colour in zip(trained, COLOURS, strict=False):
         for index, record in enumerate(configuration.records[:MAX_SERIES]):
             progress = [record.samples_by(each.step) / (record.epoch_samples or 1) for each in record.evaluations]
             scores = [each.metrics.get(chosen.training.metric) for each in record.evaluations]
@@ -210,7 +186,7 @@ def _draw_learning_curves(findings: Findings, axes: Any) -> str | None:
         axes.axhline(findings.info.target, color="grey", linestyle="--", label="target")
     unit = "epochs" if chosen.typical.epoch_samples else "samples"
     axes.set(xlabel=unit, ylabel=chosen.training.metric, xlim=(0, None))
-    _legend(axes)
+    legend(axes)
     best = f"The best {MAX_SERIES} of {len(trained)} configurations" if len(trained) > MAX_SERIES else None
     return f"{best or 'Each configuration'} that trained to the end, with a line for each seed."
 
@@ -231,13 +207,13 @@ def _draw_step_parts(findings: Findings, axes: Any) -> str | None:
         axes.barh(rows, widths, 0.6, left, color=colour, label=part)
         left = left + widths
     names = [f"devices={point.devices} {curve_name(point.settings, findings.info)}" for point in points]
-    labels = [_wrapped(name, 44) for name in names]
+    labels = [wrapped(name, 44) for name in names]
     lines = max(label.count("\n") + 1 for label in labels)
     axes.figure.set_figheight(max(3.2, len(points) * (0.08 + 0.15 * lines) / 0.77))
     axes.set_yticks(rows, labels, size=8)
     axes.set(xlabel="ms a step", ylim=(len(points) - 0.3, -0.7), position=(0.35, 0.11, 0.55, 0.77))
     axes.grid(False, axis="y")
-    _legend(axes, 3)
+    legend(axes, 3)
     timed = sum(bool(point.step_ms) for curve in findings.curves for point in curve)
     some = f" These are {len(points)} of the {timed} pooled timings." if len(points) < timed else ""
     return f"Times are of the busiest rank. Allreduce time that overlaps with the backward pass is not shown.{some}"
@@ -255,9 +231,9 @@ def _draw_time_against_cost(findings: Findings, axes: Any) -> str | None:
         samples = curve[0].epoch_samples
         until = until if samples else "a million samples"
         series[name] += [(point.devices, (samples or 1e6) / point.samples_per_sec, "") for point in curve]
-    if sum(map(len, series.values())) < 2:
+    if sum(map(len, series.values())) < 2 or findings.info.auto:  # which has the frontier in its place
         return None
-    for (name, points), colour in zip(series.items(), _COLOURS, strict=False):
+    for (name, points), colour in zip(series.items(), COLOURS, strict=False):
         points.sort(key=lambda point: point[0])
         places = [(time, dollars(time * count, price) if price else time * count) for count, time, _ in points]
         axes.plot(*zip(*places, strict=True), "o-", color=colour, label=name, lw=1)
@@ -265,11 +241,12 @@ def _draw_time_against_cost(findings: Findings, axes: Any) -> str | None:
             axes.annotate(f"{count}{remark}", place, (5, 4), textcoords="offset points", color=colour, fontsize=8)
     axes.margins(0.12)
     axes.set(xlabel=f"seconds {until}", ylabel=f"{'dollars' if price else 'device-seconds'} {until}")
-    _legend(axes)
+    legend(axes)
     return "From pooled timings. Lower and further left is better. The numbers are device counts."
 
 
 _CHARTS: dict[str, tuple[str, Callable[[Findings, Any], str | None]]] = {
+    "frontier": ("The frontier of time against cost", draw_frontier),
     "speedup": ("Speedup against ideal", functools.partial(_draw_scaling, efficiency=False)),
     "efficiency": ("Scaling efficiency", functools.partial(_draw_scaling, efficiency=True)),
     "accuracy": ("Score over batch and learning rate", _draw_scores),

@@ -19,12 +19,16 @@ def doubts(findings: Findings, choice: Choice) -> Iterator[str]:
     chosen, info = choice.recommended.configuration, findings.info
     if sum(bool(each.records) for each in findings.configurations) == 1:
         yield "no other configuration finished"
+    elif info.auto:
+        if len(chosen.training.by_seed) == 1:
+            placeholder = "" if chosen.settings.decides("seed") else " (pass {seed} to the script)"
+            yield f"one seed cannot show how runs vary{placeholder}"
     elif len(chosen.trials) == 1:
         placeholder = "" if chosen.settings.decides("seed") else ", and pass {seed} to the script"
         verb = "rerun it with" if info.objective else "add"
         yield f"one seed cannot show how runs vary ({verb} seed=0,1,2{placeholder})"
     searched = sum(not record.sources for record in findings.trials)
-    if info.objective and searched < MIN_SEARCH_TRIALS:
+    if info.objective and not info.auto and searched < MIN_SEARCH_TRIALS:
         yield f"the search ran only {counted(searched, 'trial')}"
     if chosen.training.diverged:
         yield f"it diverged in {share(findings.row(chosen), 'diverged_trials')} trials"

@@ -15,6 +15,7 @@ from raydp.core.errors import StorageError
 from raydp.core.home import home, write_atomically
 from raydp.core.messages import counted
 from raydp.report.answer import answer, command
+from raydp.report.on_plans import frontier_table
 from raydp.report.spreadsheets import RunIds, csv_files
 from raydp.report.summary import notes
 from raydp.report.sweep_tables import SweepTable, configuration_table, trial_table
@@ -52,6 +53,7 @@ def report_files(findings: Findings, origin: Origin, run_id: RunIds) -> dict[str
         "markdown_answer": answer_in_markdown(findings),
         "command": command(findings),
         "charts": list(charts(findings)),
+        "frontier": frontier_table(findings),
         "configurations": configurations,
         "trials": trial_table(findings),
         "notes": notes(findings, configurations),

@@ -59,7 +59,7 @@ class ProgressDisplay(Listener):
         self._waiting: Counter[int] = Counter()
         self._seconds: dict[int, list[float]] = defaultdict(list)  # of ended trials, by device count
         self._total: int | None = None
-        self._ended = 0
+        self._ended, self._open_ended = 0, False
 
     def __enter__(self) -> Self:
         if self._on_terminal:
@@ -84,6 +84,7 @@ class ProgressDisplay(Listener):
     def on_plan(self, plan: Plan, state: SweepState) -> None:
         """Notes how many trials are still to come, for the estimate of the time left."""
         self._total, self._waiting = plan.total, Counter(each.devices for each in plan.pending_resources(state))
+        self._open_ended = plan.open_ended
 
     def on_start(self, trial: Trial, tags: Mapping[str, str]) -> None:
         """Counts one trial fewer as waiting."""
@@ -143,6 +144,8 @@ class ProgressDisplay(Listener):
         totals = [(running, total) for running in self._running.values() if (total := running.total_seconds())]
         typical = statistics.fmean(total for _, total in totals)
         seconds = sum(total * (1 - running.step / (running.total_steps or 1)) for running, total in totals)
+        if self._open_ended:
+            return f"at most {duration(seconds)} left in this trial"
         for devices, count in self._waiting.items():
             seconds += count * statistics.fmean(self._seconds[devices][-8:] or [typical])
         return f"about {duration(seconds / len(self._running))} left in the sweep"

@@ -9,6 +9,7 @@ from raydp.core.records import RESULTS, Caveat, TrialRecord
 from raydp.core.settings import Settings
 from raydp.report.answer import answer, command
 from raydp.report.on_devices import curve_name
+from raydp.report.on_plans import frontier_notes, frontier_table
 from raydp.report.sweep_tables import SweepTable, configuration_table, trial_table
 from raydp.report.table import table
 
@@ -27,7 +28,7 @@ _CAVEATS: dict[Caveat, str] = {
 def summary(findings: Findings) -> list[str]:
     """Returns the lines that a sweep prints at its end: the tables, the notes and the answer."""
     lines, configurations = list[str](), configuration_table(findings)
-    for each in (trial_table(findings), configurations):
+    for each in (trial_table(findings), configurations, frontier_table(findings)):
         lines += [f"{each.title}:", *table(each.rows, left=["main limit", "notes"]), ""] if each.rows else []
     lines += [*notes(findings, configurations), "", *answer(findings)]
     return [*lines, f"To run it again: {line}"] if (line := command(findings)) else lines
@@ -37,7 +38,7 @@ def notes(findings: Findings, configurations: SweepTable) -> list[str]:
     """Returns the notes under the tables, each of them once: how to read them, and then those on the trials."""
     records = [*findings.in_reading_order(findings.trials), *findings.in_reading_order(findings.timings)]
     on_trials = (note for record in records for note in (*_outcome_notes(record), *_trial_notes(record)))
-    return list(dict.fromkeys([*_sweep_notes(findings, configurations), *on_trials]))
+    return list(dict.fromkeys([*frontier_notes(findings), *_sweep_notes(findings, configurations), *on_trials]))
 
 
 def _sweep_notes(findings: Findings, configurations: SweepTable) -> Iterator[str]:

@@ -46,7 +46,6 @@ class Stopping(Standing):
     def evaluated(self, event: Evaluated, is_last: bool) -> None:
         """Takes an evaluation, and prunes the trial if it is behind a threshold or out of time."""
         size = self._started.train_samples
-        progress = self._settings.progress(
-            event.step, event.samples or self._settings.samples_by(event.step, size), size
-        )
-        self.add(event.metrics, progress=progress, seconds=self._seconds, is_last=is_last)
+        samples = event.samples or self._settings.samples_by(event.step, size)
+        progress = self._settings.progress(event.step, samples, size)
+        self.add(event.metrics, progress=progress, seconds=self._seconds, samples=samples, is_last=is_last)

@@ -4,8 +4,9 @@ import pytest
 
 from raydp.analysis.estimate import Estimator
 from raydp.analysis.network import Network
-from raydp.analysis.prediction import from_sweep, from_throughputs
+from raydp.analysis.prediction import from_throughputs
 from raydp.analysis.step_model import Scenario
+from raydp.analysis.sweep_prediction import from_sweep
 from raydp.core.comparable import CollectiveResult, CollectiveTiming, ComparableRun
 from raydp.core.errors import InputError
 from raydp.logs.throughputs import read_throughputs

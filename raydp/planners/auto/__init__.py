@@ -1,0 +1,1 @@
+"""`plan: auto`. `method.py` decides what to run next, and `planner.py` fits that into the budget."""
