@@ -64,7 +64,7 @@ test-gpu:
 	$(call with_any_python,torch pytest,$$python -c '$(NEEDS_GPU)' && $$python -m pytest -m gpu -rs $(ONLY))
 
 bench:
-	$(call with_any_python,torch ray mlflow,$$python -m benchmarks $(PARTS))
+	$(call with_any_python,torch ray mlflow,$$python -m benchmarks $(PARTS) $(if $(PUBLISHED),--published '$(PUBLISHED)'))
 
 soak: .venv/installed-dev
 	$(BIN)/python -m benchmarks.soak

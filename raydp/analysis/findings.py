@@ -13,6 +13,7 @@ from raydp.analysis.rows import Row, make_rows
 from raydp.analysis.scaling import Curve, Scaling, ScalingPoint, scaling_curves
 from raydp.analysis.target import dollars, lost_target, steps_at_target, target_metrics
 from raydp.core.events import TARGET_WEIGHTS_FILE
+from raydp.core.identity import speed_key
 from raydp.core.records import WEIGHTS_FILE, SweepInfo, TrialRecord
 
 # The figures of a configuration's row that each of its trials has as metrics too.
@@ -35,7 +36,9 @@ class Findings:
         self.timings = [record for record in records if record.trial.timing]
         self.curves = scaling_curves(records)
         self.points = {key: point for curve in self.curves for point in curve for key in point.keys}
-        self.configurations = group_trials(info, self.in_reading_order(self.trials), self.points)
+        self.configurations = group_trials(
+            info, self.in_reading_order(self.trials), self._timed_elsewhere() | self.points
+        )
         self.ranked = [each for each in self.configurations if each.ranked]
         self.rows = make_rows(info, self.configurations, self.curves)
         self._rows = {subject: row for row in reversed(self.rows) for subject in (row.configuration, row.point)}
@@ -47,6 +50,16 @@ class Findings:
         self.measured_energy_wh = math.fsum(each.energy_wh or 0 for each in records) or None
         is_whole = all(each.energy_wh is not None for each in records if each.device_seconds)
         self.energy_wh = self.measured_energy_wh if is_whole else None
+
+    def _timed_elsewhere(self) -> dict[str, ScalingPoint]:
+        """Returns the point of a timing run for each trial that ended within its warm-up on that run's layout."""
+
+        def layout(record: TrialRecord) -> object:
+            return speed_key(record.trial.settings), record.trial.settings.devices, record.hardware
+
+        timed = {layout(each): self.points[each.trial.key] for each in self.timings if each.trial.key in self.points}
+        untimed = (each for each in self.trials if each.status == "finished" and not each.speed)
+        return {each.trial.key: timed[layout(each)] for each in untimed if layout(each) in timed}
 
     @functools.cached_property
     def frontier(self) -> Frontier:

@@ -10,13 +10,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from raydp.analysis.choice import Winner, scores_tie
+from raydp.analysis.choice import MIN_NOISE, Winner, scores_tie
 from raydp.analysis.configurations import Configuration, Training, same_but_for_layout
 from raydp.analysis.critical_batch import NOISE
 from raydp.analysis.scaling import Curve, ScalingPoint
 from raydp.analysis.step_model import same_but_for_batch
 from raydp.analysis.target import samples_to_target
-from raydp.core.budget import Amount, Limits
+from raydp.core.budget import UNLIMITED, Amount
 from raydp.core.identity import LAYOUT
 from raydp.core.records import SweepInfo
 
@@ -76,8 +76,10 @@ class Frontier:
     """
 
     def __init__(self, info: SweepInfo, configurations: Sequence[Configuration], curves: Sequence[Curve]) -> None:
-        self.limit = (info.auto.within if info.auto else Limits()).amount(info.price)
         self.to_target = any(each.seconds for each in configurations if each.ranked)
+        self.missed_target = info.target is not None and not self.to_target
+        # A deadline for reaching a target says nothing of the trials that did not reach it.
+        self.limit = info.auto.within.amount(info.price) if info.auto and not self.missed_target else UNLIMITED
         self._by_cost = info.objective == "cost_to_target"
         self._seed_spread = _seed_spread(configurations, info.target) if self.to_target else 0.0
         layouts, recipes = defaultdict(list), defaultdict(list)
@@ -111,6 +113,10 @@ class Frontier:
         """Returns how many times `within` a training takes, or 1 if it fits."""
         return max(1.0, amount.fraction_of(self.limit))
 
+    def fits(self, option: Option) -> bool:
+        """Returns whether an option delivers what the job asks for within its limits."""
+        return self.excess(option.amount) == 1 and not self.missed_target
+
     def value(self, amount: Amount) -> float:
         """Returns the time or the device time, whichever the objective is about."""
         return amount.device_seconds if self._by_cost else amount.seconds
@@ -142,8 +148,9 @@ class Frontier:
         contenders = self.contenders(self.options if options is None else options)
         if self.to_target or not contenders:
             return next(iter(contenders), None)
-        best, *others = sorted(contenders, key=lambda each: each.devices)  # the order by score stays within a count
-        for each in others:
+        top = (each for each in contenders if each.source.training is contenders[0].source.training)
+        best = min(top, key=lambda each: each.devices)
+        for each in sorted(contenders, key=lambda each: (each.devices, each.seconds)):
             if each.devices > best.devices and each.seconds * WORTH_MORE_DEVICES < best.seconds:
                 best = each
         return best
@@ -191,7 +198,9 @@ def _layout_key(point: ScalingPoint) -> object:
 
 
 def _keeps(training: Training, best: Training) -> bool:
-    return training.diverging <= best.diverging and scores_tie(best, training, layout_noise=0.0)
+    """Returns whether a training scores as well as the best, but for noise or for a gap too small to matter."""
+    close = best.quality - training.quality <= MIN_NOISE * abs(best.quality)
+    return training.diverging <= best.diverging and (close or scores_tie(best, training, layout_noise=0.0))
 
 
 def _is_as_good(training: Training, floor: Training) -> bool:

@@ -86,7 +86,9 @@ def from_throughputs(rates: Mapping[int, float], scenario: Scenario) -> Forecast
 def _assumptions(trend: Trend, scenario: Scenario, fewest: int, most: int) -> Iterator[str]:
     """Yields what a prediction from throughputs takes for granted, as sentences."""
     yield "All throughputs are of one model, hardware and way of setting the batch."
-    if max(scenario.counts) > most:
+    if max(scenario.counts) > most and not (
+        scenario.devices_per_node and all(map(trend.leaves_a_node, scenario.counts))
+    ):
         yield {
             0.0: "The losses die down with more devices, as they do when the per-device batch is fixed.",
             0.5: "One and two devices cannot show how the losses grow, so the range is wide.",

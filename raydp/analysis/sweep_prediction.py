@@ -156,6 +156,8 @@ class _Predictor:
     def on_batches(self, chosen: Sequence[Settings]) -> Iterator[str]:
         """Yields what the chosen batch sizes and device counts take for granted."""
         batches, most = sorted({each.global_batch for each in chosen}), max(point.devices for point in self._points)
+        if size := chosen[0].batch_per_device:
+            yield f"The per-device batch is {size}, so the global batch grows with the devices."
         if untrained := [str(batch) for batch in batches if batch not in self._trained]:
             yield f"No trial trained with a batch of {', '.join(untrained)}, so its score and its best lr are unknown."
         if any(batch in self._needed for batch in batches):

@@ -74,6 +74,8 @@ class Trend:
     def _above(self, devices: int) -> Bounds:
         constants, (before, most), last = self._constants, self._counts[-2:], float(self._costs[-1])
         doublings, share = math.log2(devices / most), self.overhead_share
+        if self._per_node and self.leaves_a_node(devices):  # what devices lose inside a node, each node loses alone
+            share = 0.0
         dying_down = doublings * (constants.drift + constants.carried * max(0.0, float(self._slopes[-1])))
         per_device = max(0.0, (last - float(self._costs[-2])) / (most - before))
         fixed_overhead = max(dying_down, math.log1p(per_device * (devices - most) / last))
@@ -84,7 +86,7 @@ class Trend:
         linear = devices / last
         low, expected = linear / math.exp(loss + spread), linear / math.exp(loss)
         high = linear / math.exp(min(loss - spread, dying_down))
-        if self.has_just_left_a_node:  # which may hide a fixed overhead
+        if self.has_just_left_a_node or share < self.overhead_share:  # there may be a fixed overhead all the same
             low = min(low, linear / math.exp(fixed_overhead))
         if self.leaves_a_node(devices):  # a network may cost nothing, or make more devices slower
             low, high = min(low, self._rates[most] / 2), linear

@@ -32,7 +32,7 @@ class BudgetGuard:
         self._pool.cancelled.set()
 
     def run(self, loop: SweepLoop) -> None:
-        """Runs the sweep until the planner is done or the budget is used up, and leaves the pool fit to save a model."""
+        """Runs the sweep until the planner is done or the budget is used up. The pool can then save a model."""
         try:
             loop.run()
         except Cancelled:
@@ -51,7 +51,7 @@ class BudgetGuard:
 
 
 def spent_earlier(log: SweepLog | None, state: SweepState) -> Amount:
-    """Returns what earlier drivers spent on a sweep that is being resumed. Under another plan, only its records tell."""
+    """Returns what earlier drivers spent on a resumed sweep. Under another plan, only its records tell."""
     tags = log.as_opened.data.tags if log else {}
     stored = from_json(json.loads(tags[SPENT_TAG]), Amount) if SPENT_TAG in tags else Amount()
     seconds = math.fsum(record.wall_seconds or 0 for record in state.records.values())

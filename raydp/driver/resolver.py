@@ -30,7 +30,7 @@ def resolve_trial(job: ResolvedJob, inventory: Inventory, settings: Settings, ti
 
 
 def with_cluster_devices(job: ResolvedJob, inventory: Inventory) -> ResolvedJob:
-    """Returns the job with the device counts that it leaves to `plan: auto`: the powers of two, and all that there are."""
+    """Returns the job with the device counts that it leaves to `plan: auto`: powers of two, and the whole cluster."""
     if not (job.spec.auto and "devices" in job.spec.auto.open_axes):
         return job
     request = dataclasses.replace(inventory.request(job.spec.grid[0]), may_share=False)

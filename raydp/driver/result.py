@@ -209,5 +209,5 @@ def _recommendation(findings: Findings, run_id: RunIds) -> Recommendation | None
         fastest_run_id=run_id(choice.fastest.record.trial.key) if choice and choice.fastest else None,
         cheapest_run_id=run_id(choice.cheapest.record.trial.key) if choice and choice.cheapest else None,
         weights=f"runs:/{holder}/{weights[1]}" if weights and holder else None,
-        fits=findings.frontier.excess(option.amount) == 1 if option else None,
+        fits=findings.frontier.fits(option) if option else None,
     )

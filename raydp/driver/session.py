@@ -48,7 +48,7 @@ def run_session(
     display: ProgressDisplay,
     began: float,
 ) -> Outcome:
-    """Runs a sweep whose command `began` at that monotonic time, and returns its result and the lines that sum it up."""
+    """Runs a sweep, and returns its result and the lines that sum it up. A budget of time counts from `began`."""
     recover(store := Store())
     log, state, guard = None, SweepState(), None
     try:

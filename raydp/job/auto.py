@@ -1,10 +1,10 @@
 """The keys of a job with `plan: auto`, and what that plan fills in where the job is silent."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
-from raydp.core.budget import Limits
+from raydp.core.budget import AutoInfo, Limits
 from raydp.core.command import placeholders_in
 from raydp.core.errors import SettingError, did_you_mean
 from raydp.job import schema
@@ -17,7 +17,32 @@ EVALUATIONS = 20  # in the length of a trial, so that the time to a target is kn
 MIN_BUDGET_SECONDS = 10  # about what it takes to start a replica and to load a small workload
 
 
-def checked_limits(name: str, given: Mapping[str, Any] | None, price: float | None) -> Limits:
+def planned(
+    keys: Mapping[str, Any], axes: dict[str, list[Any]], ranges: Collection[str]
+) -> tuple[AutoInfo | None, dict[str, list[Any]], dict[str, Any]]:
+    """Returns the limits of `plan: auto`, the axes with those that it adds, and the settings that it fills in.
+
+    Another plan has no limits, and adds nothing. It raises `SettingError` if the keys do not suit the plan.
+    """
+    if keys.get("plan") != "auto":
+        if key := next((key for key in AUTO_KEYS if keys.get(key)), None):
+            elsewhere = " A search has its own, under `search:`." if keys.get("search") and key != "within" else ""
+            raise SettingError(key, f"applies to plan: auto alone. Set that, or remove it.{elsewhere}")
+        return None, axes, {}
+    if keys.get("search") is not None:
+        raise SettingError("plan", "auto and a search both choose the trials. Keep one of them, as with search=null.")
+    if "seed" in ranges:
+        raise SettingError("seed", "cannot be a range. List the seeds, as in [0, 1, 2].")
+    keys = {**keys, **{axis: values[0] for axis, values in axes.items()}}
+    opened, price = _open_axes(keys), keys.get("price_per_device_hour")
+    axes = opened | axes | ({} if "seed" in axes else _default_seeds(keys))
+    budget, within = (_checked_limits(name, keys.get(name), price) for name in ("budget", "within"))
+    if conflict := _find_conflict(keys, axes, budget):
+        raise conflict
+    return AutoInfo(budget=budget, within=within, open_axes=tuple(opened)), axes, _default_keys(keys)
+
+
+def _checked_limits(name: str, given: Mapping[str, Any] | None, price: float | None) -> Limits:
     """Returns the limits under the key `name`, which is `budget` or `within`."""
     values = {}
     for unit, value in (given or {}).items():
@@ -30,7 +55,7 @@ def checked_limits(name: str, given: Mapping[str, Any] | None, price: float | No
     return Limits(**values)
 
 
-def open_axes(keys: Mapping[str, Any]) -> dict[str, list[Any]]:
+def _open_axes(keys: Mapping[str, Any]) -> dict[str, list[Any]]:
     """Returns the axes that the job leaves to the planner, each with the value to start from.
 
     A script has a batch size or a learning rate to choose only if its command has a placeholder for it.
@@ -47,14 +72,14 @@ def open_axes(keys: Mapping[str, Any]) -> dict[str, list[Any]]:
     return {axis: [value] for axis, value in first.items() if axis in usable - given}
 
 
-def default_seeds(keys: Mapping[str, Any]) -> dict[str, list[int]]:
+def _default_seeds(keys: Mapping[str, Any]) -> dict[str, list[int]]:
     """Returns the axis of the seeds for close rivals, unless the job is a script that takes no seed."""
     if keys.get("command") and "seed" not in placeholders_in(keys["command"]):
         return {}
     return {"seed": [(keys.get("seed", 0) + turn) % 2**32 for turn in range(SEEDS)]}
 
 
-def default_keys(keys: Mapping[str, Any]) -> dict[str, Any]:
+def _default_keys(keys: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the settings that a search for a target needs, and that the job has not set."""
     if keys.get("target_accuracy") is None:
         return {}
@@ -67,7 +92,7 @@ def default_keys(keys: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in defaults.items() if keys.get(key) is None}
 
 
-def find_conflict(keys: Mapping[str, Any], axes: Mapping[str, list[Any]], budget: Limits) -> SettingError | None:
+def _find_conflict(keys: Mapping[str, Any], axes: Mapping[str, list[Any]], budget: Limits) -> SettingError | None:
     """Returns the first reason why `plan: auto` cannot work with the job's other keys, if there is one."""
     if other := next((axis for axis, values in axes.items() if axis not in AXES and len(values) > 1), None):
         return SettingError(other, "plan: auto varies only devices, batch size, lr and seed. Fix it, or use a search.")

@@ -12,7 +12,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from raydp.core.budget import AutoInfo, Limits
+from raydp.core.budget import Limits
 from raydp.core.command import joined, shown_command
 from raydp.core.errors import InputError, SettingError
 from raydp.core.metric import Metric, stored_name
@@ -83,8 +83,11 @@ class JobSpec:
                 if is_range(values):
                     values, self.ranges[key] = schema.checked_range(key, values)
                 self.axes[key] = schema.checked_axis(_stored_key(key), values)
-        self._filled_in: dict[str, Any] = {}  # the settings that `plan: auto` gave a default of its own
-        self.auto = self._auto()
+        try:  # `plan: auto` adds axes, and fills in some settings
+            self.auto, self.axes, self._filled_in = auto.planned(self._keys, self.axes, self.ranges)
+        except SettingError as error:
+            raise self.error(error.setting, error.problem) from None
+        self._keys |= self._filled_in
         self.auto_micro_batch = self._keys.get("micro_batch") == "auto" and "micro_batch" not in self.axes
         self.command: str | None = self._keys.get("command")
         self.workload = self._workload()
@@ -123,31 +126,6 @@ class JobSpec:
         if (count := math.prod(map(len, self.axes.values()))) > MAX_TRIALS and not self.search:
             raise self.error("sweep", f"makes {count:,} trials, and the most is {MAX_TRIALS:,}. Shorten an axis.")
         return [self.settings(point) for point in itertools.islice(self._points(), MAX_TRIALS)]
-
-    def _auto(self) -> AutoInfo | None:
-        """Returns the limits of `plan: auto`, after adding its axes and its defaults. Another plan has none."""
-        keys = self._keys
-        if keys.get("plan") != "auto":
-            if key := next((key for key in auto.AUTO_KEYS if keys.get(key)), None):
-                elsewhere = " A search has its own, under `search:`." if keys.get("search") and key != "within" else ""
-                raise self.error(key, f"applies to plan: auto alone. Set that, or remove it.{elsewhere}")
-            return None
-        if keys.get("search") is not None:
-            raise self.error("plan", "auto and a search both choose the trials. Keep one of them, as with search=null.")
-        if "seed" in self.ranges:
-            raise self.error("seed", "cannot be a range. List the seeds, as in [0, 1, 2].")
-        keys = keys | {axis: values[0] for axis, values in self.axes.items()}
-        opened, self._filled_in = auto.open_axes(keys), auto.default_keys(keys)
-        self.axes = opened | self.axes | ({} if "seed" in self.axes else auto.default_seeds(keys))
-        self._keys |= self._filled_in
-        try:
-            price = keys.get("price_per_device_hour")
-            budget, within = (auto.checked_limits(name, keys.get(name), price) for name in ("budget", "within"))
-            if conflict := auto.find_conflict(keys, self.axes, budget):
-                raise conflict
-        except SettingError as error:
-            raise self.error(error.setting, error.problem) from None
-        return AutoInfo(budget=budget, within=within, open_axes=tuple(opened))
 
     def with_device_counts(self, counts: list[int]) -> "JobSpec":
         """Returns a copy of the job with that axis of devices, which `plan: auto` takes from the cluster."""

@@ -40,7 +40,7 @@ def answer(findings: Findings) -> list[str]:
         paragraphs.append(f"The choice lies at the edge of the {space}, so try {advice}.")
     if choice and (clauses := list(doubts(findings, choice))):
         paragraphs.append(f"The evidence is thin: {'; '.join(clauses)}.")
-    if findings.device_seconds:
+    if findings.device_seconds and (findings.measured_energy_wh or not (info.auto and info.auto.spent)):
         cost = f" ({money(findings.cost)})" if findings.cost else ""
         least, measured = "" if findings.energy_wh else "at least ", findings.measured_energy_wh
         energy = f", and their GPUs used {least}{energy_text(measured)}" if measured else ""

@@ -115,6 +115,8 @@ def _why_another_count(findings: Findings, limit: Limit) -> str:
     choice, better = findings.choice, limit.efficient
     if not choice or (point := findings.points.get(choice.recommended.record.trial.key)) is None:
         return ""
+    if findings.info.auto:  # its frontier shows what each count costs
+        return ""
     chosen = choice.recommended.configuration
     slower = point.samples_per_sec < better.samples_per_sec
     if point.devices == better.devices or (choice.for_target and not (slower and point.devices > better.devices)):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from raydp.analysis.choice import Choice
+from raydp.analysis.choice import MIN_NOISE, Choice
 from raydp.analysis.critical_batch import NOISE, batch_curve
 from raydp.analysis.findings import Findings
 from raydp.analysis.frontier import Option
@@ -38,7 +38,7 @@ def recommendation(findings: Findings, choice: Choice) -> Iterator[str]:
         text = f"Recommended: {row.name}, with {training.metric} {with_spread(row, training.metric)}. It takes {takes}."
         if rival := choice.recommended.outscored_by:
             other = findings.row(rival)
-            text += f" {other.name} scored {figure(other, training.metric)}, but that gap is within the noise."
+            text += f" {other.name} scored {figure(other, training.metric)}, but that gap is within the noise or below {MIN_NOISE:.1%}."
     seeds = counted(len(training.by_seed), "seed")
     if option.measured:
         text += f" A real trial has confirmed it on {counted(option.devices, 'device')}, and it rests on {seeds}."
@@ -47,14 +47,14 @@ def recommendation(findings: Findings, choice: Choice) -> Iterator[str]:
     if ties := [findings.row(each).name for each in choice.recommended.ties[:2]]:
         text += f" It ties with {' and with '.join(ties)}."
     yield text
-    if info.auto and info.auto.within:
+    if info.auto and info.auto.within and not findings.frontier.missed_target:
         yield _fit(findings, option, info.auto.within)
 
 
 def _fit(findings: Findings, option: Option, within: Limits) -> str:
     frontier, limits = findings.frontier, limits_text(within)
     if (excess := frontier.excess(option.amount)) > 1:
-        if (best := frontier.best()) and frontier.excess(best.amount) == 1:
+        if (best := frontier.best()) and frontier.fits(best):
             return f"It does not fit within {limits}. {_name(findings, best)} is predicted to, but has not run."
         return f"No training that was found fits within {limits}. This one is the nearest, at {excess:.2f} times that."
     if frontier.excess(Amount.on(option.devices, option.interval[1])) > 1:

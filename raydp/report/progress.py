@@ -74,9 +74,11 @@ class ProgressDisplay(Listener):
         """Logs which sweep begins or resumes, and how many of its trials are left."""
         self._ended = sum(not record.trial.timing for record in plan.records(state))
         if not resumed:  # a search that is bounded by time alone has no total
-            logger.info(f"Sweep {sweep_id}: {'a search' if plan.total is None else counted(plan.total, 'trial')}.")
+            size = "a search" if plan.total is None else counted(plan.total, "trial")
+            logger.info(f"Sweep {sweep_id}: {'raydp chooses the trials' if plan.open_ended else size}.")
         elif not plan.pending_resources(state):
-            logger.info(f"Nothing to resume: all {self._ended} trials of sweep {sweep_id} are done.")
+            why = f"the budget of sweep {sweep_id} allows no more" if plan.shortfall else None
+            logger.info(f"Nothing to resume: {why or f'all {self._ended} trials of sweep {sweep_id} are done'}.")
         else:
             done = f"{self._ended} of {plan.total}" if plan.total else self._ended
             logger.info(f"Resuming sweep {sweep_id}: {done} trials are done already.")

@@ -127,3 +127,69 @@ def test_a_bad_csv(tmp_path, rows, message):
     (tmp_path / "a.csv").write_text(f"devices,samples_per_sec\n{rows}\n")
     with pytest.raises(InputError, match=message):
         read_throughputs(tmp_path / "a.csv")
+
+
+def from_rates(rates, devices, per_node=None):
+    return from_throughputs(rates, Scenario(counts=[devices], devices_per_node=per_node)).predictions[0]
+
+
+def test_the_cost_of_leaving_a_node_is_paid_once():
+    prediction = from_rates({1: 100, 4: 396, 8: 780, 16: 1200}, 64, per_node=8)
+    assert 0.9 * 4800 < prediction.samples_per_sec < 4800 and prediction.interval[0] < 2400
+
+
+def test_a_fixed_overhead_goes_on_growing():
+    rates = {count: 1 / (0.01 + 1 / count) for count in (16, 32, 64, 128)}
+    assert from_rates({n: rates[n] for n in (16, 32, 64)}, 128, 8).samples_per_sec == pytest.approx(rates[128])
+
+
+@pytest.mark.parametrize("per_node", [8, None])
+def test_nothing_is_sure_beyond_a_node_that_was_not_left(per_node):
+    low, high = from_rates({1: 100, 2: 200, 4: 400, 8: 800}, 16, per_node).interval
+    assert low <= 400 and high >= 1600
+
+
+@pytest.mark.parametrize("rates", [{8: 1000, 16: 900}, {8: 1000, 16: 2100}, {8: 1000, 16: 1500, 32: 10}])
+def test_fewer_devices_are_no_faster_than_the_fewest_that_ran(rates):
+    predictions = [from_rates(rates, devices) for devices in (1, 2, 4, 7, 8)]
+    expected = [each.samples_per_sec for each in predictions]
+    assert expected == sorted(expected) and expected[0] >= 125 and expected[-1] == pytest.approx(1000)
+    assert all(each.interval[0] <= each.samples_per_sec <= each.interval[1] <= 1000 for each in predictions[:-1])
+
+
+def chosen_batches(records, counts, **scenario):
+    found = findings(*records, target=0.8)
+    scenario = Scenario(counts=counts, network=Network.stated(1e9, 0), chooses_batch=True, **scenario)
+    return from_sweep(found, records[0], scenario)
+
+
+def test_the_batch_is_chosen_with_the_devices():
+    forecast = chosen_batches([timing(25, 30)], [1, 32])
+    assert [each.batch_size for each in forecast.predictions] == [25, 800]
+    assert forecast.predictions[1].time_to_target is None and "batch of 800, so its score" in str(forecast.assumptions)
+    given = chosen_batches([timing(25, 30)], [4], batch_per_device=10).predictions[0]
+    assert given.batch_size == 40
+    with pytest.raises(InputError, match="batch of 1,600, and the data has 1,000 samples"):
+        chosen_batches([timing(25, 30)], [64])
+
+
+def test_with_two_batch_sizes_it_takes_the_soonest_to_the_target():
+    def reaching(batch, steps):
+        record = timing(batch, 20 + batch)
+        return dataclasses.replace(record, evaluations=(dataclasses.replace(record.evaluations[0], step=steps),))
+
+    predictions = chosen_batches([reaching(10, 100), reaching(50, 20)], [1, 4]).predictions
+    assert [each.batch_size for each in predictions] == [50, 160] and all(each.time_to_target for each in predictions)
+
+
+def test_the_text_names_the_hardware_and_prints_no_more_than_it_knows():
+    from raydp.commands.predict import forecast_lines
+
+    lines = forecast_lines(predicted([timing(100, 100, accelerator="cpu")], 4, Network.stated(1e12, 0), price=25))
+    assert lines[0] == "Predicted, not measured, where a device is 1 CPU core (A), at $25.00 an hour."
+    assert "$6.6–$29" in lines[3] and "- These figures say nothing of GPUs or TPUs" in "\n".join(lines)
+
+
+def test_a_csv_with_a_title_decimal_commas_and_words_for_a_header(tmp_path):
+    (tmp_path / "a.csv").write_text("ResNet-50, March;\nDevices;Samples Per Sec\n1;367,29\n4;1449,48\n")
+    assert read_throughputs(tmp_path / "a.csv") == {1: 367.29, 4: 1449.48}

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import random
 from pathlib import Path
 
 from raydp.analysis.findings import Findings
@@ -49,7 +50,7 @@ class Simulation:
         """Runs until the planner is done, or for that many runs, and returns the findings."""
         self.keys |= changes
         job = JobSpec(Document({"workload": "simulated.py:build", "plan": "auto"} | self.keys, {(): "Job"}), Path())
-        self._job, self._budget = job, job.auto.budget.amount(job.price)
+        self.job = job
         planner = AutoPlanner(job=job, grid=[], resolve=self._resolve, resolve_timing=lambda s: self._resolve(s, True))
         kept = {key: each for key, each in self.state.records.items() if each.status not in ("interrupted", "failed")}
         state = self.state = SweepState(records=kept, spent=self.state.spent)
@@ -69,7 +70,7 @@ class Simulation:
             exists = True
         exists = exists and (timing or self.problem.scores(settings) is not None)
         return TrialSpec(
-            trial=identify(settings, self._job.axes, SOURCE, timing),
+            trial=identify(settings, self.job.axes, SOURCE, timing),
             settings=settings,
             source=SOURCE,
             resources=ResourceRequest(devices=settings.devices),
@@ -80,7 +81,7 @@ class Simulation:
     def _execute(self, spec):
         """Returns the run's record. As the driver does, it cuts the run short where the budget ends."""
         record, devices = self._whole_run(spec), spec.settings.devices
-        left = self._budget.seconds_left(self.state.spent, devices)
+        left = self.job.budget.seconds_left(self.state.spent, devices)
         if record.wall_seconds > left:
             self.state.out_of_budget = self.was_cut = True
             record = TrialRecord(trial=spec.trial, status="interrupted", ranks=record.ranks, wall_seconds=left)
@@ -119,3 +120,48 @@ class Simulation:
             chance=getattr(problem, "chance", None),
             **common,
         )
+
+
+@dataclasses.dataclass(kw_only=True)
+class Textbook(Problem):
+    """A model that follows S(B) = S_min + E_min / B, and whose score is 0.9 once it has had the samples that it needs.
+
+    The best lr is `lr` at a batch of 64, and grows with the batch by `lr_exponent`. Four times as much diverges.
+    """
+
+    critical: float = 256
+    lr: float = 0.1
+    lr_exponent: float = 0.5
+    least_samples: float = 50_000
+    noise: float = 0.0
+    memory: float = math.inf  # in samples on one device
+    sync_seconds: float = 0.004
+    start_seconds: float = 0.5
+    train_samples: int = 1_000_000
+    chance: float = 0.1
+
+    def step_seconds(self, batch, devices):
+        if batch / devices > self.memory:
+            raise MemoryError
+        return 0.005 + 0.001 * batch / devices + self.sync_seconds * math.log2(devices)
+
+    def best_lr(self, batch):
+        return self.lr * (batch / 64) ** self.lr_exponent
+
+    def needed(self, batch, lr):
+        return self.least_samples * (1 + batch / self.critical) * math.cosh(math.log(lr / self.best_lr(batch)))
+
+    def score(self, settings, samples, luck):
+        if settings.lr > 4 * self.best_lr(settings.global_batch):
+            return math.nan
+        return 1 - 0.9 / (1 + 8 * samples / self.needed(settings.global_batch, settings.lr) / luck)
+
+    def scores(self, settings):
+        batch, count = settings.global_batch, round(settings.evals_per_epoch * settings.epochs)
+        luck = random.Random(f"{batch} {settings.lr} {settings.seed}").lognormvariate(0, self.noise)
+        steps = {math.ceil(settings.total_steps(self.train_samples) * turn / count) for turn in range(1, count + 1)}
+        return [(step, self.score(settings, step * batch, luck)) for step in sorted(steps)]
+
+    def seconds(self, batch, devices, lr=None):
+        """Returns the true time to a score of 0.9, by default at the best lr."""
+        return self.needed(batch, lr or self.best_lr(batch)) / batch * self.step_seconds(batch, devices)

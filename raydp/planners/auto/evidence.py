@@ -1,5 +1,6 @@
 """What the records of a sweep tell `plan: auto`: how each learning rate did, and how fast each layout is."""
 
+import dataclasses
 import math
 import re
 import statistics
@@ -25,6 +26,7 @@ class Evidence:
         self.trained = {point_of(record) for record in findings.trials} | {p for p, timing in refused if not timing}
         self.timed = {(batch_of(record), record.trial.settings.devices) for record in findings.records}
         self.timed |= {(point.batch, point.devices) for point, timing in refused if timing}
+        self.epoch_samples = min(filter(None, (record.epoch_samples for record in findings.records)), default=None)
         self.failures = [record for record in findings.records if record.status == "failed"]
         self.seconds_per_sample: dict[Layout, float] = {
             (batch_of(point.measured[0]), point.devices): point.timing.seconds_per_sample
@@ -104,15 +106,22 @@ class Evidence:
         return like and self.seconds_per_sample[like] * like[0] * max(1, ratios[like])
 
     def length(self, batch: int) -> float | None:
-        """Returns the samples in a trial of the job's full length, or None if that is not known yet."""
-        settings = self.findings.trials[0].trial.settings if self.findings.trials else None
-        full = [each for each in self.findings.trials if each.status == "finished" and not self._stopped(each)]
-        by_steps = settings and (settings.steps or settings.max_steps)
-        lengths = (each.steps * batch if by_steps else each.samples_by(each.steps) for each in full)
-        return max(lengths, default=None)
+        """Returns the samples in a trial of the job's full length. For a script or a stream, only a trial tells."""
+        settings = dataclasses.replace(self._space.first_settings, batch_size=batch, batch_per_device=None)
+        is_ours = settings.steps or settings.samples or settings.decides("epochs")
+        if is_ours and (steps := settings.total_steps(self.epoch_samples)):
+            return settings.samples_by(steps, self.epoch_samples)
+        target = self.findings.info.target
+        ended = (each for each in self.findings.trials if each.status == "finished" and each.started)
+        whole = [each for each in ended if each.started and not each.started.reaches(each.scores, target)]
+        return max((each.samples_by(each.steps) for each in whole), default=None)
 
-    def _stopped(self, record: TrialRecord) -> bool:
-        return bool(record.started and record.started.reaches(record.scores, self.findings.info.target))
+    def before_an_evaluation(self, batch: int) -> float | None:
+        """Returns the samples before a trial is first evaluated, if raydp decides that."""
+        settings = self._space.first_settings
+        if settings.eval_steps:
+            return settings.eval_steps * batch
+        return self.epoch_samples / settings.evals_per_epoch if self.epoch_samples and not settings.command else None
 
     def holding(self, devices: int, training_seconds: float, timing: bool) -> Amount:
         """Returns for how long a run holds its devices, with the start-up and the evaluations that others have had."""

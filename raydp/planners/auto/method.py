@@ -56,7 +56,7 @@ class Method:
             yield from self._first_timings()
         elif not evidence.configurations:
             yield from self._next_batch() if self._has_target else ()
-            yield from self._new(self._first_batch, self._space.first_lr, "train a first trial")
+            yield from self._one_that_fits(self._batches, "train a first trial")
         elif not evidence.has_learnt:
             yield from self._find_a_rate_that_learns()
         elif self._frontier.to_target:
@@ -78,22 +78,20 @@ class Method:
         """Yields the steps that look for the best score, and then for the most devices that keep it."""
         evidence, frontier = self._evidence, self._frontier
         contenders = frontier.contenders(frontier.options)
-        if frontier.limit != UNLIMITED:  # a better score may fit on another layout
-            floor = contenders[0].source.training.quality
-            better = (each for each in evidence.options.values() if each.source.training.quality >= floor)
-            yield from self._all_layouts([recipe_of(each)[0] for each in better if frontier.excess(each.amount) > 1])
+        if (excess := frontier.excess(contenders[0].amount)) > 1:
+            yield from self._one_that_fits(self._batches, "try a batch size that fits", max(1, excess / MIN_GAIN))
         batch, *_ = batches = evidence.batches()
         for factor in (COARSE, FINE):
             yield from self._bracket_rate(batch, factor)
             for other in beside(self._batches, batches, factor):
-                yield from self._new(other, self._carried_rate(other), "try another batch size")
+                yield from self._one_that_fits([other], "try another batch size", excess)
         for other in sorted(batches, key=lambda other: abs(math.log(other / batch)))[1:3]:
             yield from self._bracket_rate(other, COARSE)
         largest = max(recipe_of(each)[0] for each in contenders)
         yield from self._all_layouts([batch, largest])
         if self._best and self._best.devices < self._space.counts[-1]:
             for larger in [each for each in self._batches if each > largest][:1]:
-                yield from self._new(larger, self._carried_rate(larger), "try a larger batch, for more devices")
+                yield from self._one_that_fits([larger], "try a larger batch, for more devices", excess)
                 yield from self._bracket_rate(larger, COARSE)
         yield from self.confirmation()
         yield from () if self._has_target else self._more_seeds()
@@ -126,11 +124,8 @@ class Method:
 
     def _carried_rate(self, batch: int) -> float:
         """Returns where to start at a new batch size: at the best rate so far, times the root of the batches' ratio."""
-        if not self._evidence.options:
-            return self._space.first_lr
-        size, lr = next(iter(self._evidence.options))
-        scaling = self._evidence.options[size, lr].source.settings.lr_scaling
-        return lr * math.sqrt(batch / size) if scaling == "none" else lr
+        size, lr = next(iter(self._evidence.options), (self._space.first_batch, self._space.first_lr))
+        return lr * math.sqrt(batch / size) if self._space.first_settings.lr_scaling == "none" else lr
 
     def _find_a_rate_that_learns(self) -> Iterator[Step]:
         """Yields rates that lie ever further from the first, by factors of ten, but below any that diverged."""
@@ -189,9 +184,28 @@ class Method:
                 steps = self._new(batch, self._carried_rate(batch), purpose)
                 yield from (replace(step, supersedes=self._rank(likely) < bar) for step in steps)
 
+    def _one_that_fits(self, batches: list[int], purpose: str, most_excess: float = math.inf) -> Iterator[Step]:
+        """Yields the next step towards a full training at one of those batch sizes that fits `within`, or comes nearest.
+
+        Among those that fit, it takes the one that is nearest to the best batch size so far.
+        """
+        evidence, hopes = self._evidence, []
+        centre = next(iter(evidence.batches()), self._first_batch)
+        for batch, devices in ((batch, devices) for batch in batches for devices in evidence.counts(batch)):
+            seconds = (evidence.length(batch) or 0) * evidence.least_seconds_per_sample(batch, devices)
+            untimed = (batch, devices) not in evidence.timed
+            excess = self._frontier.excess(Amount.on(devices, seconds))
+            hopes.append((excess, abs(math.log(batch / centre)), untimed, devices, batch))
+        excess, _, untimed, devices, batch = min(hopes, default=(math.inf, 0, False, 0, 0))
+        if hopes and excess <= most_excess * (1 + 1e-9):
+            if untimed:
+                yield self._timing(batch, devices)
+            elif batch not in evidence.batches():
+                yield from self._new(batch, self._carried_rate(batch), purpose)
+
     def _bracket_critical_batch(self) -> Iterator[Step]:
-        """Yields a trial beyond the trained batch sizes, if the critical one lies there."""
-        curve, trained = self._curve, self._evidence.batches()
+        """Yields a trial beyond the trained batch sizes, if the curve that the answer reports has the critical one there."""
+        curve, trained = batch_curve(self._evidence.findings.configurations), self._evidence.batches()
         if curve.is_bracketed:
             return
         above = curve.critical() > max(curve.needed)

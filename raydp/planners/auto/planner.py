@@ -113,25 +113,10 @@ class AutoPlanner(Planner):
         if step.timing:
             seconds = evidence.likely_step_seconds(batch, devices)
             return evidence.holding(devices, seconds * self._timing_steps(step, evidence), True) if seconds else None
-        samples = step.samples or self._length(step, evidence)
-        if not samples:
+        is_first = self.job.target is not None and not evidence.findings.trials
+        if not (samples := step.samples or (evidence.before_an_evaluation if is_first else evidence.length)(batch)):
             return None
         return evidence.holding(devices, samples * evidence.seconds_per_sample[batch, devices], False)
-
-    def _length(self, step: Step, evidence: Evidence) -> float | None:
-        """Returns the samples that a trial takes if nothing is known of when it reaches a target."""
-        settings = self.job.settings(Space(self.job).axis_values(step.point))
-        epoch = next(filter(None, (record.epoch_samples for record in evidence.findings.records)), None)
-        steps = (
-            settings.total_steps(epoch) if settings.decides("epochs") or settings.steps or settings.samples else None
-        )
-        if self.job.target is not None and not evidence.findings.trials:
-            return (
-                settings.eval_steps * step.point.batch
-                if settings.eval_steps
-                else epoch and epoch / settings.evals_per_epoch
-            )
-        return settings.samples_by(steps, epoch) if steps else evidence.length(step.point.batch)
 
     def _timing_steps(self, step: Step, evidence: Evidence) -> int:
         seconds = evidence.likely_step_seconds(step.point.batch, step.point.devices) or TIMING_SECONDS

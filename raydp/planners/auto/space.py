@@ -37,6 +37,7 @@ class Space:
     def __init__(self, job: JobSpec, records: Sequence[TrialRecord] = ()) -> None:
         assert job.auto
         self._job, self._open, first = job, job.auto.open_axes, job.grid[0]
+        self.first_settings = first
         self.counts = self._ladder("devices", first.devices, POWERS_OF_TWO)
         self.rates = self._ladder("lr", first.lr, RATES)
         self.seeds: list[int] = job.axes.get("seed", [first.seed])
@@ -70,7 +71,7 @@ class Space:
 
     def _pairs(self, records: Sequence[TrialRecord]) -> Iterable[tuple[int, int]]:
         """Returns each global batch with each device count that can run it."""
-        first = self._job.grid[0]
+        first = self.first_settings
         if self.has_own_batch:
             return [(batch_of(each), each.trial.settings.devices) for each in records if each.speed]
         sizes = self._ladder(self._batch_key, first.batch_per_device or first.global_batch, POWERS_OF_TWO)
