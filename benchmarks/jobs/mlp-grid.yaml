@@ -1,6 +1,7 @@
 # The dense grid that `plan: auto` is compared with, for Adam.
 name: mlp-grid
 workload: ../mlp.py:build
+data: fashion-mnist
 test_samples: 2000
 optimizer: adam
 epochs: 2

@@ -208,7 +208,7 @@ def _is_as_good(training: Training, floor: Training) -> bool:
 
 
 def _seed_spread(configurations: Sequence[Configuration], target: float | None) -> float:
-    """Returns the standard deviation between seeds of the logarithm of the samples to the target, over all trainings."""
+    """Returns the pooled standard deviation between seeds of the logarithm of the samples to the target."""
     squares, degrees = _ASSUMED_DEGREES * NOISE**2, _ASSUMED_DEGREES
     for training in dict.fromkeys(each.training for each in configurations):
         needed = (samples_to_target(records[0], target) for records in training.by_seed.values())

@@ -128,7 +128,7 @@ class _Predictor:
         return StepModel(settings, points, self._scenario).throughput(settings.devices)
 
     def prediction(self, settings: Settings, error: float) -> Prediction:
-        """Returns the prediction. At a count that did not run, its range spans the logarithmic `error` of the checks."""
+        """Returns the prediction. At a count that did not run, its range spans the checks' logarithmic `error`."""
         base, devices, most = self._base, settings.devices, max(point.devices for point in self._points)
         low, expected, high = self._throughput(settings)
         if all(point.devices != devices for point in self._points):

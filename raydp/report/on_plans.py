@@ -38,7 +38,8 @@ def recommendation(findings: Findings, choice: Choice) -> Iterator[str]:
         text = f"Recommended: {row.name}, with {training.metric} {with_spread(row, training.metric)}. It takes {takes}."
         if rival := choice.recommended.outscored_by:
             other = findings.row(rival)
-            text += f" {other.name} scored {figure(other, training.metric)}, but that gap is within the noise or below {MIN_NOISE:.1%}."
+            text += f" {other.name} scored {figure(other, training.metric)}, but that gap is within the noise"
+            text += f" or below {MIN_NOISE:.1%}."
     seeds = counted(len(training.by_seed), "seed")
     if option.measured:
         text += f" A real trial has confirmed it on {counted(option.devices, 'device')}, and it rests on {seeds}."
@@ -106,7 +107,8 @@ def spending(info: SweepInfo, auto: AutoInfo) -> Iterator[str]:
 def limits_text(limits: Limits) -> str:
     """Returns limits in the units that the job gave, such as `60 min and $50.00`."""
     parts = [f"{limits.minutes:g} min"] if limits.minutes else []
-    parts += [f"{limits.device_hours:g} device-hour{'s' * (limits.device_hours != 1)}"] if limits.device_hours else []
+    if hours := limits.device_hours:
+        parts.append("1 device-hour" if hours == 1 else f"{hours:g} device-hours")
     return " and ".join([*parts, *([money(limits.dollars)] if limits.dollars else [])])
 
 

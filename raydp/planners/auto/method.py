@@ -185,13 +185,13 @@ class Method:
                 yield from (replace(step, supersedes=self._rank(likely) < bar) for step in steps)
 
     def _one_that_fits(self, batches: list[int], purpose: str, most_excess: float = math.inf) -> Iterator[Step]:
-        """Yields the next step towards a full training at one of those batch sizes that fits `within`, or comes nearest.
+        """Yields the next step towards a training at one of those batch sizes that fits `within`, or comes nearest.
 
         Among those that fit, it takes the one that is nearest to the best batch size so far.
         """
         evidence, hopes = self._evidence, []
         centre = next(iter(evidence.batches()), self._first_batch)
-        for batch, devices in ((batch, devices) for batch in batches for devices in evidence.counts(batch)):
+        for batch, devices in [(size, count) for size in batches for count in evidence.counts(size)]:
             seconds = (evidence.length(batch) or 0) * evidence.least_seconds_per_sample(batch, devices)
             untimed = (batch, devices) not in evidence.timed
             excess = self._frontier.excess(Amount.on(devices, seconds))
@@ -204,7 +204,7 @@ class Method:
                 yield from self._new(batch, self._carried_rate(batch), purpose)
 
     def _bracket_critical_batch(self) -> Iterator[Step]:
-        """Yields a trial beyond the trained batch sizes, if the curve that the answer reports has the critical one there."""
+        """Yields a trial beyond the trained batch sizes, if the answer's curve has the critical one there."""
         curve, trained = batch_curve(self._evidence.findings.configurations), self._evidence.batches()
         if curve.is_bracketed:
             return
@@ -212,7 +212,8 @@ class Method:
         edge = max(curve.needed) if above else min(curve.needed)
         beyond = [batch for batch in self._batches if (batch > edge if above else batch < edge)]
         if beyond and not set(beyond) & set(trained):
-            batch = nearest(beyond, edge * REACH if above else edge / REACH)
+            aim = min(2 * curve.critical(), edge * REACH) if above else max(curve.critical() / 2, edge / REACH)
+            batch = nearest(beyond, aim)
             limit = TOO_LATE * curve.samples(batch, deviations=2)
             yield from self._new(batch, self._carried_rate(batch), "bracket the critical batch size", limit)
 
