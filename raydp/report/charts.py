@@ -114,6 +114,8 @@ def _draw_scaling(findings: Findings, axes: Any, efficiency: bool) -> str | None
 
 def _draw_scores(findings: Findings, axes: Any) -> str | None:
     """Draws the best score at each batch size and learning rate, or the status where no trial has a score."""
+    if findings.info.auto and findings.frontier.to_target:  # its trials stop there, so their scores are all alike
+        return None
     ranked = sorted(findings.ranked, key=lambda each: each.training.quality)
     best = {(each.typical.ran_with.global_batch, each.typical.ran_with.lr): each for each in ranked}
     scores = {place: each.training.score for place, each in best.items()}

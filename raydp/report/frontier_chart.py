@@ -36,7 +36,7 @@ def draw_frontier(findings: Findings, axes: Any) -> str | None:
     for option in shown:
         axes.plot(option.interval, [place(option)[1]] * 2, "|-", color=COLOURS[0], alpha=0.35, lw=1, ms=4)
         name = f"{option.devices} × {option.point.ran_with.local_batch}"
-        axes.annotate(name, place(option), (8, 7), textcoords="offset points", color=INK, fontsize=8)
+        axes.annotate(name, place(option), (-7, -13), textcoords="offset points", ha="right", color=INK, fontsize=8)
     for measured, name in ((True, "measured"), (False, "predicted")):
         dots([each for each in near if each.measured == measured], f"other, {name}", "grey", measured, 3.5)
         dots([each for each in {*points, *shown} if each.measured == measured], name, COLOURS[0], measured, 6)
