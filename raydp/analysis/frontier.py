@@ -17,7 +17,7 @@ from raydp.analysis.scaling import Curve, ScalingPoint
 from raydp.analysis.step_model import same_but_for_batch
 from raydp.analysis.target import samples_to_target
 from raydp.core.budget import UNLIMITED, Amount
-from raydp.core.identity import LAYOUT
+from raydp.core.identity import LAYOUT, speed_key
 from raydp.core.records import SweepInfo
 
 MIN_TIMING_NOISE = 0.03  # the least relative standard deviation to expect of a pooled timing
@@ -89,6 +89,8 @@ class Frontier:
             recipes[same_but_for_layout(each.settings), each.point and _layout_key(each.point)].append(each)
         ended = (each for each in configurations if any(record.status != "interrupted" for record in each.trials))
         tried = {(same_but_for_layout(each.settings), each.settings.devices) for each in ended}
+        failed = (each.settings for each in configurations if any(record.ran_out_of_memory for record in each.trials))
+        self._too_large = {(speed_key(settings), settings.devices) for settings in failed}
         self.options = [
             option
             for (recipe, key), members in recipes.items()
@@ -100,7 +102,8 @@ class Frontier:
         """Returns the option on `point` of the configurations that differ only in their layout, if they offer one."""
         usable = [each for each in members if each.ranked and (each.seconds or not self.to_target)]
         own = next((each for each in usable if each.point is point), None)
-        if not usable or (was_tried and not own):  # a trial on that layout has refuted the prediction
+        refuted = was_tried or (speed_key(point.settings), point.devices) in self._too_large  # by a real trial
+        if not usable or (refuted and not own):
             return None
         source = own or min(usable, key=lambda each: abs(math.log(each.settings.devices / point.devices)))
         training, record = source.training, source.typical
@@ -148,12 +151,14 @@ class Frontier:
         contenders = self.contenders(self.options if options is None else options)
         if self.to_target or not contenders:
             return next(iter(contenders), None)
-        top = (each for each in contenders if each.source.training is contenders[0].source.training)
-        best = min(top, key=lambda each: each.devices)
-        for each in sorted(contenders, key=lambda each: (each.devices, each.seconds)):
-            if each.devices > best.devices and each.seconds * WORTH_MORE_DEVICES < best.seconds:
-                best = each
-        return best
+        fewest, *others = sorted(contenders, key=lambda each: (each.devices, each.seconds))
+        fastest = fewest
+        for each in others:
+            if each.devices > fastest.devices and each.seconds * WORTH_MORE_DEVICES < fastest.seconds:
+                fastest = each
+        # On that many devices the score decides, unless it would give up what the further devices have gained.
+        slowest = math.inf if fastest is fewest else fastest.seconds * WORTH_MORE_DEVICES
+        return next(each for each in contenders if each.devices == fastest.devices and each.seconds <= slowest)
 
     @property
     def runnable(self) -> list[Option]:

@@ -12,7 +12,8 @@ class Prediction:
     """Derives the efficiency, the times and the costs at one device count from its predicted throughput.
 
     `baseline` is the throughput of one device at the smallest count that ran. `epoch` and `target` are the numbers of
-    samples in an epoch and on the way to the target, where those are known.
+    samples in an epoch and on the way to the target, where those are known. The latter may be off by the factor
+    `target_spread`, if it is fitted.
     """
 
     def __init__(
@@ -24,11 +25,13 @@ class Prediction:
         price: float | None,
         epoch: int | None = None,
         target: float | None = None,
+        target_spread: float = 1.0,
         batch_size: int | None = None,
+        lr: float | None = None,
     ) -> None:
         low, expected, high = rate
         self.devices, self.samples_per_sec, self.interval = devices, expected, (low, high)
-        self.batch_size = batch_size
+        self.batch_size, self.lr, self.target_spread = batch_size, lr, target_spread
         self.scaling_efficiency = expected / devices / baseline
         self.cost_per_million_samples = dollars(1e6 / expected * devices, price) if price else None
         self.sec_per_epoch = epoch / expected if epoch else None
@@ -86,9 +89,8 @@ def from_throughputs(rates: Mapping[int, float], scenario: Scenario) -> Forecast
 def _assumptions(trend: Trend, scenario: Scenario, fewest: int, most: int) -> Iterator[str]:
     """Yields what a prediction from throughputs takes for granted, as sentences."""
     yield "All throughputs are of one model, hardware and way of setting the batch."
-    if max(scenario.counts) > most and not (
-        scenario.devices_per_node and all(map(trend.leaves_a_node, scenario.counts))
-    ):
+    beyond = [count for count in scenario.counts if count > most]
+    if any(not (scenario.devices_per_node and trend.leaves_a_node(count)) for count in beyond):
         yield {
             0.0: "The losses die down with more devices, as they do when the per-device batch is fixed.",
             0.5: "One and two devices cannot show how the losses grow, so the range is wide.",

@@ -5,6 +5,7 @@ import math
 import statistics
 from collections.abc import Iterator, Sequence
 
+from raydp.analysis.configurations import Configuration, same_but_for_layout
 from raydp.analysis.critical_batch import REACH, batch_curve
 from raydp.analysis.findings import Findings
 from raydp.analysis.prediction import Forecast, HeldOut, Prediction
@@ -17,6 +18,7 @@ from raydp.analysis.step_model import (
     may_leave_a_node,
     same_but_for_batch,
 )
+from raydp.core.equivalence import DRAWS
 from raydp.core.errors import InputError
 from raydp.core.messages import counted
 from raydp.core.records import TrialRecord
@@ -58,16 +60,14 @@ class _Predictor:
         reliable = (point for curve in findings.curves for point in _reliable(curve))
         self._points = [point for point in reliable if _model_key(point) == _model_key(base)]
         self.model = StepModel(base.ran_with, self._points, scenario)
-        alike = [each for each in findings.configurations if each.point in self._points]
-        self._curve, self._trained = (
-            batch_curve(alike),
-            {each.point.ran_with.global_batch for each in alike if each.point},
-        )
-        self._needed = dict(self._curve.needed)
-        for each in (each for each in alike if record in each.records):
-            self._needed.pop(each.typical.ran_with.global_batch, None)
-            if each.training.samples:
-                self._needed[each.typical.ran_with.global_batch] = statistics.fmean(each.training.samples)
+        self._alike = [each for each in findings.configurations if each.point in self._points and record]
+        if record and not (scenario.chooses_batch or scenario.batch_per_device):
+            self._alike = [each for each in self._alike if record in each.trials]
+        elif record:
+            self._alike = [each for each in self._alike if _model(each.settings) == _model(record.trial.settings)]
+        self._trained = {each.point.ran_with.global_batch for each in self._alike if each.point}
+        trials = (trial for each in findings.configurations if each.point in self._points for trial in each.trials)
+        self._devices_matter = any(not DRAWS.issuperset(trial.causes) for trial in trials)
 
     def settings_on(self, devices: int) -> Settings:
         """Returns the settings to predict for on that many devices, or raises `InputError` if nothing can be said."""
@@ -106,26 +106,45 @@ class _Predictor:
         seconds = [
             (samples / self._throughput(each)[1], index)
             for index, each in enumerate(timed)
-            if (samples := self._samples(each.global_batch))
+            if (samples := self._samples(each)[0])
         ]
         if seconds:
             return timed[min(seconds)[1]]
         return next(each for each in options if each.global_batch >= own)
 
-    def _samples(self, batch: int) -> float | None:
-        """Returns the samples to the target at a batch size that reached it, or near several that did."""
-        needed = self._curve.needed
-        if batch in self._needed or batch in self._trained or len(needed) < 2:
-            return self._needed.get(batch)
-        return self._curve.samples(batch) if min(needed) / REACH <= batch <= max(needed) * REACH else None
+    def _trainings(self, devices: int) -> list[Configuration]:
+        """Returns the configurations that tell what the target takes on that many devices."""
+        return [each for each in self._alike if each.settings.devices == devices or not self._devices_matter]
+
+    def _samples(self, settings: Settings) -> tuple[float | None, float]:
+        """Returns the samples to the target at a batch size that reached it, or near several that did.
+
+        With them comes the factor by which a fitted figure may be off.
+        """
+        curve, batch = batch_curve(self._trainings(settings.devices)), settings.global_batch
+        if batch in curve.needed or batch in curve.missed or len(curve.needed) < 2:
+            return curve.needed.get(batch), 1.0
+        if not min(curve.needed) / REACH <= batch <= max(curve.needed) * REACH:
+            return None, 1.0
+        return curve.samples(batch), curve.samples(batch, deviations=1.64) / curve.samples(batch)
+
+    def _best_lr(self, settings: Settings) -> float | None:
+        """Returns the learning rate with which that batch size reached the target soonest, or else scored the best."""
+        there = (each for each in self._trainings(settings.devices) if each.ranked)
+        there = (each for each in there if each.typical.ran_with.global_batch == settings.global_batch)
+
+        def order(each: Configuration) -> tuple[float, ...]:
+            return -each.success_rate, statistics.fmean(each.training.samples or [0]), -each.training.quality
+
+        best = min(there, key=order, default=None)
+        return best.typical.ran_with.effective_lr if best else None
 
     def _throughput(self, settings: Settings) -> Bounds:
-        """Returns the samples per second, from the timings on that very device count if one has that batch."""
-        points = [point for point in self._points if point.devices == settings.devices]
-        ran = (point for point in points if point.ran_with.global_batch == settings.global_batch)
-        if not any(point.step_ms or point.devices == 1 for point in ran):
-            points = self._points
-        return StepModel(settings, points, self._scenario).throughput(settings.devices)
+        """Returns the samples per second, from the timing of that very layout if there is one."""
+        layout = settings.devices, settings.global_batch
+        own = [point for point in self._points if (point.devices, point.ran_with.global_batch) == layout]
+        usable = any(point.step_ms or point.devices == 1 for point in own)
+        return StepModel(settings, own if usable else self._points, self._scenario).throughput(settings.devices)
 
     def prediction(self, settings: Settings, error: float) -> Prediction:
         """Returns the prediction. At a count that did not run, its range spans the checks' logarithmic `error`."""
@@ -135,13 +154,16 @@ class _Predictor:
             low, high = min(low, expected / math.exp(error)), max(high, expected * math.exp(error))
         if self._network_is_unknown and may_leave_a_node(most, devices, self._scenario.devices_per_node):
             low = min(low, max(point.samples_per_sec for point in self._points) / 2)
+        target, spread = self._samples(settings)
         return Prediction(
             devices,
             (low, expected, high),
             baseline=base.samples_per_sec / base.devices,
             price=self._price,
             epoch=base.epoch_samples,
-            target=self._samples(settings.global_batch),
+            target=target,
+            target_spread=spread,
+            lr=self._best_lr(settings),
             batch_size=settings.global_batch,
         )
 
@@ -160,13 +182,21 @@ class _Predictor:
             yield f"The per-device batch is {size}, so the global batch grows with the devices."
         if untrained := [str(batch) for batch in batches if batch not in self._trained]:
             yield f"No trial trained with a batch of {', '.join(untrained)}, so its score and its best lr are unknown."
-        if any(batch in self._needed for batch in batches):
+        spreads = [spread for samples, spread in map(self._samples, chosen) if samples]
+        if self._devices_matter:
+            yield "The device count changes this training, so only a count that was trained on has an lr and a time."
+        if 1 in spreads:
             yield "The target takes as many samples as it did in the sweep, with the seeds that reached it."
-        if any(batch not in self._trained and self._samples(batch) for batch in batches):
+        if max(spreads, default=1) > 1:
             yield "At other batch sizes, the steps to the target are fitted as S_min + E_min / batch."
         per_node = self._scenario.devices_per_node
         if self._network_is_unknown and any(may_leave_a_node(most, each.devices, per_node) for each in chosen):
             yield "That many devices may span nodes, which this sweep did not, so the range is wide."
+
+
+def _model(settings: Settings) -> str:
+    """Returns a key that is equal for the trainings that differ only in batch size, learning rate, seed and layout."""
+    return same_but_for_layout(dataclasses.replace(settings, batch_size=None, batch_per_device=None, lr=1))
 
 
 def _hardware(point: ScalingPoint) -> str:

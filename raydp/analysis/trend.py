@@ -11,6 +11,8 @@ import numpy as np
 
 from raydp.analysis.step_model import USUAL_NODES, Bounds, may_leave_a_node
 
+MIN_LOSS = 0.01  # a doubling that loses less than this fraction shows no trend
+
 
 @dataclass(frozen=True, kw_only=True)
 class Constants:
@@ -40,7 +42,7 @@ class Trend:
         With a fixed global batch, such an overhead takes twice the share at each doubling. With a fixed per-device
         batch, the losses die down. The loss on leaving the first node is paid once, and so shows neither.
         """
-        if self._losses[-1] <= 0 or self.has_just_left_a_node:
+        if self._slopes[-1] <= math.log1p(MIN_LOSS) or self.has_just_left_a_node:
             return 0.0
         if len(self._losses) == 1:  # the loss from one device to two may be nothing but the start of communication
             return 0.5 if self._counts == [1, 2] else 1.0

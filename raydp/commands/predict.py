@@ -66,7 +66,7 @@ def forecast_as_json(forecast: Forecast) -> dict[str, Any]:
     """Returns the forecast as `--json` prints it."""
     keys = "devices samples_per_sec interval scaling_efficiency cost_per_million_samples sec_per_epoch time_to_target"
     return {
-        "predictions": [pick(each, f"{keys} cost_to_target batch_size") for each in forecast.predictions],
+        "predictions": [pick(each, f"{keys} cost_to_target batch_size lr") for each in forecast.predictions],
         "baseline_devices": forecast.baseline_devices,
         "held_out": [pick(each, "devices measured predicted error") for each in forecast.held_out],
         "assumptions": forecast.assumptions,
@@ -81,6 +81,7 @@ def forecast_lines(forecast: Forecast) -> list[str]:
             "devices": str(each.devices),
             "batch": str(each.batch_size or ""),
             "per device": str(math.ceil(each.batch_size / each.devices)) if each.batch_size else "",
+            "lr": f"{each.lr:g}" if each.lr else "",
             "predicted samples/s": f"~{significant(each.samples_per_sec)}",
             "range": "–".join(map(significant, each.interval)),
             "efficiency": f"~{each.scaling_efficiency:.2f}",
@@ -88,7 +89,7 @@ def forecast_lines(forecast: Forecast) -> list[str]:
             "cost/1M samples": _cost(each.cost_per_million_samples, each),
             "sec/epoch": f"~{significant(each.sec_per_epoch)}" if each.sec_per_epoch else "",
             "sec to target": f"~{significant(each.time_to_target)}" if each.time_to_target else "",
-            "cost to target": _cost(each.cost_to_target, each),
+            "cost to target": _cost(each.cost_to_target, each, each.target_spread),
         }
         for each in forecast.predictions
     ]
@@ -116,11 +117,12 @@ def forecast_lines(forecast: Forecast) -> list[str]:
     ]
 
 
-def _cost(dollars: float | None, prediction: Prediction) -> str:
+def _cost(dollars: float | None, prediction: Prediction, spread: float = 1.0) -> str:
     """Returns a cost with two digits, or the ends of its range if one figure would look surer than it is."""
     if not dollars:
         return ""
     low, high = (dollars * prediction.samples_per_sec / rate for rate in reversed(prediction.interval))
+    low, high = low / spread, high * spread
     return f"~{_rough(dollars)}" if high < SURE * low else f"{_rough(low)}–{_rough(high)}"
 
 

@@ -152,6 +152,11 @@ class TrialRecord:
         return str(self.deciding_metric).endswith(_LOSSES) and bool(depends)
 
     @property
+    def ran_out_of_memory(self) -> bool:
+        """Whether the trial failed for lack of memory. Both executors say so in its reason."""
+        return self.status == "failed" and "out of memory" in (self.reason or "").lower()
+
+    @property
     def hardware(self) -> tuple[str, ...]:
         """The device models that the trial ran on."""
         return tuple(sorted({rank.device for rank in self.ranks}))

@@ -1,9 +1,11 @@
 """Words the parts of an answer that only `plan: auto` has: its limits, the critical batch and the frontier."""
 
+import math
+import statistics
 from collections.abc import Iterator
 
 from raydp.analysis.choice import MIN_NOISE, Choice
-from raydp.analysis.critical_batch import NOISE, batch_curve
+from raydp.analysis.critical_batch import NOISE, BatchCurve, batch_curve
 from raydp.analysis.findings import Findings
 from raydp.analysis.frontier import Option
 from raydp.analysis.target import dollars
@@ -69,13 +71,36 @@ def critical_batch(findings: Findings) -> Iterator[str]:
     if len(curve.needed) < 2:
         return
     meaning = "Beyond it, a larger batch adds samples faster than it saves steps."
-    if curve.is_bracketed:
-        low, middle, high = (f"{float(f'{curve.critical(each):.2g}'):,.0f}" for each in (0.05, 0.5, 0.95))
+    if untuned := [batch for batch in curve.needed if not _has_bracketed_rate(findings, batch)]:
+        size = f"about {_rounded(curve.critical())}" if curve.is_bracketed else _outside(curve)
+        yield (
+            f"With the learning rates that were tried, the critical batch size is {size}. Tuned ones may change "
+            f"that, as the best rate was not bracketed at a batch of {', '.join(map(str, sorted(untuned)))}."
+        )
+    elif curve.is_bracketed:
+        low, middle, high = (_rounded(curve.critical(each)) for each in (0.05, 0.5, 0.95))
         yield f"The critical batch size is about {middle} (90% range {low} to {high}). {meaning}"
     else:
-        above = curve.critical() > max(curve.needed)
-        side = f"above {max(curve.needed):,}, the largest" if above else f"below {min(curve.needed):,}, the smallest"
-        yield f"The critical batch size seems to lie {side} that reached the target. {meaning}"
+        yield f"The critical batch size seems to lie {_outside(curve)}. {meaning}"
+
+
+def _has_bracketed_rate(findings: Findings, batch: int) -> bool:
+    """Returns whether a lower and a higher learning rate than the best one were tried at a batch size."""
+    there = [each for each in findings.configurations if each.trials[0].ran_with.global_batch == batch]
+    best = min(there, key=lambda each: (-each.success_rate, statistics.fmean(each.training.samples or [math.inf])))
+    rates = [each.settings.lr for each in there]
+    equal = [each.settings.lr for each in there if each.training.samples == best.training.samples]
+    return any(min(rates) < lr < max(rates) for lr in equal)
+
+
+def _outside(curve: BatchCurve) -> str:
+    if curve.critical() > max(curve.needed):
+        return f"above {max(curve.needed):,}, the largest that reached the target"
+    return f"below {min(curve.needed):,}, the smallest that reached the target"
+
+
+def _rounded(batch: float) -> str:
+    return f"{float(f'{batch:.2g}'):,.0f}"
 
 
 def edges_given(findings: Findings, choice: Choice) -> Iterator[str]:
@@ -115,10 +140,11 @@ def limits_text(limits: Limits) -> str:
 def frontier_table(findings: Findings) -> SweepTable:
     """Returns the frontier as a short table. A sweep with another plan has its table of configurations instead."""
     points, chosen = frontier_shown(findings) if findings.info.auto else [], findings.recommended_option
-    rows = []
+    rows, unbeaten = [], findings.frontier.points() if points else []
     for option in points:
         mark, training, row = "" if option.measured else "~", option.source.training, findings.row(option.source)
         notes = ["measured" if option.measured else "predicted", *(["recommended"] if option is chosen else [])]
+        notes += [] if option in unbeaten else ["off the frontier"]
         notes += ["does not fit"] if findings.frontier.excess(option.amount) > 1 else []
         score = {} if findings.frontier.to_target else {training.metric: figure(row, training.metric)}
         times = {"time": mark + time_text(option.seconds), "range": _range(option)}

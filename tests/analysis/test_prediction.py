@@ -10,7 +10,7 @@ from raydp.analysis.sweep_prediction import from_sweep
 from raydp.core.comparable import CollectiveResult, CollectiveTiming, ComparableRun
 from raydp.core.errors import InputError
 from raydp.logs.throughputs import read_throughputs
-from tests.support.records import findings, trial
+from tests.support.records import checked, findings, trial
 
 # ResNet-50 on nodes of eight V100s, from Oneflow-Inc/DLPerf.
 PUBLISHED = {1: 367.29, 4: 1449.48, 8: 2887.65, 16: 5716.79}
@@ -193,3 +193,12 @@ def test_the_text_names_the_hardware_and_prints_no_more_than_it_knows():
 def test_a_csv_with_a_title_decimal_commas_and_words_for_a_header(tmp_path):
     (tmp_path / "a.csv").write_text("ResNet-50, March;\nDevices;Samples Per Sec\n1;367,29\n4;1449,48\n")
     assert read_throughputs(tmp_path / "a.csv") == {1: 367.29, 4: 1449.48}
+
+
+def test_a_time_to_the_target_is_never_that_of_another_training():
+    good, on_two = timing(100, 100, lr=0.1), checked(timing(100, 60, allreduce=5, lr=0.1, devices=2), "batch_norm")
+    stopped = timing(100, 100, lr=1e-5, status="pruned")
+    stopped = dataclasses.replace(stopped, evaluations=trial([0.1]).evaluations)
+    assert predicted([stopped, good], 2, Network.stated(1e9, 0), target=0.8).predictions[0].time_to_target is None
+    two, four = chosen_batches([good, on_two], [2, 4]).predictions
+    assert (two.lr, two.time_to_target) == (0.1, pytest.approx(0.61)) and (four.lr, four.time_to_target) == (None, None)

@@ -172,3 +172,27 @@ def test_the_curve_of_samples_over_batch():
     flat = BatchCurve({32: 1e4, 128: 1e4}, {}, guess=128)
     assert not flat.is_bracketed and BatchCurve(flat.needed, {512: 5e4}, guess=128).critical() < flat.critical() / 2
     assert math.isfinite(BatchCurve({}, {}, guess=64).samples(1))
+
+
+def test_an_hour_and_fifty_dollars_buy_an_answer_where_one_device_would_take_longer():
+    problem = Textbook(least_samples=2e6, train_samples=40_000_000)
+    found = planned(problem, budget={"minutes": 60, "dollars": 50}, price_per_device_hour=2).run()
+    assert found.recommended_option.measured and len(found.trials) > 3
+    assert planned(target=None, budget={"minutes": 5}).run().recommended  # one device would take 18 minutes
+
+
+def test_a_first_trial_that_was_cut_gets_no_estimate():
+    found = planned(Textbook(least_samples=2e5), budget={"device_hours": 0.1}).run()
+    assert found.trials[-1].status == "interrupted" and "which takes" not in answer(found)[-1]
+
+
+def test_a_layout_on_which_only_a_trial_runs_out_of_memory_is_given_up():
+    problem = Textbook()
+    problem.failure = lambda settings: "Out of memory." if settings.local_batch > 32 else None
+    found = planned(problem, objective="cost_to_target", batch_size=64).run()
+    assert chosen(found) == (64, 2, 0.1) and all(each.devices > 1 for each in found.frontier.options)
+
+
+def test_the_critical_batch_at_a_fixed_rate_is_not_given_as_the_models():
+    (paragraph,) = (each for each in answer(planned(lr=0.02).run()) if "critical" in each)
+    assert "90%" not in paragraph and "was not bracketed" in paragraph

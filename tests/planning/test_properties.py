@@ -7,7 +7,9 @@ import random
 
 import pytest
 
+from raydp.core.budget import Amount
 from raydp.core.errors import InputError
+from raydp.planners.auto.space import Space
 from raydp.report.summary import summary
 from tests.support.simulation import Simulation, Textbook
 
@@ -43,15 +45,25 @@ def random_sweep(curve, seed):
     keys |= draw.choice([{}, {}, {"within": {"minutes": 10 ** draw.uniform(-1, 1.5)}}])
     hours = 10 ** draw.uniform(-1, 1)
     budget = draw.choice([{"device_hours": hours}, {"minutes": 60 * hours}, {"dollars": 2 * hours, "minutes": 90}])
+    if draw.random() < 0.3:
+        reasons = ["Out of memory.", "It broke.", *[None] * 10]
+        problem.failure = lambda on: random.Random(f"{on.global_batch} {on.devices} {on.lr} {on.seed}").choice(reasons)
     return lambda: Simulation(problem, sweep=axes, price_per_device_hour=2, budget=budget, **keys)
 
 
-def outcome(simulation, **changes):
-    """Returns the findings, or None if the budget is too small for a trial."""
+def outcome(simulation):
+    """Returns the findings, or None if the budget is refused. Then no trial may fit in half of it."""
     try:
-        return simulation.run(**changes)
+        return simulation.run()
     except InputError as error:
         assert "too small for one trial" in str(error)
+    problem, space = simulation.problem, Space(simulation.job)
+    samples = problem.train_samples / (20 if "target" in simulation.keys else 1)
+    for batch, devices in ((batch, n) for batch, counts in space.layouts.items() for n in counts if batch <= 4096):
+        if batch / devices <= problem.memory:
+            needs = Amount.on(devices, samples / batch * problem.step_seconds(batch, devices))
+            assert (needs + simulation.state.spent).fraction_of(simulation.job.budget) > 0.5
+    return None
 
 
 @pytest.mark.parametrize("curve", CURVES)
@@ -64,15 +76,18 @@ def test_it_ends_on_any_curve_without_a_budget(curve):
 
 @pytest.mark.parametrize("curve", CURVES)
 def test_it_never_overspends(curve):
-    """As the driver does, the simulation cuts a run where the budget ends. Only a trial with a target needs that."""
+    """The simulation would cut a run where the budget ends, as the driver does. The planner needs that only for a
+    trial on its way to a target, whose length it cannot know.
+    """
     for seed in range(6):
         simulation = random_sweep(curve, seed)()
         found, budget = outcome(simulation), simulation.job.budget
         held = [(each.wall_seconds or 0, each.device_seconds) for each in simulation.order]
         seconds, device_seconds = map(sum, zip(*held, strict=True))
         assert seconds <= budget.seconds * (1 + 1e-9) and device_seconds <= budget.device_seconds * (1 + 1e-9)
-        assert not simulation.was_cut or ("target" in simulation.keys and found.info.auto.shortfall)
-        assert sum(each.status == "interrupted" for each in simulation.order) <= 1
+        cut = [index for index, each in enumerate(simulation.order) if each.status == "interrupted"]
+        assert not cut or ("target" in simulation.keys and found.info.auto.shortfall)
+        assert all(each.sources for index in cut for each in simulation.order[index + 1 :])  # nothing runs after it
         assert not found or summary(found)
 
 

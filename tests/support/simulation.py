@@ -34,6 +34,9 @@ class Problem:
         """Returns the time of a step, or None if the layout does not exist. It may raise MemoryError."""
         raise NotImplementedError
 
+    def failure(self, settings):
+        """Returns the reason why a trial fails although its timing run did not, if it does."""
+
     def scores(self, settings):
         """Returns the step and the score of each evaluation, or None if there is no such trial. NaN diverges."""
         raise NotImplementedError
@@ -44,7 +47,6 @@ class Simulation:
 
     def __init__(self, problem, **keys):
         self.problem, self.keys, self.state, self.order = problem, keys, SweepState(), []
-        self.was_cut = False
 
     def run(self, runs=math.inf, **changes):
         """Runs until the planner is done, or for that many runs, and returns the findings."""
@@ -83,7 +85,7 @@ class Simulation:
         record, devices = self._whole_run(spec), spec.settings.devices
         left = self.job.budget.seconds_left(self.state.spent, devices)
         if record.wall_seconds > left:
-            self.state.out_of_budget = self.was_cut = True
+            self.state.out_of_budget = True
             record = TrialRecord(trial=spec.trial, status="interrupted", ranks=record.ranks, wall_seconds=left)
         self.state.spent += Amount.on(devices, record.wall_seconds)
         return record
@@ -95,6 +97,8 @@ class Simulation:
             seconds = problem.step_seconds(batch, settings.devices)
         except MemoryError:
             return TrialRecord(status="failed", reason="Out of memory.", wall_seconds=problem.start_seconds, **common)
+        if reason := not spec.trial.timing and problem.failure(settings):
+            return TrialRecord(status="failed", reason=reason, wall_seconds=problem.start_seconds, **common)
         facts = {"higher_is_better": problem.higher_is_better, "train_samples": problem.train_samples}
         started = TrialStarted(total_steps=None, metrics=("score",), metric_is_named=True, **facts)
         standing, evaluations, status = Standing(settings, started, spec.stop_rule), [], "finished"

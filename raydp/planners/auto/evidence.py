@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import re
 import statistics
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -33,11 +32,14 @@ class Evidence:
             for curve in findings.curves
             for point in curve
         }
-        for record in filter(is_out_of_memory, self.failures):
+        self._too_large = [record for record in self.failures if record.ran_out_of_memory]
+        for record in self._too_large:
             self.seconds_per_sample.pop((batch_of(record), record.trial.settings.devices), None)
         self.configurations: dict[Recipe, list[Configuration]] = defaultdict(list)
         for each in findings.configurations:
-            self.configurations[batch_of(each.trials[0]), each.settings.lr].append(each)
+            if not all(record.ran_out_of_memory for record in each.trials):  # which says nothing of the recipe
+                self.configurations[batch_of(each.trials[0]), each.settings.lr].append(each)
+        self.best = self.frontier.best()
         self.options: dict[Recipe, Option] = {}  # the best of each recipe, with the best recipe first
         for option in sorted(self.frontier.options, key=self.frontier.order):
             self.options.setdefault(recipe_of(option), option)
@@ -76,7 +78,7 @@ class Evidence:
 
     def counts(self, batch: int) -> list[int]:
         """Returns the device counts for a batch size, without those on which it has turned out not to run."""
-        too_large = (each.trial.settings.local_batch for each in self.failures if is_out_of_memory(each))
+        too_large = (each.trial.settings.local_batch for each in self._too_large)
         limit = math.inf if self._space.has_own_batch else min(too_large, default=math.inf)
         return [
             devices
@@ -85,19 +87,19 @@ class Evidence:
             or ((batch, devices) not in self.timed and batch / devices < limit)
         ]
 
-    def least_seconds_per_sample(self, batch: int, devices: int) -> float:
-        """Returns the time of a sample on a layout. If that was not timed, it is the least that it could be.
+    def at_best(self, samples: float, batch: int, devices: int) -> Amount:
+        """Returns what that many samples take on a layout. If that was not timed, it is the least that they could.
 
         A step gets no shorter with more devices or with more samples on each, and at best shrinks with those samples.
         """
         if (batch, devices) in self.seconds_per_sample:
-            return self.seconds_per_sample[batch, devices]
+            return Amount.on(devices, samples * self.seconds_per_sample[batch, devices])
         steps = (
             seconds * size * min(1, (batch / devices) / (size / count))
             for (size, count), seconds in self.seconds_per_sample.items()
             if count <= devices
         )
-        return max(steps, default=0) / batch
+        return Amount.on(devices, samples * max(steps, default=0) / batch)
 
     def likely_step_seconds(self, batch: int, devices: int) -> float | None:
         """Returns the time of a step on a layout, from the one that was timed with the nearest per-device batch."""
@@ -135,11 +137,6 @@ class Evidence:
 def recipe_of(option: Option) -> Recipe:
     """Returns the batch size and the learning rate of an option."""
     return batch_of(option.source.typical), option.source.settings.lr
-
-
-def is_out_of_memory(record: TrialRecord) -> bool:
-    """Returns whether a run failed for lack of memory. Both executors say so in its reason."""
-    return bool(re.search("out of memory", record.reason or "", re.IGNORECASE))
 
 
 def _quality_by(record: TrialRecord, step: int) -> float:

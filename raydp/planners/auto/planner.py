@@ -10,12 +10,14 @@ from raydp.analysis.pruning import pruning_rule
 from raydp.core.budget import Amount, Shortfall
 from raydp.core.errors import InputError
 from raydp.core.identity import derived, trial_name
+from raydp.core.messages import counted
 from raydp.core.plan import Plan, SweepState
 from raydp.core.records import SweepInfo, TrialRecord
 from raydp.core.spec import StopRule, TrialSpec
 from raydp.planners.auto.evidence import Evidence, recipe_of
-from raydp.planners.auto.method import Method, Step
+from raydp.planners.auto.method import Method
 from raydp.planners.auto.space import Point, Space, point_of
+from raydp.planners.auto.steps import Step
 from raydp.planners.factored import derive, may_derive
 from raydp.planners.planner import Planner
 
@@ -51,7 +53,7 @@ class AutoPlanner(Planner):
         wanted = next(method.steps(), None) if len(findings.trials) < MAX_TRAININGS else None
         shortfall = self._shortfall(wanted, evidence) if wanted else None
         if all(record.trial.timing for record in records):
-            raise self._nothing_can_run(shortfall, evidence, reasons)
+            raise self._too_small(wanted, evidence, state) if wanted else self._nothing_runs(evidence, reasons)
         return Plan(trials=[*past, *self._derived_best(evidence, state)], shortfall=shortfall, open_ended=True)
 
     @functools.cached_property
@@ -113,10 +115,13 @@ class AutoPlanner(Planner):
         if step.timing:
             seconds = evidence.likely_step_seconds(batch, devices)
             return evidence.holding(devices, seconds * self._timing_steps(step, evidence), True) if seconds else None
-        is_first = self.job.target is not None and not evidence.findings.trials
+        is_first = self._is_of_unknown_length(step, evidence)
         if not (samples := step.samples or (evidence.before_an_evaluation if is_first else evidence.length)(batch)):
             return None
-        return evidence.holding(devices, samples * evidence.seconds_per_sample[batch, devices], False)
+        return evidence.holding(devices, evidence.at_best(samples, batch, devices).seconds, False)
+
+    def _is_of_unknown_length(self, step: Step, evidence: Evidence) -> bool:
+        return self.job.target is not None and not (step.timing or evidence.configurations)
 
     def _timing_steps(self, step: Step, evidence: Evidence) -> int:
         seconds = evidence.likely_step_seconds(step.point.batch, step.point.devices) or TIMING_SECONDS
@@ -136,17 +141,17 @@ class AutoPlanner(Planner):
     def _shortfall(self, step: Step, evidence: Evidence) -> Shortfall:
         labels = self.job.settings(Space(self.job).axis_values(step.point)).labels(self.job.axes)
         shown = {name: text for name, text in labels.items() if not step.timing or name in ("devices", "batch")}
-        return Shortfall(purpose=step.purpose, run=trial_name(shown), needs=self._needs(step, evidence))
+        needs = None if self._is_of_unknown_length(step, evidence) else self._needs(step, evidence)
+        return Shortfall(purpose=step.purpose, run=trial_name(shown), needs=needs)
 
-    def _nothing_can_run(self, shortfall: Shortfall | None, evidence: Evidence, reasons: list[str]) -> InputError:
-        if shortfall:
-            needs = shortfall.needs
-            takes = (
-                f" One takes at least {needs.seconds / 60:.2g} min and {needs.device_seconds / 3600:.2g} device-hours."
-                if needs
-                else ""
-            )
-            return self.job.error("budget", f"is too small for one trial, so none was started.{takes} Raise it.")
+    def _too_small(self, step: Step, evidence: Evidence, state: SweepState) -> InputError:
+        problem = "is too small for one trial, so none was started."
+        if not step.timing and (needs := self._needs(step, evidence)):
+            problem += f" At batch={step.point.batch} on {counted(step.point.devices, 'device')}, one takes at least"
+            problem += f" {_in_units(needs)}."
+        return self.job.error("budget", f"{problem} {_in_units(state.spent)} have been spent. Raise it.")
+
+    def _nothing_runs(self, evidence: Evidence, reasons: list[str]) -> InputError:
         failed = [f"{each.trial.name}: {each.reason or 'too few steps to time'}" for each in evidence.findings.timings]
         causes = [*failed, *reasons, "No batch size suits the device counts."]
         return InputError(f"plan: auto found no layout that runs. {causes[0]}")
@@ -167,3 +172,8 @@ class AutoPlanner(Planner):
             return []
         trial = derived(spec.trial)
         return [state.records.get(trial.key) or derive(trial, training, best.point.measured[0])]
+
+
+def _in_units(amount: Amount) -> str:
+    """Returns an amount in the units of a budget."""
+    return f"{amount.seconds / 60:,.2f} min and {amount.device_seconds / 3600:,.3f} device-hours"
