@@ -171,7 +171,9 @@ class Frontier:
             return None
         others = [each.source for each in self.contenders(self.runnable)]
         top = others[0] if others[0].training.quality > best.source.training.quality else None
-        ties = {each.training: each for each in reversed(others) if each.training is not best.source.training}
+        ties: dict[Training, Configuration] = {}
+        for each in (each for each in others if each.training is not best.source.training):
+            ties.setdefault(each.training, each)
         rivals = [each for each in ties.values() if not (top and each.training is top.training)]
         return Winner(configuration=best.source, record=best.source.typical, ties=rivals, outscored_by=top)
 

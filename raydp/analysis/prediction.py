@@ -1,5 +1,6 @@
 """Holds predictions for device counts that did not run, and makes them from a table of throughputs."""
 
+import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
@@ -89,15 +90,16 @@ def from_throughputs(rates: Mapping[int, float], scenario: Scenario) -> Forecast
 def _assumptions(trend: Trend, scenario: Scenario, fewest: int, most: int) -> Iterator[str]:
     """Yields what a prediction from throughputs takes for granted, as sentences."""
     yield "All throughputs are of one model, hardware and way of setting the batch."
+    trends = {
+        0.0: "the losses die down with more devices, as they do when the per-device batch is fixed",
+        0.5: "one and two devices cannot show how the losses grow, so the range is wide",
+        1.0: "the losses grow with the devices, as they do when the global batch is fixed",
+    }
     beyond = [count for count in scenario.counts if count > most]
-    if any(not (scenario.devices_per_node and trend.leaves_a_node(count)) for count in beyond):
-        yield {
-            0.0: "The losses die down with more devices, as they do when the per-device batch is fixed.",
-            0.5: "One and two devices cannot show how the losses grow, so the range is wide.",
-            1.0: "The losses grow with the devices, as they do when the global batch is fixed.",
-        }[trend.overhead_share]
-        if trend.has_just_left_a_node:
-            yield "The loss on leaving the first node is paid once. If the global batch is fixed, expect the low end."
+    for share, counts in itertools.groupby(beyond, key=trend.overhead_share):
+        yield f"For {', '.join(map(str, counts))} devices, {trends[share]}."
+    if beyond and trend.has_just_left_a_node:
+        yield "The loss on leaving the first node is paid once. If the global batch is fixed, expect the low end."
     if min(scenario.counts) < fewest:
         yield f"Fewer than {fewest} devices are no less efficient than those, and no faster."
     if any(map(trend.leaves_a_node, scenario.counts)):

@@ -43,7 +43,7 @@ def from_sweep(findings: Findings, record: TrialRecord | None, scenario: Scenari
     if scenario.network and held_out:
         assumptions.append("The errors on measured points mean something only if the sweep ran on that network.")
     return Forecast(
-        predictions=[predictor.prediction(settings, 0.0 if scenario.network else error) for settings in chosen],
+        predictions=[predictor.prediction(settings, error) for settings in chosen],
         baseline_devices=curve[0].devices,
         held_out=held_out,
         assumptions=assumptions,
@@ -186,7 +186,7 @@ class _Predictor:
         if self._devices_matter:
             yield "The device count changes this training, so only a count that was trained on has an lr and a time."
         if 1 in spreads:
-            yield "The target takes as many samples as it did in the sweep, with the seeds that reached it."
+            yield "At a batch size that reached the target, that takes as many samples as it did in the sweep."
         if max(spreads, default=1) > 1:
             yield "At other batch sizes, the steps to the target are fitted as S_min + E_min / batch."
         per_node = self._scenario.devices_per_node

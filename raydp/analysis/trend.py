@@ -29,20 +29,20 @@ class Trend:
 
     def __init__(self, rates: Mapping[int, float], per_node: int | None, constants: Constants | None = None) -> None:
         self._rates, self._per_node, self._constants = rates, per_node, constants or Constants()
-        self._counts = sorted(rates)
+        self._counts, self._node = sorted(rates), per_node or USUAL_NODES[-1]
         self._costs = np.array([count / rates[count] for count in self._counts])
         doublings = np.diff(np.log2(self._counts))
         self._losses = np.diff(self._costs) / doublings  # for each doubling, between neighbouring counts
         self._slopes = np.diff(np.log(self._costs)) / doublings  # the same, as relative losses
 
-    @property
-    def overhead_share(self) -> float:
-        """How far the losses are taken to come from a fixed overhead in each step: 0, 1, or a half if it is unknown.
+    def overhead_share(self, devices: int) -> float:
+        """Returns how far the losses up to `devices` come from a fixed overhead: 0, 1, or a half if that is unknown.
 
         With a fixed global batch, such an overhead takes twice the share at each doubling. With a fixed per-device
-        batch, the losses die down. The loss on leaving the first node is paid once, and so shows neither.
+        batch, the losses die down. The loss on leaving the first node is paid once, and what devices lose inside a
+        node, each node loses alone. So only two counts that span nodes can show a fixed overhead beyond one.
         """
-        if self._slopes[-1] <= math.log1p(MIN_LOSS) or self.has_just_left_a_node:
+        if self._slopes[-1] <= math.log1p(MIN_LOSS) or self._counts[-2] <= self._node < devices:
             return 0.0
         if len(self._losses) == 1:  # the loss from one device to two may be nothing but the start of communication
             return 0.5 if self._counts == [1, 2] else 1.0
@@ -51,7 +51,7 @@ class Trend:
     @property
     def has_just_left_a_node(self) -> bool:
         """Whether only the largest measured count spans nodes."""
-        return self._counts[-2] <= (self._per_node or USUAL_NODES[-1]) < self._counts[-1]
+        return self._counts[-2] <= self._node < self._counts[-1]
 
     def leaves_a_node(self, devices: int) -> bool:
         """Returns whether that many devices may span nodes, while all the measured counts fit in one."""
@@ -75,9 +75,7 @@ class Trend:
 
     def _above(self, devices: int) -> Bounds:
         constants, (before, most), last = self._constants, self._counts[-2:], float(self._costs[-1])
-        doublings, share = math.log2(devices / most), self.overhead_share
-        if self._per_node and self.leaves_a_node(devices):  # what devices lose inside a node, each node loses alone
-            share = 0.0
+        doublings, share = math.log2(devices / most), self.overhead_share(devices)
         dying_down = doublings * (constants.drift + constants.carried * max(0.0, float(self._slopes[-1])))
         per_device = max(0.0, (last - float(self._costs[-2])) / (most - before))
         fixed_overhead = max(dying_down, math.log1p(per_device * (devices - most) / last))
@@ -88,7 +86,7 @@ class Trend:
         linear = devices / last
         low, expected = linear / math.exp(loss + spread), linear / math.exp(loss)
         high = linear / math.exp(min(loss - spread, dying_down))
-        if self.has_just_left_a_node or share < self.overhead_share:  # there may be a fixed overhead all the same
+        if before <= self._node < devices:  # the edge of a node may hide a fixed overhead
             low = min(low, linear / math.exp(fixed_overhead))
         if self.leaves_a_node(devices):  # a network may cost nothing, or make more devices slower
             low, high = min(low, self._rates[most] / 2), linear

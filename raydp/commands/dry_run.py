@@ -135,6 +135,7 @@ def _search_lines(job: JobSpec) -> list[str]:
 def _auto_lines(job: JobSpec, auto: AutoInfo) -> list[str]:
     """Returns the lines that describe `plan: auto`: its aim, its space and its limits."""
     aim = "the best score, on the most devices that keep it" if job.target is None else f"the least {job.objective}"
+    aim += "" if job.target is None else f", with a target of {job.target:g}"
     lines = [f"{job.name}: plan: auto looks for {aim}, for {job.workload}"]
     for axis, values in job.shown_axes().items():
         shown = (" to " if axis in job.ranges else ", ").join(map(str, values))

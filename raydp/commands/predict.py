@@ -4,6 +4,7 @@ import dataclasses
 import math
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from raydp.core.messages import counted
 from raydp.logs.throughputs import read_throughputs
 from raydp.report.table import money, significant, table
 
-SURE = 1.5  # a cost is printed as one figure only if the ends of its range are within this factor
+SURE = 1.5  # a time or a cost is printed as one figure only if the ends of its range are within this factor
 
 
 def run_predict(source: str, scenario: Scenario, network: str | Network | None) -> Forecast:
@@ -26,6 +27,8 @@ def run_predict(source: str, scenario: Scenario, network: str | Network | None) 
 
     `network` may name a run or a log that holds an allreduce curve.
     """
+    if source.lower().endswith((".yaml", ".yml")):
+        raise InputError(f"{source}: this is a job file. Give the job's name, or the id of one of its sweeps.")
     if source.lower().endswith((".csv", ".tsv")) or (os.path.exists(source) and not os.path.isdir(source)):
         if network:
             raise InputError("A CSV has no compute time or gradient size for a network. Give a sweep, or no network.")
@@ -86,10 +89,10 @@ def forecast_lines(forecast: Forecast) -> list[str]:
             "range": "–".join(map(significant, each.interval)),
             "efficiency": f"~{each.scaling_efficiency:.2f}",
             "relative cost": f"~{1 / each.scaling_efficiency:.2f}×",
-            "cost/1M samples": _cost(each.cost_per_million_samples, each),
+            "cost/1M samples": _estimate(each.cost_per_million_samples, each, _rough),
             "sec/epoch": f"~{significant(each.sec_per_epoch)}" if each.sec_per_epoch else "",
-            "sec to target": f"~{significant(each.time_to_target)}" if each.time_to_target else "",
-            "cost to target": _cost(each.cost_to_target, each, each.target_spread),
+            "sec to target": _estimate(each.time_to_target, each, significant, each.target_spread),
+            "cost to target": _estimate(each.cost_to_target, each, _rough, each.target_spread),
         }
         for each in forecast.predictions
     ]
@@ -117,15 +120,16 @@ def forecast_lines(forecast: Forecast) -> list[str]:
     ]
 
 
-def _cost(dollars: float | None, prediction: Prediction, spread: float = 1.0) -> str:
-    """Returns a cost with two digits, or the ends of its range if one figure would look surer than it is."""
-    if not dollars:
+def _estimate(value: float | None, each: Prediction, text: Callable[[float], str], spread: float = 1.0) -> str:
+    """Returns a time or a cost, or the ends of its range if one figure would look surer than it is."""
+    if not value:
         return ""
-    low, high = (dollars * prediction.samples_per_sec / rate for rate in reversed(prediction.interval))
-    low, high = low / spread, high * spread
-    return f"~{_rough(dollars)}" if high < SURE * low else f"{_rough(low)}–{_rough(high)}"
+    slowest, fastest = each.interval
+    low, high = value * each.samples_per_sec / fastest / spread, value * each.samples_per_sec / slowest * spread
+    return f"~{text(value)}" if high < SURE * low else f"{text(low)}–{text(high)}"
 
 
 def _rough(dollars: float) -> str:
+    """Returns a cost with two digits."""
     rounded = float(f"{dollars:.2g}")
     return money(rounded) if rounded < 1 else f"${rounded:,.{int(rounded < 10)}f}"

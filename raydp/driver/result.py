@@ -11,7 +11,7 @@ from raydp.analysis.findings import Findings
 from raydp.analysis.frontier import Option
 from raydp.analysis.rows import Row
 from raydp.analysis.target import dollars
-from raydp.core.records import Caveat, Status, TrialRecord
+from raydp.core.records import Caveat, Status, SweepInfo, TrialRecord
 from raydp.report.answer import answer, command
 from raydp.report.files import Origin, report_files
 from raydp.report.notebook import notebook_html
@@ -66,6 +66,16 @@ class FrontierPoint:
 
 
 @dataclass(frozen=True)
+class Spent:
+    """What counts against the budget of `plan: auto`."""
+
+    seconds: float
+    device_seconds: float
+    cost: float | None
+    ran_out: bool  # the planner would have gone on with a larger budget
+
+
+@dataclass(frozen=True)
 class Recommendation:
     """The trial to take, the command that runs it again, and its closest rivals."""
 
@@ -94,6 +104,7 @@ class SweepResult:
     configurations: list[ConfigurationResult] = field(default_factory=list)
     energy_wh: float | None = None
     frontier: list[FrontierPoint] = field(default_factory=list)
+    spent: Spent | None = None
 
     def to_pandas(self) -> "pandas.DataFrame":
         """Returns a table with a row for each trial, and a column for each setting and each metric."""
@@ -132,6 +143,7 @@ def sweep_outcome(findings: Findings, sweep: Run, uri: str, page: Path | None, r
         timings=[_trial(record, findings, run_id) for record in findings.timings],
         configurations=[_configuration(row, findings, run_id) for row in findings.rows],
         frontier=[_frontier_point(option, findings.info.price) for option in findings.frontier.points()],
+        spent=_spent(findings.info),
     )
     vars(result)["_findings"] = findings
     return result, [*summary(findings), "", *where_to_look(uri, sweep.info.experiment_id, result.sweep_id, page)]
@@ -167,6 +179,15 @@ def _configuration(row: Row, findings: Findings, run_id: RunIds) -> Configuratio
         notes=row_notes(findings, row),
         run_ids=_run_ids(row.records, run_id),
         timing_run_ids=_run_ids(findings.in_reading_order(row.point.pooled), run_id) if row.point else [],
+    )
+
+
+def _spent(info: SweepInfo) -> Spent | None:
+    if not (info.auto and (spent := info.auto.spent)):
+        return None
+    cost = dollars(spent.device_seconds, info.price) if info.price else None
+    return Spent(
+        seconds=spent.seconds, device_seconds=spent.device_seconds, cost=cost, ran_out=bool(info.auto.shortfall)
     )
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from raydp.core.budget import AutoInfo, Limits
 from raydp.core.command import placeholders_in
-from raydp.core.errors import SettingError, did_you_mean
+from raydp.core.errors import SettingError
 from raydp.job import schema
 
 AUTO_KEYS = ("objective", "budget", "within")
@@ -14,7 +14,7 @@ AXES = ("devices", "batch_size", "batch_per_device", "lr", "seed")
 FIRST_BATCH = 64
 SEEDS = 5
 EVALUATIONS = 20  # in the length of a trial, so that the time to a target is known to a twentieth of that
-MIN_BUDGET_SECONDS = 10  # about what it takes to start a replica and to load a small workload
+START_SECONDS = 10  # about what it takes to start a replica and to load a small workload
 
 
 def planned(
@@ -27,7 +27,7 @@ def planned(
     if keys.get("plan") != "auto":
         if key := next((key for key in AUTO_KEYS if keys.get(key)), None):
             elsewhere = " A search has its own, under `search:`." if keys.get("search") and key != "within" else ""
-            raise SettingError(key, f"applies to plan: auto alone. Set that, or remove it.{elsewhere}")
+            raise SettingError(key, f"applies to plan: auto alone. Set that, or {key}=null.{elsewhere}")
         return None, axes, {}
     if keys.get("search") is not None:
         raise SettingError("plan", "auto and a search both choose the trials. Keep one of them, as with search=null.")
@@ -46,8 +46,8 @@ def _checked_limits(name: str, given: Mapping[str, Any] | None, price: float | N
     """Returns the limits under the key `name`, which is `budget` or `within`."""
     values = {}
     for unit, value in (given or {}).items():
-        if unit not in (known := vars(Limits())):
-            advice = did_you_mean({"hours": "device_hours", "cost": "dollars"}.get(unit, unit), known)
+        if unit not in vars(Limits()):
+            advice = "Give minutes of wall time, device_hours summed over the devices, or dollars."
             raise SettingError(f"{name}.{unit}", f"unknown key. {advice}")
         values[unit] = schema.checked(f"{name}.{unit}", value)
     if values.get("dollars") and not price:
@@ -104,7 +104,7 @@ def _find_conflict(keys: Mapping[str, Any], axes: Mapping[str, list[Any]], budge
         return SettingError("max_concurrent", "plan: auto chooses each trial from those before it. Remove it.")
     devices = min(axes.get("devices") or [keys["devices"]])
     amount = budget.amount(keys.get("price_per_device_hour"))
-    if (seconds := min(amount.seconds, amount.device_seconds / devices)) < MIN_BUDGET_SECONDS:
+    if (seconds := min(amount.seconds, amount.device_seconds / devices)) < START_SECONDS:
         problem = f"lasts for {seconds:.2g} s, which is too little for one trial, as starting one takes about"
-        return SettingError("budget", f"{problem} {MIN_BUDGET_SECONDS} s. Raise it.")
+        return SettingError("budget", f"{problem} {START_SECONDS} s. Raise it.")
     return None

@@ -175,6 +175,8 @@ def checked(setting: str, value: Any) -> Any:
             advice = " Put a range under `sweep:`."
         elif isinstance(value, str) and "," in value:
             advice = " Write decimals with a point, and several values as [a, b] under `sweep:`."
+        elif value == "auto" and setting in ("devices", "batch_size", "lr"):
+            advice = " To have it chosen, leave it out and set plan: auto."
         elif isinstance(value, str) and setting == "micro_batch":
             advice = " To have the size found, write auto."
         raise SettingError(setting, f"{shown} {rule}.{advice}") from None
@@ -184,6 +186,8 @@ def checked_axis(setting: str, values: Any) -> list[Any]:
     """Returns the values of an axis, each in the type that `setting` takes. A single value is an axis of one."""
     if setting in (*_JOB_RULES, *_SEARCH_RULES, *_LIMIT_RULES, *settings_that_affect(Affects.JUDGING), "command"):
         raise SettingError(setting, "holds for the whole sweep, so it cannot be an axis.")
+    if isinstance(values, dict) and setting not in ("args", "env"):
+        raise SettingError(setting, "an axis is a list, and a range has low and high, as in {low: 1e-3, high: 1}.")
     if isinstance(values, dict):
         member = next(iter(values), "NAME")
         raise SettingError(setting, f"an axis is a list. For one member, write `{setting}.{member}: [a, b]`.")

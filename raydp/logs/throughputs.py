@@ -24,7 +24,7 @@ def read_throughputs(path: Path) -> dict[int, float]:
         try:
             if header is None:
                 if re.match(r'[\s"]*\d[\d.\s"]*[,;\t|][\s"]*\d', text):
-                    raise InputError("the header devices,samples_per_sec has to come before the first row.")
+                    raise InputError("no header with the columns devices and samples_per_sec comes before this row.")
                 header = find_header(text, _names_both_columns)
                 continue
             devices, rate = _read_row(header, text)
@@ -34,7 +34,8 @@ def read_throughputs(path: Path) -> dict[int, float]:
             raise InputError(f"{path}:{number}: {error}") from None
         (repeats := rates.setdefault(devices, [])).append(rate)
         if max(repeats) > MAX_SPREAD * min(repeats):
-            raise InputError(f"{path}:{number}: {rate:g} is too far from the other value at {devices} to be a repeat.")
+            problem = f"{rate:g} is too far from the other value at {devices} to be a repeat"
+            raise InputError(f"{path}:{number}: {problem}. Keep only the rows of one model and one batch setting.")
     if header is None:
         raise InputError(f"{path}: its header has to name the columns devices and samples_per_sec, once each.")
     if len(rates) < 2:

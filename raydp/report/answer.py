@@ -45,7 +45,7 @@ def answer(findings: Findings) -> list[str]:
         least, measured = "" if findings.energy_wh else "at least ", findings.measured_energy_wh
         energy = f", and their GPUs used {least}{energy_text(measured)}" if measured else ""
         paragraphs.append(f"The sweep's trials took {time_text(findings.device_seconds)} of device time{cost}{energy}.")
-    return [*paragraphs, *(on_plans.spending(info, info.auto) if info.auto else ())]
+    return [*paragraphs, *(on_plans.spending(findings, info.auto) if info.auto else ())]
 
 
 def command(findings: Findings) -> str | None:

@@ -68,6 +68,9 @@ def equivalence_paragraphs(findings: Findings) -> Iterator[str]:
             "The held-out loss depends on how many samples the model sees at once, so only the trials with the most "
             f"are ranked. {remedy}"
         )
+    if not several and (timed := [each for each in findings.timings if each.causes]):
+        why = explanation(Verdict(causes=timed[0].causes), [each.trial.settings for each in timed])
+        yield f"On several devices, which were only timed, the steps would not be those of one. {why}"
     if reasons := [each.equivalence.unchecked for each in several if each.equivalence and each.equivalence.unchecked]:
         further = " in any other way" if differing else ""
         yield (
@@ -81,7 +84,8 @@ def scaling_paragraph(findings: Findings) -> str:
     curve = findings.curve_of(findings.to_take)
     if not (limit := find_limit(curve)):
         needs = "undisturbed timings at" if len(curve) > 1 else "timings at"
-        return f"Nothing is known of its scaling, which needs {needs} two device counts."
+        where = f" at {curve_name(curve[0].settings, findings.info)}" if len(findings.curves) > 1 else ""
+        return f"Nothing is known of its scaling{where}, which needs {needs} two device counts."
     point, row = limit.point, findings.row(limit.point)
     text = f"At {curve_name(point.settings, findings.info)}, scaling" if len(findings.curves) > 1 else "Scaling"
     if point is limit.efficient:

@@ -30,14 +30,17 @@ def recommendation(findings: Findings, choice: Choice) -> Iterator[str]:
     takes = f"{time_text(option.seconds)} ({_range(option)}), for {_cost(option, info)}"
     if choice.for_target:
         aim = "cheapest" if info.objective == "cost_to_target" else "fastest"
-        text = f"Recommended: {row.name}, the {aim} way found to {training.metric} {info.target:g}. It takes {takes}."
+        way = f"the {aim} way found to" if findings.frontier.fits(option) else "which reaches"
+        limited = " within the limits" if findings.frontier.fits(option) and info.auto and info.auto.within else ""
+        text = f"Recommended: {row.name}, {way} {training.metric} {info.target:g}{limited}. It takes {takes}."
         if option.source.success_rate < 1:
             text += f" It got there in {share(row, 'reached_trials')} trials."
         if choice.recommended.record.script:
             steps = round(option.samples / option.point.ran_with.global_batch)
             text += f" That is about {counted(steps, 'step')}, but the script's command does not stop there."
     else:
-        text = f"Recommended: {row.name}, with {training.metric} {with_spread(row, training.metric)}. It takes {takes}."
+        title = "Nearest to it" if findings.frontier.missed_target else "Recommended"
+        text = f"{title}: {row.name}, with {training.metric} {with_spread(row, training.metric)}. It takes {takes}."
         if rival := choice.recommended.outscored_by:
             other = findings.row(rival)
             text += f" {other.name} scored {figure(other, training.metric)}, but that gap is within the noise"
@@ -48,9 +51,11 @@ def recommendation(findings: Findings, choice: Choice) -> Iterator[str]:
     else:
         text += f" That is a prediction from a timing run, and from {seeds} on another device count."
     if ties := [findings.row(each).name for each in choice.recommended.ties[:2]]:
-        text += f" It ties with {' and with '.join(ties)}."
+        text += f" It ties with {' and with '.join(ties)}{', among others' if choice.recommended.ties[2:] else ''}."
     yield text
-    if info.auto and info.auto.within and not findings.frontier.missed_target:
+    if findings.frontier.missed_target and not (info.auto and info.auto.shortfall):
+        yield "To plan for the target, let the trials train for longer, or set an easier one."
+    elif info.auto and info.auto.within and not findings.frontier.missed_target:
         yield _fit(findings, option, info.auto.within)
 
 
@@ -115,17 +120,24 @@ def edges_given(findings: Findings, choice: Choice) -> Iterator[str]:
         yield f"The choice lies at the edge of what the job allows, so allow {', and '.join(advice)}."
 
 
-def spending(info: SweepInfo, auto: AutoInfo) -> Iterator[str]:
+def spending(findings: Findings, auto: AutoInfo) -> Iterator[str]:
     """Yields what finding out has taken, and what a larger budget would buy."""
     if not auto.spent:
         return
-    text = f"Finding out took {_amount_text(auto.spent, info.price)}"
-    yield f"{text}, of a budget of {limits_text(auto.budget)}." if auto.budget else f"{text}."
+    info = findings.info
+    text = f"Finding out took {_amount_text(auto.spent, info.price)}."
+    if findings.device_seconds < 0.9 * auto.spent.device_seconds:
+        text += " The table of trials has less, as it leaves out starting replicas, checks, and attempts cut short."
+    if auto.spent.fraction_of(auto.budget.amount(info.price)) > 1:
+        text += f" That is more than the budget, which is now {limits_text(auto.budget)}."
+    elif auto.budget:
+        text += f" The budget is {limits_text(auto.budget)}."
+    yield text
     if shortfall := auto.shortfall:
         takes = f", which takes about {_amount_text(shortfall.needs, info.price)}" if shortfall.needs else ""
         yield (
             f"The budget ran out before the planner was done. More would first {shortfall.purpose} ({shortfall.run})"
-            f"{takes}. To go on, raise the budget and add --resume."
+            f"{takes}. To go on, add --resume with a larger budget, which counts what has been spent."
         )
 
 

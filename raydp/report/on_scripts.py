@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from raydp.analysis.findings import Findings
 from raydp.analysis.speed import is_straggler
+from raydp.analysis.target import steps_at_target
 from raydp.core.command import placeholders_in
 from raydp.core.identity import data_key
 from raydp.core.messages import counted
@@ -83,7 +84,7 @@ def how_to_read(findings: Findings) -> Iterator[str]:
     """Yields paragraphs on the trial to take: where its score is from, its time outside steps, and what is assumed."""
     record, target = findings.to_take and findings.trained(findings.to_take), findings.info.target
     if record and record.script and (line := record.script.metric_line):
-        if not (record.script.stopped and record.trial.settings.stop_at_target):  # which may have printed on
+        if not (record.trial.settings.stop_at_target and steps_at_target(record, target)):  # it may have printed on
             yield f"The score was read from this line: {line}"
         if target and 1 < target <= 100 and "%" in line and max(record.scores.values(), default=2) <= 1:
             yield f"A percentage is stored as a fraction, so write the target as {target / 100:g}."

@@ -105,7 +105,8 @@ def _outcome_notes(record: TrialRecord) -> Iterator[str]:
     """Yields what each of the run's caveats means, and why it gave no result."""
     yield from (f"{caveat}: {_CAVEATS[caveat]}" for caveat in record.caveats)
     if record.trial.timing and record.speed is None:
-        yield f"{record.trial.name} gave no speed: {(record.reason or 'too few steps').splitlines()[0]}"
+        cause = "it was interrupted" if record.status == "interrupted" else "too few steps"
+        yield f"{record.trial.name} gave no speed: {(record.reason or cause).splitlines()[0]}"
     elif record.status in ("skipped", "failed") and record.reason:
         yield f"{record.status}: {record.reason.splitlines()[0]}"
 

@@ -196,3 +196,16 @@ def test_a_layout_on_which_only_a_trial_runs_out_of_memory_is_given_up():
 def test_the_critical_batch_at_a_fixed_rate_is_not_given_as_the_models():
     (paragraph,) = (each for each in answer(planned(lr=0.02).run()) if "critical" in each)
     assert "90%" not in paragraph and "was not bracketed" in paragraph
+
+
+def test_a_small_budget_goes_into_a_trial_and_not_into_starting_more_replicas():
+    problem = Textbook(least_samples=500, train_samples=4000)
+    found = planned(problem, evals_per_epoch=20, budget={"minutes": 0.18}).run()
+    assert found.recommended and {each.trial.settings.devices for each in found.records} == {1}
+
+
+def test_a_target_that_is_out_of_reach_recommends_nothing_for_it():
+    found = planned(target=0.9999, evals_per_epoch=4, within={"minutes": 60}).run()
+    missed, nearest, advice, *_ = answer(found)
+    assert "No finished trial reached" in missed and nearest.startswith("Nearest to it") and "for longer" in advice
+    assert not found.frontier.fits(found.recommended_option)

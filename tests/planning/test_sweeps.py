@@ -10,18 +10,13 @@ import pytest
 import raydp
 from raydp.cluster.meter import Meter
 from raydp.core.budget import UNLIMITED, Amount
-from raydp.driver.budget import SPENT_TAG
 from tests.scripts.test_answers import SCRIPT
 from tests.support.helpers import ROOT
 
 AUTO = {"plan": "auto", "epochs": 2, "evals_per_epoch": 2}
 
 
-def spent(client, result):
-    return json.loads(client.get_run(result.sweep_id).data.tags[SPENT_TAG])
-
-
-def test_it_goes_past_its_first_rate_and_gives_a_frontier(sweep, run_command, client):
+def test_it_goes_past_its_first_rate_and_gives_a_frontier(warm, run_command):
     keys = {"workload": f"{ROOT}/tests/support/models/bowl.py:build", "batch_size": 8, "target": 1e-3}
     keys |= {"price_per_device_hour": 2, "within": {"dollars": 1}, "sweep": {"devices": [1, 2], "seed": [0]}}
     job = raydp.Job(name="bowl", accelerator="cpu", **AUTO | keys)
@@ -31,25 +26,25 @@ def test_it_goes_past_its_first_rate_and_gives_a_frontier(sweep, run_command, cl
     assert any(each.measured and each.params["lr"] == 0.05 for each in result.frontier)
     assert all(each.cost == pytest.approx(each.seconds * each.params["devices"] / 1800) for each in result.frontier)
     assert Path(result.report).with_name("frontier.svg").exists()
-    assert spent(client, result)["device_seconds"] > result.device_seconds  # which has no checks and no loading
+    assert result.spent.device_seconds > result.device_seconds  # which has no checks and no loading
     stored = run_command("report", result.sweep_id, "--json")
     assert stored == json.loads(json.dumps(dataclasses.asdict(result)))
     assert raydp.sweep(job, resume=True) == result
 
 
 @pytest.mark.slow
-def test_the_budget_stops_a_running_trial_and_a_larger_one_goes_on(sweep, client, tmp_path):
+def test_the_budget_stops_a_running_trial_and_a_larger_one_goes_on(sweep, tmp_path):
     keys = AUTO | {"args": {"fault": "hang", "at_step": 25, "once": str(tmp_path / "once")}, "epochs": 4, "target": 1}
     keys |= {"devices": 2, "sweep": {"seed": [0]}}
     result = sweep(**keys, budget={"device_hours": 40 / 3600})
     assert [each.status for each in result.trials] == ["interrupted"] and result.recommendation is None
-    assert 37 < spent(client, result)["device_seconds"] <= 40 and "More would first train" in result.answer[-1]
+    assert 37 < result.spent.device_seconds <= 40 and result.spent.ran_out
     with pytest.raises(raydp.InputError, match="budget: "):
         sweep(**keys, budget={"device_hours": 40 / 3600}, resume=True)
     result = sweep(**keys, budget={"device_hours": 1}, resume=True)
     (trial,) = result.trials
     assert trial.status == "finished" and "restarted" in trial.caveats  # from its checkpoint
-    assert spent(client, result)["device_seconds"] > 38 and result.recommendation
+    assert result.spent.device_seconds > 38 and result.recommendation
 
 
 def test_a_budget_too_small_for_the_model_is_refused_before_any_training(sweep, client, request):
@@ -92,4 +87,4 @@ def test_a_script_with_its_batch_given_or_its_own(warm, tmp_path, monkeypatch, c
     result = raydp.sweep(raydp.Job(command=command, **keys))
     assert "torchrun" in result.recommendation.command and "train.py 0.2 " in result.recommendation.command
     assert len(result.timings) == 2 and any(each.measured for each in result.frontier)
-    assert "That is about 20 steps" in result.answer[0]
+    assert "That is about 20 steps" in result.answer[0] and "read from this line" not in str(result.answer)

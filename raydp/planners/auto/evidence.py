@@ -41,9 +41,14 @@ class Evidence:
                 self.configurations[batch_of(each.trials[0]), each.settings.lr].append(each)
         self.best = self.frontier.best()
         self.options: dict[Recipe, Option] = {}  # the best of each recipe, with the best recipe first
-        for option in sorted(self.frontier.options, key=self.frontier.order):
+        for option in sorted(sorted(self.frontier.options, key=self._distance), key=self.frontier.order):
             self.options.setdefault(recipe_of(option), option)
         self._refused_recipes = {(point.batch, point.lr) for point, timing in refused if not timing}
+
+    def _distance(self, option: Option) -> float:
+        """Returns how far a recipe lies from the first. Of equal ones the nearest wins, or the search would drift."""
+        batch, lr = recipe_of(option)
+        return abs(math.log(batch / self._space.first_batch)) + abs(math.log(lr / self._space.first_lr))
 
     @property
     def has_learnt(self) -> bool:

@@ -21,6 +21,7 @@ RIVALS = 2
 FEW_SEEDS = 3
 FIRST_TRIAL_SHARE = 0.8  # of the budget, that its steps may take; the rest is for timings, start-up and evaluations
 MAX_FAILURES = 3  # in a sweep with no result so far; a lack of memory does not count
+FIRST = "bring a trial to its end"
 
 
 @dataclass(frozen=True, order=True, kw_only=True)
@@ -100,7 +101,8 @@ class Method:
         budget, within = self._budget.times(FIRST_TRIAL_SHARE), self._frontier.limit
         seconds, device_seconds = min(budget.seconds, within.seconds), min(budget.device_seconds, within.device_seconds)
         limit = Amount(seconds=seconds, device_seconds=device_seconds)
-        yield from self._one_that_fits(self._batches, "train a first trial", math.inf, limit)
+        for each in dict.fromkeys((limit, budget)):
+            yield from self._one_that_fits(self._batches, FIRST, math.inf, each)
 
     # The learning rate
 
@@ -163,13 +165,13 @@ class Method:
                 yield self._steps.timing(hope.batch, hope.devices)
             elif hope.batch not in trained:
                 likely_wins = rank(evidence.at_best(curve.samples(hope.batch), hope.batch, hope.devices)) < bar
-                steps = self._new_batch(hope.batch, "try another batch size" if trained else "train a first trial")
+                steps = self._new_batch(hope.batch, "try another batch size" if trained else FIRST)
                 yield from (replace(step, supersedes=likely_wins) for step in steps)
 
     def _one_that_fits(
         self, batches: list[int], purpose: str, most_excess: float, limit: Amount | None = None
     ) -> Iterator[Step]:
-        """Yields the next step towards a full training at one of those batch sizes that fits, or else comes nearest.
+        """Yields the steps towards a full training at one of those batch sizes that fits, or else comes nearest.
 
         The limit is `within` by default. Among those that fit, it takes the nearest to the best batch size so far.
         """
@@ -180,11 +182,11 @@ class Method:
                 excess = max(1, amount.fraction_of(limit or self._frontier.limit))
                 rank = excess, abs(math.log(batch / centre)), (batch, devices) not in evidence.timed
                 hopes.append(_Hope(rank=rank, devices=devices, batch=batch))
-        if hopes and (hope := min(hopes)).rank[0] <= most_excess * (1 + 1e-9):
-            if (hope.batch, hope.devices) not in evidence.timed:
-                yield self._steps.timing(hope.batch, hope.devices)
-            elif hope.batch not in evidence.batches():
-                yield from self._new_batch(hope.batch, purpose)
+        for hope in sorted(each for each in hopes if each.rank[0] <= most_excess * (1 + 1e-9)):
+            if (hope.batch, hope.devices) in evidence.timed:
+                yield from () if hope.batch in evidence.batches() else self._new_batch(hope.batch, purpose)
+                return
+            yield self._steps.timing(hope.batch, hope.devices)
 
     def _bracket_critical_batch(self) -> Iterator[Step]:
         """Yields a trial beyond the trained batch sizes, if the answer's curve has the critical one there."""

@@ -14,6 +14,7 @@ from raydp.core.messages import counted
 from raydp.core.plan import Plan, SweepState
 from raydp.core.records import SweepInfo, TrialRecord
 from raydp.core.spec import StopRule, TrialSpec
+from raydp.job.auto import START_SECONDS
 from raydp.planners.auto.evidence import Evidence, recipe_of
 from raydp.planners.auto.method import Method
 from raydp.planners.auto.space import Point, Space, point_of
@@ -53,6 +54,7 @@ class AutoPlanner(Planner):
         wanted = next(method.steps(), None) if len(findings.trials) < MAX_TRAININGS else None
         shortfall = self._shortfall(wanted, evidence) if wanted else None
         if all(record.trial.timing for record in records):
+            wanted = next((step for step in method.steps() if not step.timing), wanted)
             raise self._too_small(wanted, evidence, state) if wanted else self._nothing_runs(evidence, reasons)
         return Plan(trials=[*past, *self._derived_best(evidence, state)], shortfall=shortfall, open_ended=True)
 
@@ -93,18 +95,17 @@ class AutoPlanner(Planner):
         if state.out_of_budget or len(evidence.findings.trials) >= MAX_TRAININGS:
             return
 
+        most_devices = max((each.trial.settings.devices for each in evidence.findings.records), default=math.inf)
+
         def fits(step: Step, reserve: Amount) -> bool:
             seconds = (self._needs(step, evidence) or Amount()).seconds
+            seconds += START_SECONDS if step.point.devices > most_devices else 0
             left = self.job.budget.seconds_left(state.spent + reserve, step.point.devices)
             return max(LEEWAY * seconds, LEAST_SECONDS) <= left
 
         confirmation = next((step for step in method.confirmation() if fits(step, Amount())), None)
         reserve = (confirmation and self._needs(confirmation, evidence)) or Amount()
-        for step in method.steps():
-            if fits(step, Amount() if step.supersedes else reserve.times(LEEWAY)):
-                yield step
-            elif not evidence.findings.trials and not step.timing:
-                return  # there is no use in timing more layouts
+        yield from (step for step in method.steps() if fits(step, reserve.times(0 if step.supersedes else LEEWAY)))
 
     def _needs(self, step: Step, evidence: Evidence) -> Amount | None:
         """Returns what a step is expected to take. Until a target has been reached, that is the job's full length.
@@ -146,10 +147,10 @@ class AutoPlanner(Planner):
 
     def _too_small(self, step: Step, evidence: Evidence, state: SweepState) -> InputError:
         problem = "is too small for one trial, so none was started."
-        if not step.timing and (needs := self._needs(step, evidence)):
+        if not (step.timing or state.out_of_budget) and (needs := self._needs(step, evidence)):
             problem += f" At batch={step.point.batch} on {counted(step.point.devices, 'device')}, one takes at least"
             problem += f" {_in_units(needs)}."
-        return self.job.error("budget", f"{problem} {_in_units(state.spent)} have been spent. Raise it.")
+        return self.job.error("budget", f"{problem} The sweep has used {_in_units(state.spent)} so far. Raise it.")
 
     def _nothing_runs(self, evidence: Evidence, reasons: list[str]) -> InputError:
         failed = [f"{each.trial.name}: {each.reason or 'too few steps to time'}" for each in evidence.findings.timings]

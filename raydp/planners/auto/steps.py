@@ -52,7 +52,7 @@ class Steps:
             yield from (self.timing(batch, devices) for devices in untimed)
 
     def new(self, batch: int, near_lr: float, purpose: str, limit: float | None = None) -> Iterator[Step]:
-        """Yields the first trial of a recipe, or first the timing of a layout that may be much cheaper for it."""
+        """Yields the first trial of a recipe, after the timing of a layout that may be much cheaper for it."""
         evidence = self._evidence
         if not (evidence.counts(batch) and (rates := evidence.open_rates(batch))):
             return
@@ -62,7 +62,7 @@ class Steps:
         known = min((prices[each] for each in prices if (batch, each) in evidence.timed), default=math.inf)
         if NEARLY_AS_CHEAP * prices[cheapest := min(prices, key=prices.__getitem__)] < known:
             yield self.timing(batch, cheapest)
-        elif devices := self.where(batch):
+        if devices := self.where(batch):
             limit = limit or self._hopeless_after(batch)
             samples = min(limit, self.curve.samples(batch)) if self._frontier.to_target else None
             point = Point(batch=batch, devices=devices, lr=lr, seed=self._space.seeds[0])
