@@ -49,13 +49,24 @@ def test_it_finds_the_best_with_no_axes_and_confirms_it(problem, objective):
     assert 0.5 < int(critical.replace(",", "")) / problem.critical < 2
 
 
-def test_it_trains_on_a_cheap_layout_times_few_and_stops_what_cannot_win():
+def test_it_trains_on_a_cheap_layout_and_times_few():
     found = planned(Textbook(sync_seconds=0.01)).run()
     best = found.recommended.trial.settings
     elsewhere = [each for each in found.trials if each.trial.settings.devices == best.devices]
     assert best.devices == 16 and len(elsewhere) <= 2 < len(found.trials) / 5
     assert len(found.timings) < len(LAYOUTS) / 2
     assert all(each.samples_by(each.steps) < 600_000 for each in found.trials)  # of a million
+
+
+def test_it_stops_a_trial_that_cannot_win():
+    class Sharp(Textbook):
+        def needed(self, batch, lr):
+            return super().needed(batch, lr) * math.cosh(math.log(lr / self.best_lr(batch))) ** 4
+
+    best, *trials = planned(Sharp(), {"seed": [0]}, batch_size=64).run().trials
+    others = [each for each in trials if each.trial.settings.lr != best.trial.settings.lr]
+    assert best.status == "finished" and [each.status for each in others] == ["pruned", "pruned"]
+    assert all(1.5 <= each.steps / best.steps < 1.7 for each in others)  # they would need three times as many
 
 
 def test_it_keeps_to_the_axes_that_the_job_gives_and_says_so():
@@ -131,6 +142,12 @@ def test_a_budget_that_runs_out_says_what_more_would_buy_and_a_larger_one_goes_o
     assert not found.info.auto.shortfall and {each.trial.key for each in early} <= simulation.state.records.keys()
     keys = [each.trial.key for each in simulation.order]
     assert len(keys) == len(set(keys)) and chosen(found) == chosen(planned(budget={"device_hours": 50}).run())
+
+
+@pytest.mark.parametrize("hours", [0.4, 0.5, 0.7])
+def test_the_search_leaves_enough_of_the_budget_to_confirm_the_winner(hours):
+    found = planned(Textbook(sync_seconds=0.01), budget={"device_hours": hours}).run()
+    assert found.info.auto.shortfall and found.recommended_option.measured
 
 
 def test_a_winner_that_the_budget_cannot_confirm_is_marked_as_predicted():
