@@ -19,8 +19,7 @@ from raydp.core.settings import Settings
 from raydp.core.spec import Source
 from raydp.driver.resolved_job import ResolvedJob, too_few_micro_batches
 from raydp.job.job import JobSpec
-from raydp.report.on_plans import limits_text
-from raydp.report.table import device_time, duration, table
+from raydp.report.table import device_time, duration, limits_text, table
 from raydp.tracking.location import require_results
 
 EARLIER_SWEEPS = 5

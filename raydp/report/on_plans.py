@@ -15,7 +15,7 @@ from raydp.core.messages import counted
 from raydp.core.records import SweepInfo
 from raydp.report.figures import figure, share, time_text, with_spread
 from raydp.report.sweep_tables import SweepTable
-from raydp.report.table import duration, money, significant
+from raydp.report.table import duration, limits_text, money, significant
 
 MAX_ROWS = 8
 
@@ -139,14 +139,6 @@ def spending(findings: Findings, auto: AutoInfo) -> Iterator[str]:
             f"The budget ran out before the planner was done. More would first {shortfall.purpose} ({shortfall.run})"
             f"{takes}. To go on, add --resume with a larger budget, which counts what has been spent."
         )
-
-
-def limits_text(limits: Limits) -> str:
-    """Returns limits in the units that the job gave, such as `60 min and $50.00`."""
-    parts = [f"{limits.minutes:g} min"] if limits.minutes else []
-    if hours := limits.device_hours:
-        parts.append("1 device-hour" if hours == 1 else f"{hours:g} device-hours")
-    return " and ".join([*parts, *([money(limits.dollars)] if limits.dollars else [])])
 
 
 def frontier_table(findings: Findings) -> SweepTable:

@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from raydp.analysis.target import dollars
+from raydp.core.budget import Limits
 
 Rows = list[dict[str, str]]  # each row has its text by the name of the column
 
@@ -64,6 +65,14 @@ def device_time(seconds: float, price: float | None) -> str:
 def money(amount: float) -> str:
     """Returns an amount in dollars, with at least two significant digits."""
     return f"${amount:,.2f}" if amount >= 0.1 else f"${amount:.{1 - math.floor(math.log10(amount or 1))}f}"
+
+
+def limits_text(limits: Limits) -> str:
+    """Returns limits in the units that the job gave, such as `60 min and $50.00`."""
+    parts = [f"{limits.minutes:g} min"] if limits.minutes else []
+    if hours := limits.device_hours:
+        parts.append("1 device-hour" if hours == 1 else f"{hours:g} device-hours")
+    return " and ".join([*parts, *([money(limits.dollars)] if limits.dollars else [])])
 
 
 def significant(value: float, digits: int = 3) -> str:

@@ -15,7 +15,8 @@ from tests.support.helpers import ROOT, TOY, cli, command, history, until
 def test_help_and_bad_jobs_import_nothing_heavy(tmp_path):
     script = (
         "import sys, raydp.cli\n"
-        "for words in (['--help'], ['sweep', 'lenet', 'lr=fast'], ['sweep', 'lenet', '--dry-run']):\n"
+        "dry_run = ['sweep', 'lenet', '--dry-run']\n"
+        "for words in (['--help'], ['sweep', 'lenet', 'lr=fast'], dry_run, [*dry_run, 'plan=auto']):\n"
         "    raydp.cli.app(words, standalone_mode=False)\n"
         "assert not {'torch', 'ray', 'mlflow', 'numpy'} & sys.modules.keys()"
     )
