@@ -87,7 +87,7 @@ def test_a_trial_is_only_interrupted_between_a_lost_attempt_and_the_next(sweep, 
     handler, ended = logging.Handler(), Diary()
     handler.emit = press_ctrl_c
     monkeypatch.setattr(logging.getLogger("raydp"), "handlers", [handler])
-    monkeypatch.setattr(driver, "_optional_listeners", lambda job, log: [ended])
+    monkeypatch.setattr(driver, "_optional_listeners", lambda *_: [ended])
     with pytest.raises(KeyboardInterrupt):
         sweep(executor=LostOnce)
     assert ended.lines[-1] == "interrupted"
@@ -96,7 +96,7 @@ def test_a_trial_is_only_interrupted_between_a_lost_attempt_and_the_next(sweep, 
 def test_skipped_trials_are_recorded_without_asking_the_planner_for_each(sweep, monkeypatch):
     plans, listener = [], Listener()
     listener.on_plan = lambda plan, state: plans.append(plan)
-    monkeypatch.setattr(driver, "_optional_listeners", lambda job, log: [listener])
+    monkeypatch.setattr(driver, "_optional_listeners", lambda *_: [listener])
     result = sweep(executor=ScriptedExecutor, sweep={"devices": [1, *range(100, 120)]})
     assert [each.status for each in result.trials].count("skipped") == 20 and len(plans) < 5
 
@@ -116,7 +116,7 @@ class Diary(Listener):
 
 
 def test_a_listener_follows_the_trials_and_adds_a_file(sweep, client, monkeypatch):
-    monkeypatch.setattr(driver, "_optional_listeners", lambda job, log: [Diary()])
+    monkeypatch.setattr(driver, "_optional_listeners", lambda *_: [Diary()])
     result = sweep(executor=ScriptedExecutor)
     lines = Path(client.download_artifacts(result.sweep_id, "diary.txt")).read_text().splitlines()
     assert lines == [*(f"devices=1 batch=16 lr=0.1 at {step}" for step in (2, 4, 6, 8)), "finished"]

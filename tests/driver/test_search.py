@@ -71,7 +71,7 @@ class LargerEndsLast(ScriptedExecutor):
 def test_a_baseline_that_was_drawn_later_but_ended_first_needs_no_timing_run(sweep, monkeypatch):
     listener = Listener()
     listener.on_end = lambda record: LargerEndsLast.smaller_ended.set()
-    monkeypatch.setattr(driver, "_optional_listeners", lambda job, log: [listener])
+    monkeypatch.setattr(driver, "_optional_listeners", lambda *_: [listener])
     result = sweep(executor=LargerEndsLast, max_concurrent=2, search={"trials": 2}, sweep={"devices": [1, 2]})
     assert [each.params["devices"] for each in result.trials] == [2, 1] and result.timings == []
 
