@@ -73,7 +73,8 @@ class Net(nn.Module):
             os._exit(3)
         if fault == "hang":
             time.sleep(3600)
-        os.kill(os.getpid(), {"kill": signal.SIGKILL, "stop": signal.SIGSTOP}[fault])
+        # With os.kill, the main thread would get the signal, and this one could take another step before it stops.
+        signal.raise_signal({"kill": signal.SIGKILL, "stop": signal.SIGSTOP}[fault])
 
 
 def build(width=16, samples=160, slow_loss=0, validation=False, bad_label=None, **options):
