@@ -15,7 +15,7 @@ from raydp.core.messages import counted
 from raydp.core.records import SweepInfo
 from raydp.report.figures import figure, share, time_text, with_spread
 from raydp.report.sweep_tables import SweepTable
-from raydp.report.table import duration, limits_text, money, significant
+from raydp.report.table import device_time, duration, limits_text, money, significant
 
 MAX_ROWS = 8
 
@@ -203,5 +203,4 @@ def _cost(option: Option, info: SweepInfo) -> str:
 
 
 def _amount_text(amount: Amount, price: float | None) -> str:
-    cost = f" ({money(dollars(amount.device_seconds, price))})" if price else ""
-    return f"{duration(amount.seconds)}, and {duration(amount.device_seconds)} of device time{cost}"
+    return f"{duration(amount.seconds)}, and {device_time(amount.device_seconds, price)}"
