@@ -1,6 +1,16 @@
-import pytest
+import gc
+import os
 
+import pytest
+import torch
+
+from raydp.core.events import TrialFinished
+from raydp.core.settings import Settings
+from raydp.training.devices import Device
+from raydp.training.loaded_workload import LoadedWorkload
 from tests.support.helpers import ROOT
+from tests.support.models import streams
+from tests.training.test_streams import events_of
 
 RECORDS = f"{ROOT}/tests/support/models/records.py:build"
 
@@ -24,3 +34,32 @@ def test_a_fault_in_a_worker_shows_the_users_line_and_the_sample(sweep, fault, w
     (trial,) = sweep(workload=RECORDS, args={"fault": fault}, loader_workers=2, batch_size=2, **limits).trials
     assert trial.status == "failed" and "_utils/fetch.py" not in trial.reason
     assert [word for word in (*words, 'records.py", line', "loader_workers=0") if word not in trial.reason] == []
+
+
+class LikeGpuGarbage:
+    """Is part of a cycle, and like a CUDA tensor or event, ends a forked process that frees it."""
+
+    def __init__(self):
+        self.cycle, self.owner = self, os.getpid()
+
+    def __del__(self):
+        if os.getpid() != self.owner:
+            os._exit(1)
+
+
+def collecting(samples):
+    if torch.utils.data.get_worker_info():
+        assert gc.isenabled()
+        gc.collect()
+    return torch.utils.data.default_collate(samples)
+
+
+@pytest.mark.parametrize("train", [streams.Counting(), [*streams.Counting(20)]], ids=["stream", "list"])
+def test_a_worker_frees_none_of_the_replicas_garbage(monkeypatch, train):
+    def fork(fork=os.fork):
+        LikeGpuGarbage()
+        return fork()
+
+    monkeypatch.setattr(os, "fork", fork)
+    loaded = LoadedWorkload(streams.workload(train, collate=collecting), Device(1), workers=1)
+    assert isinstance(events_of(loaded, Settings(batch_size=10, steps=2))[-1], TrialFinished) and gc.isenabled()

@@ -97,9 +97,9 @@ class InFiles(IterableDataset):
 UNEVEN_FILES = (range(40), range(40, 43), range(43, 43), range(43, 60), range(60, 61), range(61, 83), range(83, 95))
 
 
-def workload(train, **options):
+def workload(train, collate=None, **options):
     test = [sample(number) for number in range(5000, 5040)]
-    return raydp.Workload(model=lambda: Net(16, options), train=train, test=test, loss=F.cross_entropy)
+    return raydp.Workload(model=lambda: Net(16, options), train=train, test=test, loss=F.cross_entropy, collate=collate)
 
 
 def build(kind="endless", **options):
