@@ -14,6 +14,7 @@ import ray
 from ray.util.placement_group import PlacementGroup
 
 from raydp.cluster.messages import ReplicaConfig, ReplicaError, Stack
+from raydp.cluster.post_mortem import fatal_gpu_error
 from raydp.collectives.rendezvous import Rendezvous
 from raydp.core.events import RankInfo
 from raydp.core.resources import Node
@@ -29,6 +30,9 @@ GRACE_SECONDS = 3.0  # for the others to notice a failure and stay warm
 START_SECONDS = 600.0  # for imports and downloads, when no peer shows how long they take
 
 FailureCause = Literal["input", "workload", "memory", "lost"]
+Failures = dict[int, ReplicaError | ray.exceptions.RayError]  # by rank, in the order in which they showed
+
+FAILED_KERNEL = "That ended the process. To find the line that causes it, set accelerator=cpu."
 
 
 class GroupError(Exception):
@@ -53,6 +57,7 @@ class ReplicaHandle:
     config: ReplicaConfig
     info: RankInfo | None = None
     store: str | tuple[str, int] = ""
+    worker_id: str = ""  # by which Ray names its logs
     versions: dict[str, str] = field(default_factory=dict)
     last_group: tuple[object, str] | None = None  # the replicas and options of its last group, and that group's name
     usable: bool = True
@@ -86,8 +91,9 @@ class ReplicaGroup:
     def fetch_rank_info(self) -> None:
         """Asks the replicas where they run, unless all of them have answered before."""
         if not all(replica.info for replica in self.replicas):
-            for handle, answer in zip(self.replicas, self.call(lambda replica: replica.rank_info()), strict=True):
-                handle.info, handle.store = answer
+            answers = self.call(lambda replica: (*replica.rank_info(), ray.get_runtime_context().get_worker_id()))
+            for handle, answer in zip(self.replicas, answers, strict=True):
+                handle.info, handle.store, handle.worker_id = answer
 
     def load(self, spec: TrialSpec) -> None:
         """Loads the workload on every replica. None may take `timeout` longer than the first one to finish."""
@@ -131,7 +137,7 @@ class ReplicaGroup:
         """Yields each rank with what it yields. If one fails, or all are silent for `limit` seconds, it raises."""
         self._silence_limit, stored = limit, ray.put(work)  # or Ray would store a checkpoint once for each rank
         running = {each.actor.stream.remote(stored, *peers[n : n + 1]): n for n, each in enumerate(self.replicas)}
-        failures: dict[int, ReplicaError | ray.exceptions.RayError] = {}
+        failures: Failures = {}
         last_event_at = time.monotonic()
         try:
             while running and not (failures and time.monotonic() - last_event_at > GRACE_SECONDS):
@@ -168,8 +174,9 @@ class ReplicaGroup:
                 for replica in self.replicas:
                     replica.last_group = None
 
-    def _root_cause(self, failures: dict[int, ReplicaError | ray.exceptions.RayError]) -> GroupError:
+    def _root_cause(self, failures: Failures) -> GroupError:
         """Returns the error that best explains `failures`. One rank's failure makes the others fail too."""
+        failures = failures | self._fatal_gpu_error(failures)
         for rank, failure in sorted(failures.items()):
             if isinstance(failure, ReplicaError) and failure.cause != "peer":
                 for replica in self.replicas:  # an error inside a GPU kernel spoils the process for good
@@ -187,6 +194,15 @@ class ReplicaGroup:
                 return GroupError("lost", f"{name} died: its process or its node is gone.")
         rank, failure = next(iter(failures.items()))
         return GroupError("lost", f"{self.describe_rank(rank)} lost its peers: {getattr(failure, 'text', failure)}")
+
+    def _fatal_gpu_error(self, failures: Failures) -> Failures:
+        """Returns the error that the first dead replica on a GPU would have reported, if that is what ended it."""
+        dead = [rank for rank, failure in failures.items() if isinstance(failure, ray.exceptions.RayActorError)]
+        for rank in dead[:1]:
+            replica = self.replicas[rank]
+            if replica.config.accelerator == "cuda" and (text := fatal_gpu_error(replica.node.id, replica.worker_id)):
+                return {rank: ReplicaError(cause="workload", text=f"{text}. {FAILED_KERNEL}")}
+        return {}
 
     def _hang_error(self, ranks: list[int], seconds: float) -> GroupError:
         """Returns an error that names the ranks that are not waiting for others, with the first one's stack."""

@@ -1,5 +1,6 @@
-"""How faults that only CUDA and NCCL have are reported. Their errors are raised here by a stand-in for the group."""
+"""How faults that only CUDA and NCCL have are reported. Their errors are raised here by stand-ins."""
 
+import dataclasses
 import types
 from pathlib import Path
 
@@ -10,8 +11,10 @@ import torch.distributed as dist
 from raydp.cluster.launch import environment
 from raydp.cluster.messages import ReplicaConfig
 from raydp.cluster.replica import Replica
+from raydp.cluster.replica_group import GroupError
 from raydp.collectives.distributed import Distributed
 from raydp.core.resources import ResourceRequest
+from tests.support.models.toy import abort_as_torch_does
 
 NCCL_FAILED = (
     "NCCL error in: NCCLUtils.cpp:94, unhandled cuda error (run with NCCL_DEBUG=INFO for details)\n"
@@ -40,6 +43,25 @@ def test_a_failed_kernel_is_the_workloads_fault_and_a_closed_connection_a_peers(
     error = reported(torch.AcceleratorError("CUDA error: device-side assert triggered"))
     assert error.cause == "workload" and "device-side assert" in error.text
     assert reported(dist.DistBackendError("NCCL error: remote process exited")).cause == "peer"
+
+
+@pytest.mark.parametrize(
+    ("thrown", "cause", "words"),
+    [
+        (
+            "CUDA error: device-side assert triggered\nSearch for",
+            "workload",
+            ": CUDA error: device-side assert triggered.",
+        ),
+        pytest.param("NCCL error: remote process exited", "lost", "died", marks=pytest.mark.slow),
+    ],
+)
+def test_a_replica_that_a_failed_kernel_aborts_is_not_taken_for_a_lost_one(pool, thrown, cause, words):
+    with pool.group(ResourceRequest(devices=1), 120) as group:
+        group.replicas[0].config = dataclasses.replace(group.replicas[0].config, accelerator="cuda")
+        with pytest.raises(GroupError, match=words) as raised:
+            group.call(lambda _: abort_as_torch_does(thrown))
+    assert raised.value.cause == cause
 
 
 def test_a_replica_gives_up_its_memory_before_it_can_be_asked_to_join_a_group(pool):

@@ -1,15 +1,17 @@
 """A classifier that trains in milliseconds, and misbehaves on request."""
 
 import contextlib
+import ctypes
 import os
 import signal
+import threading
 import time
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import TensorDataset
+from torch.utils.data import TensorDataset, default_collate
 
 import raydp
 
@@ -30,6 +32,13 @@ def fill_the_gpu():
             while True:
                 taken.append(torch.empty(size, dtype=torch.uint8, device="cuda"))
     torch.empty(2**30, dtype=torch.uint8, device="cuda")
+
+
+def abort_as_torch_does(message="CUDA error: device-side assert triggered"):
+    """Throws a C++ exception that nothing catches, as freeing a tensor can after a kernel has failed."""
+    throw = ctypes.CDLL("libstdc++.so.6")._ZSt21__throw_runtime_errorPKc
+    threading.Thread(target=throw, args=[message.encode()]).start()
+    time.sleep(3600)
 
 
 class Net(nn.Module):
@@ -69,6 +78,8 @@ class Net(nn.Module):
             torch.empty(2**60, dtype=torch.uint8)
         if fault == "full_gpu":
             fill_the_gpu()
+        if fault == "abort":
+            abort_as_torch_does()
         if fault == "exit":
             os._exit(3)
         if fault == "hang":
@@ -77,7 +88,7 @@ class Net(nn.Module):
         signal.raise_signal({"kill": signal.SIGKILL, "stop": signal.SIGSTOP}[fault])
 
 
-def build(width=16, samples=160, slow_loss=0, validation=False, bad_label=None, **options):
+def build(width=16, samples=160, slow_loss=0, validation=False, bad_label=None, lazy=False, **options):
     inputs = torch.randn(samples + 120, 8)
     labels = (inputs @ torch.randn(8, 3)).argmax(1)
     if bad_label is not None:
@@ -94,4 +105,5 @@ def build(width=16, samples=160, slow_loss=0, validation=False, bad_label=None, 
         # With wrong labels, so that what is best on the test set is worst here.
         validation=TensorDataset(inputs[-120:-60], (labels[-120:-60] + 1) % 3) if validation else None,
         loss=loss,
+        collate=(lambda samples: default_collate(samples)) if lazy else None,
     )
