@@ -106,7 +106,8 @@ def _check_facts(node: Node, info: RankInfo, facts: NodeFacts, has_peers: bool) 
         fix = f"torch can use {facts.gpus} of the GPUs. Install a CUDA build of torch that suits the NVIDIA driver."
     elif cpus > info.cores:
         fix = f"Timings on more than its {info.cores} cores are simulated. Start Ray with --num-cpus={info.cores}."
-    yield diagnosis(check="devices", found=f"{cpus} cores ({info.device}), {gpus} GPUs, {tpus} TPU chips", fix=fix)
+    found = f"{counted(cpus, 'core')} ({info.device}), {counted(gpus, 'GPU')}, {counted(tpus, 'TPU chip')}"
+    yield diagnosis(check="devices", found=found, fix=fix)
     if facts.shared_memory_bytes is not None:
         small = facts.shared_memory_bytes < MIN_SHARED_MEMORY
         fix = "NCCL and loader workers need more. In Docker, pass --shm-size=8g." if small else None
