@@ -8,6 +8,7 @@ from benchmarks.sides import THIS_HOST, Side, our_step, peer_step
 
 # The Trainer's defaults. It loads its batches in the training process, so raydp does too.
 RECIPE = {"optimizer": "adamw", "schedule": "linear", "grad_clip": 1, "no_decay": "true", "loader_workers": 0}
+SIZES = {"cpu": ((128, 2, 40), (256, 4, 16)), "cuda": ((256, 4, 60), (768, 12, 60))}  # width, layers and steps
 
 
 def against_the_trainer(repeats: int) -> None:
@@ -16,7 +17,7 @@ def against_the_trainer(repeats: int) -> None:
         contextlib.closing(Side("benchmarks.warm", [THIS_HOST])) as ours,
         contextlib.closing(Side("benchmarks.peers.trainer", [THIS_HOST], OMP_NUM_THREADS="1")) as peer,
     ):
-        for width, layers, steps in ((128, 2, 40), (256, 4, 16)):
+        for width, layers, steps in SIZES[on]:
             work = {"batch_size": 16, "steps": steps, "lr": 5e-5}
             own = {"workload": workload, "args.width": width, "args.layers": layers, "devices": 1, "accelerator": on}
             sides = {

@@ -28,24 +28,28 @@ def build(width: int, layers: int) -> raydp.Workload:
 
 
 class Clock(transformers.TrainerCallback):
-    def __init__(self) -> None:
-        self.ends: list[float] = []
+    """Notes when the given steps end. It waits for a GPU at those alone, or it would slow the Trainer down."""
 
-    def on_step_end(self, *_: object, **__: object) -> None:
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
-        self.ends.append(time.perf_counter())
+    def __init__(self, *steps: int) -> None:
+        self.steps, self.ends = steps, []
+
+    def on_step_end(self, _: object, state: transformers.TrainerState, *__: object, **___: object) -> None:
+        if state.global_step in self.steps:
+            if torch.cuda.is_initialized():
+                torch.cuda.synchronize()
+            self.ends.append(time.perf_counter())
 
 
 def seconds_a_step(width: int, layers: int, batch_size: int, steps: int, lr: float, on: str) -> float:
-    workload, clock, warmup = build(width, layers), Clock(), min(10, steps // 4)  # as raydp has it
+    warmup = min(10, steps // 4)  # as raydp has it
+    workload, clock = build(width, layers), Clock(warmup, steps)
     with tempfile.TemporaryDirectory() as folder:
         quiet = {"save_strategy": "no", "report_to": "none", "disable_tqdm": True, "use_cpu": on == "cpu"}
         arguments = transformers.TrainingArguments(
             folder, per_device_train_batch_size=batch_size, max_steps=steps, learning_rate=lr, **quiet
         )
         transformers.Trainer(workload.model(), arguments, workload.collate, workload.train, callbacks=[clock]).train()
-    return (clock.ends[-1] - clock.ends[warmup - 1]) / (steps - warmup)
+    return (clock.ends[1] - clock.ends[0]) / (steps - warmup)
 
 
 if __name__ == "__main__":
