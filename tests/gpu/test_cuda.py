@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import gc
 import os
 import subprocess
 import sys
@@ -11,7 +12,7 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import TensorDataset
+from torch.utils.data import TensorDataset, default_collate
 
 from raydp.analysis.speed import measure_speed
 from raydp.collectives.protocol import SingleProcess
@@ -111,6 +112,38 @@ def test_stock_is_the_precision_that_pytorch_starts_with():
         Cuda(1).begin_trial(Settings(precision=precision))
         now = f"{torch.backends.cudnn.allow_tf32} {torch.get_float32_matmul_precision()}"
         assert (now == fresh.strip()) == (precision == "stock")
+
+
+def test_fp16_skips_the_steps_that_plain_pytorch_skips():
+    torch.manual_seed(1)
+    work = contract.workload(data=contract.classes(46))
+    settings = Settings(lr=0.05, momentum=0.9, batch_size=9, epochs=2, precision="fp16")
+    trainer, events = contract.run(SingleProcess(), Cuda(1), work, settings)
+    torch.manual_seed(settings.seed)
+    model, scaler, losses = work.model().cuda(), torch.amp.GradScaler(), []
+    optimizer = torch.optim.SGD(model.parameters(), settings.lr, settings.momentum)
+    for inputs, labels in contract.plain_batches(work, settings):
+        optimizer.zero_grad()
+        with torch.autocast("cuda"):
+            losses.append(work.loss(model(inputs.cuda()), labels.cuda()))
+        scaler.scale(losses[-1]).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert trainer.scaler.get_scale() == scaler.get_scale() < 2**16
+    contract.assert_close(contract.losses_of(events), torch.stack(losses), 2e-3, "losses")
+
+
+def test_a_loader_worker_survives_the_replicas_garbage_on_the_gpu(monkeypatch):
+    def fork(fork=os.fork):
+        cycle = [Cuda(1).mark()]
+        cycle.append(cycle)
+        del cycle
+        return fork()
+
+    monkeypatch.setattr(os, "fork", fork)
+    work = contract.workload(collate=lambda samples: (gc.collect(), default_collate(samples))[1])
+    events = test_streams.events_of(LoadedWorkload(work, Cuda(1), workers=1), Settings(batch_size=24))
+    assert events[0].data_feed == "lazy" and len(contract.losses_of(events)) == 2
 
 
 def replays_graphs_and_follows_plain_pytorch(collective, device):

@@ -28,9 +28,34 @@ torch.cuda.set_sync_debug_mode("default")
 """
 
 
-def only_trial(folder, *words):
+BREAKS = """\
+import sys, torch, torch.distributed as dist
+dist.init_process_group("nccl")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 3).cuda())
+optimizer = torch.optim.SGD(model.parameters())
+for step in range(100):
+    fault = sys.argv[1] if step == 20 else None
+    labels = torch.full([4], 3 if fault == "label" else 0).pin_memory().cuda(non_blocking=True)
+    inputs = torch.randn(2**40 if fault == "memory" else 4, 8, device="cuda")
+    torch.nn.functional.cross_entropy(model(inputs), labels).backward()
+    optimizer.step()
+"""
+
+COMPILED = """\
+import torch
+model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.ReLU(), torch.nn.Linear(64, 3)).cuda()
+optimizer, compiled = torch.optim.AdamW(model.parameters()), torch.compile(model, mode="reduce-overhead")
+for step in range(70):
+    optimizer.zero_grad()
+    compiled(torch.randn(32, 64, device="cuda")).square().mean().backward()
+    optimizer.step()
+assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+"""
+
+
+def only_trial(folder, *words, status=0):
     done = cli("sweep", "--json", "accelerator=cuda", *words, cwd=folder, RAYDP_HOME=folder / "home")
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == status, done.stderr
     return json.loads(done.stdout)["trials"][0]
 
 
@@ -39,6 +64,19 @@ def test_the_probe_does_not_wait_for_the_gpu(tmp_path):
     metrics = only_trial(tmp_path, "--", "train.py")["metrics"]
     assert (metrics["steps"], metrics["measured_batch_size"]) == (70, 512)
     assert min(metrics[f"step_ms/{part}"] for part in ("forward", "backward", "optimizer")) > 0
+
+
+def test_a_script_may_replay_its_model_from_cuda_graphs(tmp_path):
+    (tmp_path / "train.py").write_text(COMPILED)
+    metrics = only_trial(tmp_path, "--", "train.py")["metrics"]
+    assert (metrics["steps"], metrics["measured_batch_size"]) == (70, 32)
+
+
+@pytest.mark.parametrize(("fault", "words"), [("label", "device-side assert"), ("memory", "CUDA out of memory")])
+def test_the_first_line_of_a_failure_names_the_gpus_error(tmp_path, fault, words):
+    (tmp_path / "train.py").write_text(BREAKS)
+    reason = only_trial(tmp_path, "--", "train.py", fault, status=1)["reason"]
+    assert words in reason.splitlines()[0], reason
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -3,12 +3,17 @@
 import contextlib
 import functools
 import json
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
 
 import raydp
 from tests.support.helpers import ROOT, TOY, cli, history
+from tests.support.libraries import CASES, own_clock
 from tests.support.nodes import Nodes
 
 pytest.importorskip("ray")
@@ -58,8 +63,9 @@ def test_verify_finds_what_it_finds_on_a_cpu(warm, run_command, flaw, status, wo
 
 
 def test_the_allreduce_benchmark_gets_every_value_right(warm, run_command):
-    result = json.dumps(run_command("allreduce", "-b", "8", "-e", "2M", "-f", "64", "--json"))
-    assert '"nccl devices=2"' in result and result.count('"wrong": 0') == result.count('"wrong"') == 8
+    result = run_command("allreduce", "-b", "8", "-e", "2M", "-f", "64", "--json")
+    assert result["name"] == "nccl devices=2"
+    assert [(row["wrong"], row["in_place"]["wrong"]) for row in result["rows"]] == [(0, 0)] * 4
 
 
 @pytest.mark.parametrize(("fault", "extra"), [("kill", {}), ("hang", {"timeout_seconds": 10})], ids=["kill", "hang"])
@@ -75,9 +81,18 @@ def test_a_lost_rank_is_named_and_changes_no_loss(sweep, client, tmp_path, capfd
     assert "rank 1 on" in messages and "rank 0 on" not in messages
 
 
-@pytest.mark.parametrize("devices", [1, 2])
-def test_a_label_out_of_range_fails_its_trial_alone_and_is_not_retried(sweep, devices):
-    result = sweep(devices=devices, sweep={"args.bad_label": [150, None]}, max_restarts=1)
+@pytest.mark.parametrize(
+    ("devices", "args", "fault"),
+    [
+        (1, {}, {"args.bad_label": [150, None]}),
+        (2, {}, {"args.bad_label": [150, None]}),
+        (2, {"lazy": True}, {"args.bad_label": [150, None]}),
+        (2, {"on_rank": 1}, {"args.fault": ["abort", None]}),  # which a bad label does only if it wins a race
+    ],
+    ids=["one rank", "two ranks", "loader workers", "abort"],
+)
+def test_a_label_out_of_range_fails_its_trial_alone_and_is_not_retried(sweep, devices, args, fault):
+    result = sweep(devices=devices, args=args, sweep=fault, max_restarts=1)
     assert outcomes(result) == [("failed", 0), ("finished", 0)], result.trials[0].reason
     assert "device-side assert" in result.trials[0].reason
 
@@ -112,9 +127,28 @@ def test_a_hugging_face_model_in_a_sweep(sweep):
     assert two.metrics["tokens_per_sec"] > 0
 
 
-def test_ray_train_gives_the_loss_of_a_sweep(sweep, tmp_path):
-    (trial,) = sweep(devices=1, epochs=2).trials
-    job = raydp.Job(workload=TOY, accelerator="cuda", devices=1, epochs=2, batch_size=16, lr=0.1, storage=str(tmp_path))
+def test_the_logged_model_loads_without_a_gpu(sweep):
+    result = sweep(devices=1, precision="bf16")
+    model = f"mlflow.pytorch.load_model('runs:/{result.recommendation.run_id}/model')"
+    code = f"import mlflow, torch; print({model}(torch.ones(5, 8)).shape)"
+    variables = os.environ | {"CUDA_VISIBLE_DEVICES": "", "MLFLOW_TRACKING_URI": result.tracking_uri}
+    assert "[5, 3]" in subprocess.check_output([sys.executable, "-c", code], env=variables, text=True)
+
+
+@pytest.mark.parametrize("name", ["DDP", "FSDP2"])
+def test_a_script_on_two_ranks_is_measured_as_it_counts_itself(warm, client, tmp_path, name):
+    (trial,) = raydp.sweep(raydp.Job(name=name, devices=2, **CASES[name].keys("--epochs 1"))).trials
+    assert (trial.status, trial.params["accelerator"]) == ("finished", "cuda"), trial.reason
+    output = Path(client.download_artifacts(trial.run_id, "output/rank-0.log", str(tmp_path))).read_text()
+    assert trial.metrics["steps"] == own_clock(output)[0] and trial.metrics["step_ms/allreduce"] > 0
+    assert trial.metrics["measured_batch_size"] == 16 * CASES[name].micro_batches
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_ray_train_gives_the_loss_of_a_sweep(sweep, pool, tmp_path, devices):
+    (trial,) = sweep(devices=devices, epochs=2).trials
+    pool.release_all()  # or Ray Train would wait for the GPUs of the warm replicas
+    job = raydp.Job(workload=TOY, devices=devices, epochs=2, batch_size=16, lr=0.1, storage=str(tmp_path))
     assert raydp.torch_trainer(job).fit().metrics["test_loss"] == pytest.approx(trial.metrics["test_loss"], abs=1e-5)
 
 

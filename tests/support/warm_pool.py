@@ -13,6 +13,9 @@ class WarmPool(ReplicaPool):
     def keep_only(self, requests):
         pass
 
+    def release_all(self):
+        super().keep_only([])
+
     def keep_warm(self, pending, slots, running):
         pass
 

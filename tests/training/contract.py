@@ -352,12 +352,14 @@ def last(events, kind):
 def check_half_precision(collective, device):
     for precision, tolerance in HALF_TOLERANCE.items():
         torch.manual_seed(1)
-        work = workload(data=classes(46))  # its last batch leaves replicas with nothing
-        settings = dataclasses.replace(NESTEROV, batch_size=9, precision=precision)
+        # The last batch is one sample, which leaves replicas with nothing. On a GPU, its whole loss would overflow fp16
+        # at the scaler's first scale, as it does in plain PyTorch, and the step would be skipped.
+        work = workload(data=classes(46), loss=lambda outputs, targets: F.cross_entropy(outputs, targets) / 2)
+        settings = dataclasses.replace(NESTEROV, lr=2 * NESTEROV.lr, batch_size=9, precision=precision)
         trainer, events = run(collective, device, work, settings)
         assert_identical_on_ranks(collective, trainer.model)
         expected = torch.stack([loss for (loss, _), _ in zip(plain_steps(work, settings), range(STEPS), strict=False)])
-        assert_close(losses_of(events), expected, tolerance, precision)
+        assert_close(2 * losses_of(events), 2 * expected, tolerance, precision)
         assert not torch.allclose(losses_of(events).float(), expected, atol=1e-6, rtol=0), "it ran in fp32"
         assert trainer.scaler.is_enabled() == (precision == "fp16")
 

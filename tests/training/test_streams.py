@@ -167,11 +167,12 @@ def test_a_bookmark_holds_after_a_gpus_loader_has_pinned_it():
 
 def resumes(collective, device, stream, workers, sharded):
     loaded = LoadedWorkload(streams.workload(stream, dropout=0.2), device, workers)
-    settings = dataclasses.replace(BASE, steps=24, checkpoint_seconds=1e-9, shard_stream=sharded)
+    steps = 64 if device.runs_behind else 24  # a GPU's checkpoints come every 20 steps at most
+    settings = dataclasses.replace(BASE, steps=steps, checkpoint_seconds=1e-9, shard_stream=sharded)
     whole = events_of(loaded, settings, collective)
     checkpoints = gather_objects(collective, [each for each in whole if isinstance(each, Checkpointed)])[0]
-    assert len(checkpoints) == 23
-    for checkpoint in checkpoints[2::7]:
+    assert [each.step for each in checkpoints] == ([20, 40, 60] if device.runs_behind else [*range(1, 24)])
+    for checkpoint in checkpoints if device.runs_behind else checkpoints[2::7]:
         rest = events_of(loaded, settings, collective, checkpoint.state)
         assert torch.equal(contract.losses_of(rest), contract.losses_of(whole)[checkpoint.step :])
         assert contract.last(rest, Evaluated) == contract.last(whole, Evaluated) and not rest[-1].notes
