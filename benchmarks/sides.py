@@ -29,7 +29,8 @@ class Side:
     def __init__(self, module: str, hosts: Sequence[Host], **variables: str) -> None:
         self._folder, self._processes = tempfile.TemporaryDirectory(), []
         lend_data(Path(self._folder.name))
-        variables |= {"WORLD_SIZE": str(len(hosts)), "RAYDP_HOME": self._folder.name, "PYTHONPATH": str(HERE.parent)}
+        path = os.pathsep.join(filter(None, (str(HERE.parent), os.environ.get("PYTHONPATH"))))
+        variables |= {"WORLD_SIZE": str(len(hosts)), "RAYDP_HOME": self._folder.name, "PYTHONPATH": path}
         for rank, host in enumerate(hosts):
             words = ["env", *map("=".join, variables.items()), f"RANK={rank}", sys.executable, "-m", module]
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
