@@ -12,6 +12,7 @@ LAST_LINES = 25
 MAX_LINE = 4000
 MAX_NAMES = 30
 _READ_BYTES = 16 * 2**20  # of what is printed between two steps, only the end is searched
+_CPP_FRAME = re.compile(r"^(\[rank\d+\]: ?)?frame #\d+: .*\n", re.MULTILINE)  # dozens follow an error on a GPU
 _TORCH_WARNING = re.compile(r"(\[rank\d+\]:)?\[?[WEI]\d{3,4} |\S+\.py:\d+: \w*Warning")
 
 
@@ -53,8 +54,8 @@ class ScriptOutput:
         return tuple(dict.fromkeys(name for line in lines for name in names_in(line[-MAX_LINE:])))[:MAX_NAMES]
 
     def last_lines(self) -> str:
-        """Returns the last lines, indented. Of a progress bar, it has only the last state."""
-        text = self._shown(max(0, self.size - 2**16), self.size).replace("\r\n", "\n")
+        """Returns the last lines, indented, without torch's C++ frames. Of a progress bar, it has the last state."""
+        text = _CPP_FRAME.sub("", self._shown(max(0, self.size - 2**16), self.size).replace("\r\n", "\n"))
         states = (line.rstrip("\r").rpartition("\r")[2] for line in text.split("\n"))
         return "\n".join(f"  {line[:400]}" for line in lines_of("\n".join(states))[-LAST_LINES:])
 

@@ -38,7 +38,7 @@ class ScriptRank:
         }
         variables["PYTHONPATH"] = os.pathsep.join(filter(None, (str(_PROBE / "startup"), variables.get("PYTHONPATH"))))
         variables[channel.FOLDER_VARIABLE] = str(folder)
-        self._secrets = {*launch.secrets, *secrets_in(variables)}
+        self._secrets = {*launch.secrets, *secrets_in(variables | {"PWD": None})}  # the shell's folder, and no password
         self._output = ScriptOutput(folder / channel.OUTPUT_FILE, launch.metric, self._secrets)
         self._output.path.touch()
         (folder / channel.MESSAGES_FILE).touch()

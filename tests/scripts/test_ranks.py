@@ -90,6 +90,23 @@ raise ValueError("the real cause")"""
     assert (trial.status, trial.metrics["restarts"]) == ("failed", 0) and not any(map(is_running, pids.iterdir()))
 
 
+def test_the_cause_of_an_abort_is_not_buried_under_torchs_cpp_frames(sweep):
+    text = """import os
+print("Loss.cu:245: nll_loss_forward: block: [0,0,0], thread: [3,0,0] Assertion `t >= 0 && t < n_classes` failed.")
+print("terminate called after throwing an instance of 'c10::AcceleratorError'")
+print("  what():  CUDA error: device-side assert triggered")
+for number in range(36):
+    print(f"frame #{number}: <unknown function> + 0xc114 (0x7f47b2b73114 in libc10_cuda.so)")
+os.abort()"""
+    first, *rest = sweep(text, devices=1).trials[0].reason.splitlines()
+    assert "SIGABRT" in first and "device-side assert triggered" in first and "t < n_classes" in rest[1]
+
+
+def test_the_shells_working_folder_is_no_password(sweep, stored):
+    (trial,) = sweep("import os; print(os.environ['PWD'] + '/data')", devices=1, env={"PWD": "/home/me/project"}).trials
+    assert stored(trial) == "/home/me/project/data\n"
+
+
 def test_a_device_count_that_is_refused_fails_alone(sweep):
     text = "import os; assert os.environ['WORLD_SIZE'] == '1', 'one device only'; print('acc 0.5')"
     result = sweep(text, metric="acc", sweep={"devices": [2, 1]})
