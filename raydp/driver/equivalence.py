@@ -65,8 +65,9 @@ class EquivalenceChecks:
     def _compare(self, spec: TrialSpec, fp64: bool) -> Equivalence:
         small = dataclasses.replace(spec, settings=_small(spec.settings))
         steps = min(MAX_STEPS, -(-SAMPLES // small.settings.global_batch))
-        key = _check_key(spec.settings)
-        batches = (each.forward_batch for each in (spec.settings, *self._grid) if _check_key(each) == key)
+        key, accelerator = _check_key(spec.settings), self._pool.inventory.accelerator
+        grid = (dataclasses.replace(each, accelerator=accelerator(each)) for each in self._grid)  # without `auto`
+        batches = (each.forward_batch for each in (spec.settings, *grid) if _check_key(each) == key)
         largest = 0 if spec.settings.micro_batch else max(batches)
         wanted = Comparison(steps=steps, short_batch=False, largest_batch=largest, fp64=fp64)
         per_node = spec.resources.devices_per_node

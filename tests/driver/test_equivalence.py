@@ -55,10 +55,12 @@ def test_a_trial_that_differs_is_marked_and_the_remedy_works(flawed, flaw, cause
     assert marked(result) == [False, False] and verdict == Verdict() and have_the_same_loss(result)
 
 
-@pytest.mark.parametrize(("flaw", "cause"), [("hardest_50", "batch_loss"), ("capacity_50", "mixed_samples")])
-def test_a_difference_that_shows_only_at_the_jobs_own_batch_size_is_found(flawed, flaw, cause):
-    assert flawed(flaw, batch_size=100)[1] == Verdict(causes=(cause,))
-    assert flawed(flaw, batch_size=50)[1] == Verdict()
+@pytest.mark.parametrize(
+    ("flaw", "cause", "accelerator"), [("hardest_50", "batch_loss", "cpu"), ("capacity_50", "mixed_samples", "auto")]
+)
+def test_a_difference_that_shows_only_at_the_jobs_own_batch_size_is_found(flawed, flaw, cause, accelerator):
+    assert flawed(flaw, batch_size=100, accelerator=accelerator)[1] == Verdict(causes=(cause,))
+    assert flawed(flaw, batch_size=50, accelerator=accelerator)[1] == Verdict()
 
 
 def test_the_check_runs_once_for_each_workload(sweep, caplog):
