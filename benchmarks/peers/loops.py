@@ -88,6 +88,7 @@ def seconds_a_step(
 if __name__ == "__main__":
     backend = "nccl" if os.environ["ACCELERATOR"] == "cuda" else "gloo"
     place = {"rank": int(os.environ["RANK"]), "world_size": int(os.environ["WORLD_SIZE"])}
+    place |= {"device_id": torch.device("cuda", place["rank"])} if backend == "nccl" else {}
     dist.init_process_group(backend, f"file://{os.environ['RAYDP_HOME']}/store", **place)
     gc.freeze()
     serve(seconds_a_step)

@@ -20,6 +20,12 @@ from raydp.core.settings import Accelerator, Settings
 
 _HEAD = "node:__internal_head__"
 JOIN_SECONDS = 90
+DETERMINISTIC_CUDA = {  # the variables of a replica with `deterministic`
+    # torch sets this itself, but only in a replica that has trained before. Ranks that disagree on it would hang.
+    "NCCL_ALGO": "^NVLS",
+    # torch 2.9 demands this. No other replica may have it, as torch 2.11 parses it anew for every matrix product.
+    "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
+}
 
 
 def live_nodes() -> list[Node]:
@@ -143,8 +149,7 @@ class Inventory:
         """Returns the resources that a trial with these settings needs on this cluster."""
         accelerator = self.accelerator(settings)
         on_tpu = accelerator == "xla" and (self.has("TPU") or settings.collective == "xla")
-        # torch sets this itself, but only in a replica that has trained before. Ranks that disagree on it would hang.
-        repeatable = {"NCCL_ALGO": "^NVLS"} if accelerator == "cuda" and settings.deterministic else {}
+        repeatable = DETERMINISTIC_CUDA if accelerator == "cuda" and settings.deterministic else {}
         return ResourceRequest(
             accelerator=accelerator,
             resource="GPU" if accelerator == "cuda" else "TPU" if on_tpu else "CPU",

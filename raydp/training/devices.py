@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import functools
 import gc
-import os
 import platform
 import sys
 import time
@@ -145,7 +144,6 @@ class Cuda(Device):
                 f"accelerator: torch {torch.__version__} finds no usable GPU on this node. "
                 "Install a CUDA build of torch that suits the driver, or set accelerator: cpu."
             )
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # read once, and needed for `deterministic`
         self.target = self.data_target = torch.device("cuda", index)
         torch.cuda.set_device(self.target)
         self._stream = torch.cuda.current_stream()  # looking it up takes longer than recording an event

@@ -83,6 +83,12 @@ def test_deterministic_gpu_replicas_all_start_with_the_same_nccl_algorithms(monk
     assert algorithms(deterministic=True, accelerator="cpu") is None
 
 
+def test_only_deterministic_replicas_get_the_cublas_variable_that_slows_each_matrix_product(monkeypatch):
+    monkeypatch.setattr(inventory, "live_nodes", lambda: [gpus("a", 1)])
+    requests = (Inventory(AutoscalerLimits()).request(Settings(deterministic=each)) for each in (False, True))
+    assert [dict(each.env).get("CUBLAS_WORKSPACE_CONFIG") for each in requests] == [None, ":4096:8"]
+
+
 def test_each_tpu_count_is_a_mesh_of_its_own():
     node = Node(id="a", host="a", resources={"CPU": 16, "TPU": 4})
     two, four = (

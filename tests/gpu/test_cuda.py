@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import gc
+import importlib
 import os
 import subprocess
 import sys
@@ -42,6 +43,13 @@ GROUPS = {
 }
 
 
+@pytest.fixture(scope="module", autouse=True)
+def cublas_as_in_a_deterministic_replica():
+    """torch 2.9 needs that, and looks for it only at a process's first matrix product."""
+    with mock.patch.dict(os.environ, CUBLAS_WORKSPACE_CONFIG=":4096:8"):
+        yield
+
+
 @pytest.fixture(scope="module", params=GROUPS)
 def group(request):
     collective, gpus = GROUPS[request.param]
@@ -67,6 +75,7 @@ def test_the_contract(group, name):
         (test_streams.follows_plain,),
         (test_streams.sees_each_sample_once_an_epoch, True, 2),
         (test_streams.resumes, streams.WithState(), 1, False),
+        (test_streams.resumes, streams.InFiles(streams.UNEVEN_FILES), 2, True),
     ],
     ids=lambda check: check[0].__name__,
 )
@@ -82,6 +91,21 @@ def test_a_hugging_face_model_and_its_metrics(group, head):
     from tests.huggingface.test_heads import matches_a_plain_loop
 
     assert not (failures := group.call(matches_a_plain_loop, head)), failures[0]
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "arguments"),
+    [
+        ("training.test_own_loss", "gets_each_sample_once", [23]),
+        ("huggingface.test_heads", "merges_torchmetrics", [29]),
+        ("huggingface.test_heads", "merges_binary_metrics", []),
+    ],
+)
+def test_a_users_metric(group, module, name, arguments):
+    for library in ("transformers", "datasets", "torchmetrics", "sklearn"):
+        pytest.importorskip(library)
+    check = getattr(importlib.import_module(f"tests.{module}"), name)
+    assert not (failures := group.call(check, *arguments)), failures[0]
 
 
 @needs_data

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import raydp
+from raydp.core.settings import Settings
 from tests.support.helpers import ROOT, TOY, cli, history
 from tests.support.libraries import CASES, own_clock
 from tests.support.nodes import Nodes
@@ -108,6 +109,14 @@ def test_a_full_gpu_does_not_fail_the_next_trial(sweep, pool):
 def test_auto_finds_a_micro_batch_on_a_gpu_that_really_fills_up(sweep):
     result = sweep(micro_batch="auto", batch_size=32, args={"fits": 5}, sweep={"devices": [1, 2]})
     assert [(trial.status, trial.params["micro_batch"]) for trial in result.trials] == [("finished", 4)] * 2
+
+
+def test_only_a_deterministic_replica_has_cublas_configured(pool):
+    found = []
+    for deterministic in (False, True):
+        with pool.group(pool.inventory.request(Settings(deterministic=deterministic)), 120) as group:
+            found += group.call(lambda _: os.environ.get("CUBLAS_WORKSPACE_CONFIG"))
+    assert found == [None, ":4096:8"]
 
 
 def test_energy_and_utilisation_are_recorded(sweep):

@@ -92,7 +92,7 @@ def merges_torchmetrics(collective, device, samples):
     }
     metrics["error"] = 1 - tm.Accuracy("multiclass", num_classes=3)
     trainer, events = contract.run(collective, device, contract.workload(data=data, metrics=metrics), SETTINGS)
-    logits, labels = trainer.model(data.tensors[0]).detach(), data.tensors[1]
+    logits, labels = trainer.model.cpu()(data.tensors[0]).detach(), data.tensors[1]
     scores = contract.last(events, Evaluated).metrics
     assert scores["test_auc"] == pytest.approx(roc_auc_score(labels, logits.softmax(1), multi_class="ovr"))
     assert scores["test_f1"] == pytest.approx(macro_f1(logits, labels))
@@ -106,7 +106,7 @@ def merges_torchmetrics(collective, device, samples):
     }
     work = contract.workload(lambda: nn.Sequential(nn.Linear(6, 1), nn.Flatten(0)), data, nn.MSELoss(), metrics=metrics)
     trainer, events = contract.run(collective, device, work, SETTINGS)
-    outputs, scores = trainer.model(data.tensors[0]).detach(), contract.last(events, Evaluated).metrics
+    outputs, scores = trainer.model.cpu()(data.tensors[0]).detach(), contract.last(events, Evaluated).metrics
     assert scores["test_rmse"] == pytest.approx(scores["test_loss"] ** 0.5, 1e-5)
     assert scores["test_pearson"] == pytest.approx(pearsonr(outputs, values)[0], abs=1e-4)
     assert scores["test_rank"] == pytest.approx(spearmanr(outputs, values)[0], abs=1e-4)
@@ -262,7 +262,7 @@ def merges_binary_metrics(collective, device):
     data = torch.utils.data.TensorDataset(logits[:, None], labels)
     work = contract.workload(lambda: nn.Linear(1, 2), data, metrics={"auc": BinaryAUROC()})
     trainer, events = contract.run(collective, device, work, SETTINGS)
-    expected = roc_auc_score(labels, trainer.model(logits[:, None]).detach().softmax(1)[:, 1])
+    expected = roc_auc_score(labels, trainer.model.cpu()(logits[:, None]).detach().softmax(1)[:, 1])
     assert contract.last(events, Evaluated).metrics["test_auc"] == pytest.approx(expected)
 
 

@@ -142,7 +142,7 @@ def gets_each_sample_once(collective, device, samples):
     trainer, events = contract.run(collective, device, work, SETTINGS)
     inputs, labels = held_out.tensors
     scores = contract.last(events, Evaluated).metrics
-    assert scores["test_auc"] == pytest.approx(roc_auc_score(labels == 1, trainer.model(inputs).detach()[:, 1]))
+    assert scores["test_auc"] == pytest.approx(roc_auc_score(labels == 1, trainer.model.cpu()(inputs).detach()[:, 1]))
     assert scores["test_label_sum"] == labels.sum() and all(torch.equal(each, labels) for each in calls)
     assert gather(collective, [len(calls)]).sum() == 2  # before training, and after it
 

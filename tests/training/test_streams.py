@@ -167,11 +167,11 @@ def test_a_bookmark_holds_after_a_gpus_loader_has_pinned_it():
 
 def resumes(collective, device, stream, workers, sharded):
     loaded = LoadedWorkload(streams.workload(stream, dropout=0.2), device, workers)
-    steps = 64 if device.runs_behind else 24  # a GPU's checkpoints come every 20 steps at most
+    steps = 64 if device.runs_behind else 24  # on a GPU, a checkpoint that is due comes up to 20 steps late
     settings = dataclasses.replace(BASE, steps=steps, checkpoint_seconds=1e-9, shard_stream=sharded)
     whole = events_of(loaded, settings, collective)
     checkpoints = gather_objects(collective, [each for each in whole if isinstance(each, Checkpointed)])[0]
-    assert [each.step for each in checkpoints] == ([20, 40, 60] if device.runs_behind else [*range(1, 24)])
+    assert len(checkpoints) >= 3 if device.runs_behind else len(checkpoints) == 23
     for checkpoint in checkpoints if device.runs_behind else checkpoints[2::7]:
         rest = events_of(loaded, settings, collective, checkpoint.state)
         assert torch.equal(contract.losses_of(rest), contract.losses_of(whole)[checkpoint.step :])
