@@ -47,7 +47,7 @@ class Device:
         """Returns the model name of the processor."""
         return processor_name()
 
-    def begin_trial(self, settings: Settings) -> None:
+    def begin_trial(self, settings: Settings, shapes_repeat: bool = True) -> None:
         """Sets the options of this process that a trial depends on, whatever an earlier trial left them at."""
         torch.set_num_threads(self.threads)
         if _GLIBC:
@@ -154,12 +154,13 @@ class Cuda(Device):
         """Returns the model name of the GPU."""
         return torch.cuda.get_device_name(self.target)
 
-    def begin_trial(self, settings: Settings) -> None:
+    def begin_trial(self, settings: Settings, shapes_repeat: bool = True) -> None:
         """Also sets TF32, cuDNN's tuning and determinism as the trial asks, and empties the memory cache."""
         super().begin_trial(settings)
         torch.set_float32_matmul_precision("high" if settings.precision == "tf32" else "highest")
         torch.backends.cudnn.allow_tf32 = settings.precision not in EXACT  # which is torch's own default
-        torch.backends.cudnn.benchmark = not settings.deterministic
+        # Tuning is done again for each new shape of input, and takes as long as many steps.
+        torch.backends.cudnn.benchmark = shapes_repeat and not settings.deterministic
         torch.backends.cudnn.deterministic = settings.deterministic
         torch.use_deterministic_algorithms(settings.deterministic)
         torch.cuda.empty_cache()
@@ -266,7 +267,7 @@ class Xla(Device):
         kind = self._xla.core.xla_model.xla_device_kind(self.target)
         return f"XLA on {super().name}" if self._xla.runtime.device_type() == "CPU" else str(kind)
 
-    def begin_trial(self, settings: Settings) -> None:
+    def begin_trial(self, settings: Settings, shapes_repeat: bool = True) -> None:
         """Also asks for true fp32 where the trial does. By default, a TPU multiplies fp32 values in bf16."""
         super().begin_trial(settings)
         self._xla._XLAC._xla_set_mat_mul_precision("highest" if settings.precision == "fp32" else "default")

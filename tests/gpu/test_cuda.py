@@ -138,6 +138,18 @@ def test_stock_is_the_precision_that_pytorch_starts_with():
         assert (now == fresh.strip()) == (precision == "stock")
 
 
+@pytest.mark.parametrize(("collate", "tunes"), [(None, True), (lambda samples: default_collate(samples), False)])
+def test_cudnn_tunes_only_where_every_batch_has_the_same_shape(collate, tunes):
+    flags = set()
+
+    def loss(outputs, targets):
+        flags.add(torch.backends.cudnn.benchmark)
+        return nn.functional.cross_entropy(outputs, targets)
+
+    contract.run(SingleProcess(), Cuda(1), contract.workload(loss=loss, collate=collate), Settings(batch_size=8))
+    assert flags == {tunes}
+
+
 def test_fp16_skips_the_steps_that_plain_pytorch_skips():
     torch.manual_seed(1)
     work = contract.workload(data=contract.classes(46))
