@@ -15,17 +15,11 @@ import yaml
 
 from raydp.cluster.placement import place, shortfall
 from raydp.core.errors import InputError
-from raydp.core.resources import Node, ResourceRequest
+from raydp.core.resources import DETERMINISTIC_CUDA, Node, ResourceRequest
 from raydp.core.settings import Accelerator, Settings
 
 _HEAD = "node:__internal_head__"
 JOIN_SECONDS = 90
-DETERMINISTIC_CUDA = {  # the variables of a replica with `deterministic`
-    # torch sets this itself, but only in a replica that has trained before. Ranks that disagree on it would hang.
-    "NCCL_ALGO": "^NVLS",
-    # torch 2.9 demands this. No other replica may have it, as torch 2.11 parses it anew for every matrix product.
-    "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
-}
 
 
 def live_nodes() -> list[Node]:

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import os
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -16,6 +17,7 @@ from raydp.core.errors import InputError
 from raydp.core.identity import data_key
 from raydp.core.messages import counted
 from raydp.core.metric import HELD_OUT
+from raydp.core.resources import DETERMINISTIC_CUDA
 from raydp.core.settings import OPTIMIZER_SETTINGS, SCHEDULE_SETTINGS, Settings
 from raydp.driver.resolved_job import ResolvedJob
 from raydp.training.batches import BatchResult, MicroBatch, sample_order
@@ -41,6 +43,8 @@ def check(job: ResolvedJob) -> tuple[dict[str, Any], list[str]]:
     """Returns the problems of the job's workloads, or else what they gave, both as JSON and as lines of text."""
     if job.spec.command:
         raise job.spec.error("command", "--check needs a workload. To try a script briefly, sweep it with max_steps=2.")
+    if any(settings.deterministic for settings in job.spec.grid):
+        os.environ.update(DETERMINISTIC_CUDA)  # as this process stands in for a replica
     problems, by_workload = Problems(job.source), dict[str, list[Settings]]()
     for settings in job.spec.grid:
         by_workload.setdefault(data_key(settings), []).append(settings)

@@ -12,6 +12,13 @@ MAX_CPUS_PER_ACCELERATOR = 8
 _TOKEN_CPU = 0.01  # what a replica that shares its cores reserves
 UNITS = {"CPU": "CPU core", "GPU": "GPU", "TPU": "TPU chip"}
 
+DETERMINISTIC_CUDA = {  # the variables of a replica with `deterministic`
+    # torch sets this itself, but only in a replica that has trained before. Ranks that disagree on it would hang.
+    "NCCL_ALGO": "^NVLS",
+    # torch 2.9 demands this. It is not set otherwise, as torch 2.11 parses it anew for every matrix product.
+    "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
+}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Node:

@@ -119,6 +119,11 @@ def test_only_a_deterministic_replica_has_cublas_configured(pool):
     assert found == [None, ":4096:8"]
 
 
+def test_a_deterministic_job_passes_its_check():
+    done = cli("sweep", "lenet", f"workload={TOY}", "deterministic=true", "--check")
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
 def test_energy_and_utilisation_are_recorded(sweep):
     pytest.importorskip("pynvml")
     result = sweep(devices=1, args={"slow_forward": 0.01, "samples": 8000}, precision="stock", target=0.4)
