@@ -1,4 +1,4 @@
-"""Finds out from a dead replica's log whether an error on its GPU ended it.
+"""Finds out from a dead replica's log whether a kernel that failed on its GPU ended it.
 
 After a kernel has failed, as one does on a label out of range, even freeing a tensor can throw a C++ exception. That
 aborts the process before it can report the error, so to Ray it looks like any other death.
@@ -13,11 +13,17 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from raydp.cluster.this_node import session_folder
 
 WAIT_SECONDS = 10.0  # for a process to start on the node, which may itself be gone
-_ABORT = re.compile(r"Unhandled exception: .* what\(\): (CUDA error: .*)")  # as Ray logs it
+_KERNEL_ERRORS = (  # CUDA's others, such as an ECC error, may lie with the hardware, so a retry can help
+    "device-side assert triggered",
+    "an illegal memory access was encountered",
+    "an illegal instruction was encountered",
+    "misaligned address",
+)
+_ABORT = re.compile(rf"Unhandled exception: .*(CUDA error: ({'|'.join(_KERNEL_ERRORS)}))")  # as Ray logs it
 
 
-def fatal_gpu_error(node_id: str, worker_id: str) -> str | None:
-    """Returns the CUDA error that has aborted a Ray worker, or None if there was none or its node does not answer."""
+def fatal_kernel_error(node_id: str, worker_id: str) -> str | None:
+    """Returns the kernel's error that has aborted a Ray worker, or None if none has or its node does not answer."""
     on_its_node = NodeAffinitySchedulingStrategy(node_id, soft=False)
     asked = _read_log.options(scheduling_strategy=on_its_node).remote(worker_id)
     try:

@@ -14,7 +14,7 @@ import ray
 from ray.util.placement_group import PlacementGroup
 
 from raydp.cluster.messages import ReplicaConfig, ReplicaError, Stack
-from raydp.cluster.post_mortem import fatal_gpu_error
+from raydp.cluster.post_mortem import fatal_kernel_error
 from raydp.collectives.rendezvous import Rendezvous
 from raydp.core.events import RankInfo
 from raydp.core.resources import Node
@@ -156,7 +156,10 @@ class ReplicaGroup:
                         del running[stream]
                     except ray.exceptions.RayError as error:
                         del running[stream]
-                        failures[rank], self.replicas[rank].usable = error, False
+                        self.replicas[rank].usable = False
+                        reported = failures.get(rank)  # as it may die while it cleans up after an error
+                        if not isinstance(reported, ReplicaError) or reported.cause == "peer":
+                            failures[rank] = error
                     else:
                         if isinstance(event, ReplicaError):
                             failures[rank] = event
@@ -176,7 +179,7 @@ class ReplicaGroup:
 
     def _root_cause(self, failures: Failures) -> GroupError:
         """Returns the error that best explains `failures`. One rank's failure makes the others fail too."""
-        failures = failures | self._fatal_gpu_error(failures)
+        failures = failures | self._fatal_kernel_error(failures)
         for rank, failure in sorted(failures.items()):
             if isinstance(failure, ReplicaError) and failure.cause != "peer":
                 for replica in self.replicas:  # an error inside a GPU kernel spoils the process for good
@@ -195,12 +198,13 @@ class ReplicaGroup:
         rank, failure = next(iter(failures.items()))
         return GroupError("lost", f"{self.describe_rank(rank)} lost its peers: {getattr(failure, 'text', failure)}")
 
-    def _fatal_gpu_error(self, failures: Failures) -> Failures:
+    def _fatal_kernel_error(self, failures: Failures) -> Failures:
         """Returns the error that the first dead replica on a GPU would have reported, if that is what ended it."""
         dead = [rank for rank, failure in failures.items() if isinstance(failure, ray.exceptions.RayActorError)]
         for rank in dead[:1]:
             replica = self.replicas[rank]
-            if replica.config.accelerator == "cuda" and (text := fatal_gpu_error(replica.node.id, replica.worker_id)):
+            on_gpu = replica.config.accelerator == "cuda" and not replica.config.runs_script
+            if on_gpu and (text := fatal_kernel_error(replica.node.id, replica.worker_id)):
                 return {rank: ReplicaError(cause="workload", text=f"{text}. {FAILED_KERNEL}")}
         return {}
 

@@ -1,6 +1,8 @@
 """How faults that only CUDA and NCCL have are reported. Their errors are raised here by stand-ins."""
 
 import dataclasses
+import os
+import time
 import types
 from pathlib import Path
 
@@ -48,12 +50,8 @@ def test_a_failed_kernel_is_the_workloads_fault_and_a_closed_connection_a_peers(
 @pytest.mark.parametrize(
     ("thrown", "cause", "words"),
     [
-        (
-            "CUDA error: device-side assert triggered\nSearch for",
-            "workload",
-            ": CUDA error: device-side assert triggered.",
-        ),
-        pytest.param("NCCL error: remote process exited", "lost", "died", marks=pytest.mark.slow),
+        ("CUDA error: device-side assert triggered", "workload", "device-side assert triggered. That ended"),
+        pytest.param("CUDA error: uncorrectable ECC error encountered", "lost", "died", marks=pytest.mark.slow),
     ],
 )
 def test_a_replica_that_a_failed_kernel_aborts_is_not_taken_for_a_lost_one(pool, thrown, cause, words):
@@ -62,6 +60,17 @@ def test_a_replica_that_a_failed_kernel_aborts_is_not_taken_for_a_lost_one(pool,
         with pytest.raises(GroupError, match=words) as raised:
             group.call(lambda _: abort_as_torch_does(thrown))
     assert raised.value.cause == cause
+
+
+@pytest.mark.slow
+def test_a_replica_that_dies_after_its_error_is_not_taken_for_a_lost_one(pool):
+    def fails_and_then_dies(replica):
+        replica.device.release_memory = lambda: (time.sleep(1), os._exit(1))
+        raise ValueError("the real cause")
+
+    with pool.group(ResourceRequest(devices=1), 120) as group, pytest.raises(GroupError, match="real cause") as raised:
+        group.call(fails_and_then_dies)
+    assert raised.value.cause == "workload" and not group.replicas[0].usable
 
 
 def test_a_replica_gives_up_its_memory_before_it_can_be_asked_to_join_a_group(pool):
