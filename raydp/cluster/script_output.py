@@ -12,7 +12,7 @@ LAST_LINES = 25
 MAX_LINE = 4000
 MAX_NAMES = 30
 _READ_BYTES = 16 * 2**20  # of what is printed between two steps, only the end is searched
-_CPP_FRAME = re.compile(r"^(\[rank\d+\]: ?)?frame #\d+: .*\n", re.MULTILINE)  # dozens follow an error on a GPU
+_CPP_FRAME = re.compile(r"^(\[rank\d+\]: ?)?frame #\d+: .*[(\[]0x[\da-f]+.*\n", re.M)  # dozens follow a GPU's error
 _TORCH_WARNING = re.compile(r"(\[rank\d+\]:)?\[?[WEI]\d{3,4} |\S+\.py:\d+: \w*Warning")
 
 

@@ -97,9 +97,11 @@ print("terminate called after throwing an instance of 'c10::AcceleratorError'")
 print("  what():  CUDA error: device-side assert triggered")
 for number in range(36):
     print(f"frame #{number}: <unknown function> + 0xc114 (0x7f47b2b73114 in libc10_cuda.so)")
+print("frame #2: cannot decode")
 os.abort()"""
     first, *rest = sweep(text, devices=1).trials[0].reason.splitlines()
     assert "SIGABRT" in first and "device-side assert triggered" in first and "t < n_classes" in rest[1]
+    assert rest[-1] == "  frame #2: cannot decode"
 
 
 def test_the_shells_working_folder_is_no_password(sweep, stored):
