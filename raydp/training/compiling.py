@@ -14,7 +14,7 @@ def uses_graphs(workload: LoadedWorkload) -> bool:
     last one computed: the gradients, to which a second micro-batch would have to be added, and what the model has kept.
     """
     settings = workload.settings
-    repeats = workload.shapes_repeat and settings.micro_batch is None
+    repeats = workload.definition.collate is None and settings.micro_batch is None
     return settings.compile and workload.device.has_graphs and repeats and not _keeps_tensors(workload)
 
 

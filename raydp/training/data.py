@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, Dataset, StackDataset, Subset, TensorDa
 
 from raydp.training.batches import made_ahead
 from raydp.training.devices import Device
-from raydp.training.loader_workers import HINT, LoaderError, MicroBatches, WorkerWatch, garbage_kept
+from raydp.training.loader_workers import HINT, LoaderError, MicroBatches, WorkerWatch
 from raydp.training.model_inputs import Pairs
 
 Batch = tuple[Any, Any]
@@ -197,9 +197,7 @@ def data_loader(
 def watched(loader: DataLoader[Any], watch: WorkerWatch) -> Iterator[Any]:
     """Yields the loader's items. If a worker fails, the error says what it was doing."""
     try:
-        with garbage_kept():
-            items = iter(loader)  # which forks the workers
-        yield from items
+        yield from loader
     except Exception as error:  # the user's errors come as values, so a worker has died or cannot send
         problem = f"A loader worker failed: {type(error).__name__}: {error}"
         raise LoaderError(f"{problem}\n{watch.report() or HINT}") from None

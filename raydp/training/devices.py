@@ -12,11 +12,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from raydp.collectives.waiting import waiting_for_peers
 from raydp.core.errors import InputError
 from raydp.core.hardware import from_proc, processor_name
 from raydp.core.settings import Accelerator, Precision, Settings
+from raydp.training.forks import protect_forks
 
 HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
 EXACT = ("fp32", "fp64")  # the precisions in which no operation is rounded to fewer bits
@@ -41,13 +43,14 @@ class Device:
 
     def __init__(self, threads: int) -> None:
         self.threads = threads
+        protect_forks()
 
     @property
     def name(self) -> str:
         """Returns the model name of the processor."""
         return processor_name()
 
-    def begin_trial(self, settings: Settings, shapes_repeat: bool = True) -> None:
+    def begin_trial(self, settings: Settings) -> None:
         """Sets the options of this process that a trial depends on, whatever an earlier trial left them at."""
         torch.set_num_threads(self.threads)
         if _GLIBC:
@@ -101,6 +104,9 @@ class Device:
         """Starts to bring vectors of one length to the host, and returns a function that gives their values."""
         return lambda: [row.tolist() for row in rows]
 
+    def note_shapes(self, kind: object, inputs: Any) -> None:
+        """Is shown each micro-batch. Those of one `kind` have the same shapes, unless the workload varies them."""
+
     def seed(self, seed: int) -> None:
         """Seeds torch's generators for the host and for this device."""
         torch.default_generator.manual_seed(seed)
@@ -136,6 +142,7 @@ class Cuda(Device):
     fused_dtypes = (torch.float32, torch.float64, *HALF.values())
     has_graphs = True
     tunes_per_shape = True
+    _tuned_shapes: dict[object, list[torch.Size]] | None = None  # by kind of micro-batch, while cuDNN tunes
 
     def __init__(self, threads: int, index: int = 0) -> None:
         super().__init__(threads)
@@ -154,13 +161,13 @@ class Cuda(Device):
         """Returns the model name of the GPU."""
         return torch.cuda.get_device_name(self.target)
 
-    def begin_trial(self, settings: Settings, shapes_repeat: bool = True) -> None:
+    def begin_trial(self, settings: Settings) -> None:
         """Also sets TF32, cuDNN's tuning and determinism as the trial asks, and empties the memory cache."""
         super().begin_trial(settings)
         torch.set_float32_matmul_precision("high" if settings.precision == "tf32" else "highest")
         torch.backends.cudnn.allow_tf32 = settings.precision not in EXACT  # which is torch's own default
-        # Tuning is done again for each new shape of input, and takes as long as many steps.
-        torch.backends.cudnn.benchmark = shapes_repeat and not settings.deterministic
+        torch.backends.cudnn.benchmark = not settings.deterministic
+        self._tuned_shapes = None if settings.deterministic else {}
         torch.backends.cudnn.deterministic = settings.deterministic
         torch.use_deterministic_algorithms(settings.deterministic)
         torch.cuda.empty_cache()
@@ -207,6 +214,14 @@ class Cuda(Device):
             return on_host.tolist()
 
         return values
+
+    def note_shapes(self, kind: object, inputs: Any) -> None:
+        """Ends cuDNN's tuning once shapes vary, as with padding. Each new shape would take as long as many steps."""
+        if self._tuned_shapes is not None:
+            leaves = [inputs] if torch.is_tensor(inputs) else tree_leaves(inputs)
+            shapes = [leaf.shape for leaf in leaves if torch.is_tensor(leaf)]
+            if self._tuned_shapes.setdefault(kind, shapes) != shapes:
+                torch.backends.cudnn.benchmark, self._tuned_shapes = False, None
 
     def seed(self, seed: int) -> None:
         """Seeds the generators of the host and of the GPU.
@@ -267,7 +282,7 @@ class Xla(Device):
         kind = self._xla.core.xla_model.xla_device_kind(self.target)
         return f"XLA on {super().name}" if self._xla.runtime.device_type() == "CPU" else str(kind)
 
-    def begin_trial(self, settings: Settings, shapes_repeat: bool = True) -> None:
+    def begin_trial(self, settings: Settings) -> None:
         """Also asks for true fp32 where the trial does. By default, a TPU multiplies fp32 values in bf16."""
         super().begin_trial(settings)
         self._xla._XLAC._xla_set_mat_mul_precision("highest" if settings.precision == "fp32" else "default")

@@ -81,11 +81,6 @@ class LoadedWorkload:
         """The size of the training set, or None for a stream."""
         return self.loaders["train"].samples if self.stream is None else None
 
-    @property
-    def shapes_repeat(self) -> bool:
-        """Whether batches of one size have one shape. A collate function may give each of them another."""
-        return self.definition.collate is None
-
     def for_trial(self, settings: Settings) -> Self:
         """Returns a view with the same data, these settings, and its own copy of a loss or score that is a module."""
         view, copies = copy.copy(self), dict[int, Any]()  # one memo, so that a score can share the loss's parameters
@@ -110,10 +105,10 @@ class LoadedWorkload:
     def examined(self, settings: Settings) -> Self:
         """Returns a view as `for_trial` does, with its `facts`. They are found once for each batch size."""
         if (key := ("facts", settings.forward_batch)) not in self.remembered:
-            self.device.begin_trial(settings, self.shapes_repeat)
+            self.device.begin_trial(settings)
             with torch.compiler.set_stance("force_eager"):
                 self.remembered[key] = model_checks.examine(self.for_trial(settings))
-        self.device.begin_trial(settings, self.shapes_repeat)
+        self.device.begin_trial(settings)
         view = self.for_trial(settings)
         view.facts = self.remembered[key]
         return view
@@ -207,7 +202,9 @@ class LoadedWorkload:
             inputs, targets = next(pairs)
             if loading_draws:
                 self._seed(0 if self.draws_are_off else seed)
-            yield self._prepare(inputs, targets, len(positions), augment)
+            batch = self._prepare(inputs, targets, len(positions), augment)
+            self.device.note_shapes((augment, batch.size), batch.inputs)
+            yield batch
 
     def example(self, samples: int) -> MicroBatch:
         """Returns a few shuffled training samples, prepared as for evaluation."""

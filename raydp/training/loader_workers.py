@@ -3,7 +3,6 @@
 import contextlib
 import faulthandler
 import fcntl
-import gc
 import mmap
 import os
 import signal
@@ -51,9 +50,7 @@ class WorkerWatch:
         self._own: int | None = None  # the worker's number, in a worker
 
     def start_worker(self, worker: int) -> None:
-        """Prepares a worker that has just been forked, inside `garbage_kept`."""
-        gc.freeze()
-        gc.enable()
+        """Prepares a worker that has just been forked."""
         _unshare_file_offsets()
         self._own, self._table[worker] = worker, (os.getpid(), IDLE)
         faulthandler.enable(self._stacks[worker], all_threads=False)
@@ -116,21 +113,6 @@ class MicroBatches(Dataset[Loaded]):
             batch = failure(index, error)
         self._watch.at(IDLE)
         return batch
-
-
-@contextlib.contextmanager
-def garbage_kept() -> Iterator[None]:
-    """Turns the garbage collector off, so that a worker can set aside all that it inherits before it first collects.
-
-    CUDA does not work after a fork, so freeing one of the replica's tensors or events would abort the worker.
-    """
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def failure(index: int, error: Exception) -> str:

@@ -149,7 +149,7 @@ def _effect_of_splitting(workload: "LoadedWorkload", model: nn.Module) -> tuple[
     if workload.settings.precision not in EXACT:  # whose rounding would look like such a dependence
         workload = workload.for_trial(dataclasses.replace(workload.settings, precision="fp32"))
         workload.loss_module.eval()
-    workload.device.begin_trial(workload.settings, workload.shapes_repeat)
+    workload.device.begin_trial(workload.settings)
     score_adds_up = _score_adds_up(workload, model)
     if score_adds_up and isinstance(workload.loss, ClassLoss):
         return None, False

@@ -1,5 +1,7 @@
 import gc
 import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -63,3 +65,18 @@ def test_a_worker_frees_none_of_the_replicas_garbage(monkeypatch, train):
     monkeypatch.setattr(os, "fork", fork)
     loaded = LoadedWorkload(streams.workload(train, collate=collecting), Device(1), workers=1)
     assert isinstance(events_of(loaded, Settings(batch_size=10, steps=2))[-1], TrialFinished) and gc.isenabled()
+
+
+FORKS_BY_ITSELF = """
+import gc, os
+from raydp.training.forks import protect_forks
+os.register_at_fork(after_in_child=lambda: gc.isenabled() and os._exit(1))  # as others', it runs first and may collect
+protect_forks()
+if not (child := os.fork()):
+    os._exit(not (gc.isenabled() and gc.get_freeze_count()))
+assert os.waitpid(child, 0)[1] == 0 and gc.isenabled()
+"""
+
+
+def test_a_fork_by_the_users_own_code_cannot_collect_before_it_has_set_the_garbage_aside():
+    assert subprocess.run([sys.executable, "-c", FORKS_BY_ITSELF]).returncode == 0

@@ -138,16 +138,27 @@ def test_stock_is_the_precision_that_pytorch_starts_with():
         assert (now == fresh.strip()) == (precision == "stock")
 
 
-@pytest.mark.parametrize(("collate", "tunes"), [(None, True), (lambda samples: default_collate(samples), False)])
-def test_cudnn_tunes_only_where_every_batch_has_the_same_shape(collate, tunes):
-    flags = set()
+def of_every_length():
+    return dataclasses.replace(contract.ragged(), train=[(torch.ones(n, 6), torch.ones(1)) for n in range(1, 48)])
 
-    def loss(outputs, targets):
-        flags.add(torch.backends.cudnn.benchmark)
-        return nn.functional.cross_entropy(outputs, targets)
 
-    contract.run(SingleProcess(), Cuda(1), contract.workload(loss=loss, collate=collate), Settings(batch_size=8))
-    assert flags == {tunes}
+@pytest.mark.parametrize(
+    ("build", "tuned_steps"),
+    [
+        (contract.strided, 6),  # whose last batch is short
+        (lambda: contract.workload(collate=lambda samples: default_collate(samples)), 6),
+        (of_every_length, 1),
+    ],
+    ids=["resident", "collated", "padded"],
+)
+def test_cudnn_tunes_until_the_shapes_vary(build, tuned_steps):
+    trainer = Trainer(LoadedWorkload(build(), Cuda(1)), Settings(batch_size=8), SingleProcess())
+    with contextlib.closing(trainer):
+        tuned = []
+        for local, data in trainer.feed.local_batches(range(6)):
+            trainer.step(local, data)
+            tuned.append(torch.backends.cudnn.benchmark)
+    assert tuned == [True] * tuned_steps + [False] * (6 - tuned_steps)
 
 
 def test_fp16_skips_the_steps_that_plain_pytorch_skips():

@@ -352,14 +352,14 @@ def last(events, kind):
 def check_half_precision(collective, device):
     for precision, tolerance in HALF_TOLERANCE.items():
         torch.manual_seed(1)
-        # The last batch is one sample, which leaves replicas with nothing. On a GPU, its whole loss would overflow fp16
-        # at the scaler's first scale, as it does in plain PyTorch, and the step would be skipped.
-        work = workload(data=classes(46), loss=lambda outputs, targets: F.cross_entropy(outputs, targets) / 2)
-        settings = dataclasses.replace(NESTEROV, lr=2 * NESTEROV.lr, batch_size=9, precision=precision)
+        # The last batch leaves replicas with nothing. In fp16 on a GPU it has two samples, as the gradient of one would
+        # overflow at the scaler's first scale, and the step be skipped. That happens in plain PyTorch too.
+        work = workload(data=classes(47 if (precision, device.target.type) == ("fp16", "cuda") else 46))
+        settings = dataclasses.replace(NESTEROV, batch_size=9, precision=precision)
         trainer, events = run(collective, device, work, settings)
         assert_identical_on_ranks(collective, trainer.model)
         expected = torch.stack([loss for (loss, _), _ in zip(plain_steps(work, settings), range(STEPS), strict=False)])
-        assert_close(2 * losses_of(events), 2 * expected, tolerance, precision)
+        assert_close(losses_of(events), expected, tolerance, precision)
         assert not torch.allclose(losses_of(events).float(), expected, atol=1e-6, rtol=0), "it ran in fp32"
         assert trainer.scaler.is_enabled() == (precision == "fp16")
 
