@@ -23,15 +23,24 @@ OURS = {"auto": {}, "gloo": {"collective": "gloo"}, "shm": {"collective": "shm"}
 GPU_STEPS = 230  # as many as an epoch at batch 256 has room for; a CPU's few would last milliseconds
 
 
+def start_peer(hosts: Sequence[Host], on: str) -> contextlib.closing[Side]:
+    variables = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo" if THIS_HOST in hosts else "eth0"}
+    return contextlib.closing(Side("benchmarks.peers.loops", hosts, ACCELERATOR=on, **variables))
+
+
 def measure(
-    ours: Side, sides: Sequence[str], hosts: Sequence[Host], on: str, repeats: int, **work: Any
+    ours: Side,
+    sides: Sequence[str],
+    hosts: Sequence[Host],
+    on: str,
+    repeats: int,
+    bare: Side | None = None,
+    **work: Any,
 ) -> dict[str, list[float]]:
-    """Returns the seconds of a step in each turn, for each of `sides`, which are keys of `NAMES`."""
-    variables = {
-        "ACCELERATOR": on,
-        "OMP_NUM_THREADS": "1",
-        "GLOO_SOCKET_IFNAME": "lo" if THIS_HOST in hosts else "eth0",
-    }
+    """Returns the seconds of a step in each turn, for each of `sides`, which are keys of `NAMES`.
+
+    `bare` is a peer that is already running, for the bare loop.
+    """
     own = {"devices": len(hosts), "devices_per_node": hosts.count(hosts[0]), "accelerator": on, "test_samples": 2}
     work = {"lr": 0.01, "data": "fashion-mnist"} | work
     with contextlib.ExitStack() as stack:
@@ -40,7 +49,7 @@ def measure(
             if side in OURS:
                 turns[NAMES[side]] = partial(our_step, ours, **OURS[side], **own, **work)
             else:
-                peer = stack.enter_context(contextlib.closing(Side("benchmarks.peers.loops", hosts, **variables)))
+                peer = bare if side == "bare" and bare else stack.enter_context(start_peer(hosts, on))
                 turns[NAMES[side]] = partial(peer_step, peer, loop=side, **work)
         for cold_turn in turns.values():
             cold_turn()
@@ -75,8 +84,9 @@ def on_gpus(repeats: int) -> None:
     lenet = {"workload": "lenet", "data": "synthetic", "batch_size": 256, "max_steps": GPU_STEPS}
     resnet18 = lenet | {"workload": "resnet18", "max_steps": 60}
     resnet50 = lenet | {"workload": "resnet50", "batch_size": 64, "max_steps": 40}
-    with contextlib.closing(Side("benchmarks.warm", one)) as ours:
-        seconds = measure(ours, ("stock", "bare", "auto", "compile"), one, "cuda", repeats, **lenet, precision="stock")
+    with contextlib.closing(Side("benchmarks.warm", one)) as ours, start_peer(one, "cuda") as bare:
+        sides = "stock", "bare", "auto", "compile"
+        seconds = measure(ours, sides, one, "cuda", repeats, bare, **lenet, precision="stock")
         for peer, side in itertools.product(("stock DDP", "bare loop"), ("raydp", "raydp with compile")):
             compare("LeNet in stock", seconds, peer, side)
         for name, work, precisions in (
@@ -85,7 +95,7 @@ def on_gpus(repeats: int) -> None:
             ("ResNet-50", resnet50, ("bf16",)),
         ):
             for precision in precisions:
-                seconds = measure(ours, ("bare", "auto"), one, "cuda", repeats, **work, precision=precision)
+                seconds = measure(ours, ("bare", "auto"), one, "cuda", repeats, bare, **work, precision=precision)
                 compare(f"{name} in {precision}", seconds, "bare loop", "raydp")
         for name, work in (("LeNet", lenet), ("ResNet-50", resnet50)) if accelerator(2) == "cuda" else ():
             seconds = measure(ours, ("ddp", "auto"), one * 2, "cuda", repeats, **work, precision="bf16")
