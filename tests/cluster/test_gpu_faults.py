@@ -1,7 +1,10 @@
 """How faults that only CUDA and NCCL have are reported. Their errors are raised here by stand-ins."""
 
+import contextlib
 import dataclasses
 import os
+import subprocess
+import sys
 import time
 import types
 from pathlib import Path
@@ -17,6 +20,7 @@ from raydp.cluster.replica_group import GroupError
 from raydp.collectives.distributed import Distributed
 from raydp.core.resources import ResourceRequest
 from tests.support.models.toy import abort_as_torch_does
+from tests.support.nodes import Nodes
 
 NCCL_FAILED = (
     "NCCL error in: NCCLUtils.cpp:94, unhandled cuda error (run with NCCL_DEBUG=INFO for details)\n"
@@ -94,3 +98,14 @@ def test_the_installed_torch_reads_the_variables_that_keep_nccls_watchdog_from_e
     header = (Path(torch.__file__).parent / "include/torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp").read_text()
     for name in ("TORCH_NCCL_RETHROW_CUDA_ERRORS", "TORCH_NCCL_DUMP_ON_TIMEOUT"):
         assert variables[name] == "0" and f'"{name}"' in header
+
+
+@pytest.mark.slow
+def test_a_node_that_is_gone_shows_no_failed_kernel():
+    code = (
+        "import ray, sys; from raydp.cluster.post_mortem import fatal_kernel_error; ray.init(sys.argv[1]); "
+        "print('found', fatal_kernel_error(sys.argv[2], 'any'))"
+    )
+    with contextlib.closing(Nodes(1)) as nodes:
+        nodes.kill(lost := nodes.ids[0])
+        assert "found None" in subprocess.check_output([sys.executable, "-c", code, nodes.address, lost], text=True)
