@@ -201,11 +201,12 @@ class ReplicaGroup:
     def _fatal_kernel_error(self, failures: Failures) -> Failures:
         """Returns the error that the first dead replica on a GPU would have reported, if that is what ended it."""
         dead = [rank for rank, failure in failures.items() if isinstance(failure, ray.exceptions.RayActorError)]
-        for rank in dead[:1]:
-            replica = self.replicas[rank]
-            on_gpu = replica.config.accelerator == "cuda" and not replica.config.runs_script
-            if on_gpu and (text := fatal_kernel_error(replica.node.id, replica.worker_id)):
-                return {rank: ReplicaError(cause="workload", text=f"{text}. {FAILED_KERNEL}")}
+        if not dead:
+            return {}
+        replica = self.replicas[dead[0]]
+        on_gpu = replica.config.accelerator == "cuda" and not replica.config.runs_script
+        if on_gpu and (text := fatal_kernel_error(replica.node.id, replica.worker_id)):
+            return {dead[0]: ReplicaError(cause="workload", text=f"{text}. {FAILED_KERNEL}")}
         return {}
 
     def _hang_error(self, ranks: list[int], seconds: float) -> GroupError:

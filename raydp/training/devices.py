@@ -105,7 +105,7 @@ class Device:
         return lambda: [row.tolist() for row in rows]
 
     def note_shapes(self, kind: object, inputs: Any) -> None:
-        """Is shown each micro-batch. Those of one `kind` have the same shapes, unless the workload varies them."""
+        """Compares a micro-batch's shapes with those of earlier ones of the same `kind`. Only a GPU needs that."""
 
     def seed(self, seed: int) -> None:
         """Seeds torch's generators for the host and for this device."""

@@ -162,7 +162,9 @@ def test_a_script_on_two_ranks_is_measured_as_it_counts_itself(warm, client, tmp
 def test_ray_train_gives_the_loss_of_a_sweep(sweep, pool, tmp_path, devices):
     (trial,) = sweep(devices=devices, epochs=2).trials
     pool.release_all()  # or Ray Train would wait for the GPUs of the warm replicas
-    job = raydp.Job(workload=TOY, devices=devices, epochs=2, batch_size=16, lr=0.1, storage=str(tmp_path))
+    job = raydp.Job(
+        workload=TOY, accelerator="cuda", devices=devices, epochs=2, batch_size=16, lr=0.1, storage=str(tmp_path)
+    )
     assert raydp.torch_trainer(job).fit().metrics["test_loss"] == pytest.approx(trial.metrics["test_loss"], abs=1e-5)
 
 
