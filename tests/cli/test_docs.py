@@ -76,7 +76,7 @@ def test_the_raydp_commands(run_command, warm, tmp_path):
     sweep_id = run_command("sweep", "jobs/lenet.yaml", *SHORT, "--json")["sweep_id"]
     for line in commands("raydp"):
         words = shlex.split(re.sub(r"\w*SWEEP_ID", sweep_id, line), comments=True)[1:]
-        if "--" in words:  # a script, which `tests/scripts` runs
+        if "--" in words or "accelerator=cuda" in words:  # `tests/scripts` and `tests/gpu` run such sweeps
             words.insert(1, "--dry-run")
         assert run_command(*words, *SHORT * ("jobs/lenet.yaml" in words), status=int("# exits 1" in line)), line
 
