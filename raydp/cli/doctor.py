@@ -15,7 +15,7 @@ def doctor(
     address: Address = None,
     as_json: AsJson = False,
 ) -> None:
-    """Check every node, run an allreduce across them, and say what to fix."""
+    """Check MLflow and every node, run an allreduce across the nodes, and say what to fix."""
     with working():
         resolved = load_resolved_job(job, overrides, address) if job else None
         from raydp.commands.doctor import diagnosis_lines, run_doctor

@@ -15,10 +15,10 @@ from raydp.core.messages import logger
 def ui(port: Annotated[int, typer.Option(min=1, max=65535, help="The port on 127.0.0.1.")] = 5000) -> None:
     """Serve the results in MLflow's UI, to this machine alone."""
     with working():
-        from raydp.tracking.links import run_page, ui_address
-        from raydp.tracking.location import is_server, tracking_uri, ui_command
+        from raydp.tracking.links import link, run_page
+        from raydp.tracking.location import is_local, tracking_uri, ui_command
 
-        if is_server(uri := tracking_uri()):
+        if not is_local(uri := tracking_uri()):
             raise InputError(f"MLFLOW_TRACKING_URI names a server, which has its own UI: {uri}")
         command, environment = ui_command(port)
         try:
@@ -30,8 +30,8 @@ def ui(port: Annotated[int, typer.Option(min=1, max=65535, help="The port on 127
 
         store = Store()
         recover(store)
-        if latest := next(store.sweeps(), None):
+        if latest := next(filter(store.me.owns, store.with_retry(store.sweeps)), None):
             page = run_page(latest.info.experiment_id, latest.info.run_id)
-            logger.info(f"The latest sweep: {ui_address(store.uri, port)}{page}")
+            logger.info(f"The latest sweep: {link(store.uri, page, port)}")
         logger.info(f"Serving {store.uri} at http://127.0.0.1:{port}. Ctrl-C ends it.")
     os.execve(sys.executable, command, environment)

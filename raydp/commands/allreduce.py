@@ -21,6 +21,7 @@ from raydp.driver.resolver import fit_to_cluster
 from raydp.logs.reading import with_metrics
 from raydp.report.plots import curve_files
 from raydp.tracking.comparable_runs import save_run
+from raydp.tracking.experiments import chosen_experiment
 from raydp.tracking.store import Store
 
 Show = Callable[[str], None]
@@ -33,7 +34,7 @@ def run_allreduce(
     """Measures and stores a curve for each of `grid` that fits the cluster. `show` gets each line of the table."""
     with interruptible():
         store = Store()
-        store.experiment("allreduce")
+        experiment_id = chosen_experiment(store, "allreduce").experiment_id
         with open_pool(address) as pool:
             fitted = [fit_to_cluster(settings, pool.inventory) for settings in grid]
             problems = [f"--{error.setting}: {error.problem}" for *_, error in fitted if error]
@@ -43,7 +44,7 @@ def run_allreduce(
             for problem in problems:
                 logger.warning(f"Skipped: {problem}")
             runs = (_measure(pool, each, resources, request, show) for each, resources, error in fitted if not error)
-            return [(save_run(store, "allreduce", run, curve_files(run)), run) for run in runs]
+            return [(save_run(store, experiment_id, run, curve_files(run)), run) for run in runs]
 
 
 def _measure(

@@ -12,17 +12,20 @@ from raydp.cluster.pool import DevicesUnavailable, ReplicaPool, open_pool
 from raydp.cluster.replica_group import GroupError, ReplicaGroup
 from raydp.collectives.request import BenchmarkRequest
 from raydp.core.comparable import CollectiveResult
-from raydp.core.errors import InputError
+from raydp.core.errors import InputError, StorageError
 from raydp.core.events import RankInfo
 from raydp.core.formats import pick
 from raydp.core.messages import counted, logger
 from raydp.core.resources import Node, ResourceRequest
+from raydp.core.secrets import without_passwords
 from raydp.core.settings import Accelerator, Settings
 from raydp.core.spec import TrialSpec
 from raydp.driver.interruption import interruptible
 from raydp.driver.resolved_job import ResolvedJob
 from raydp.driver.resolver import resolve_trial
 from raydp.report.table import in_bytes
+from raydp.tracking.checkup import rights_in_words, version_in_words
+from raydp.tracking.store import Store
 
 TIMEOUT_SECONDS = 30.0
 _BENCHMARK = BenchmarkRequest(sizes=(8, 4 * 2**20), iterations=3, warmup=1)
@@ -35,7 +38,7 @@ _GROUP_ERRORS = (InputError, GroupError, DevicesUnavailable)
 class Diagnosis:
     """The result of one check."""
 
-    where: str = "cluster"  # or a host's name, or `job`
+    where: str = "cluster"  # or a host's name, `job` or `MLflow`
     check: str
     found: str
     fix: str | None = None  # None if all is well; empty if `found` says what to do
@@ -46,7 +49,23 @@ class Diagnosis:
 
 
 def run_doctor(job: ResolvedJob | None, address: str | None) -> list[Diagnosis]:
-    """Checks every node and the network between them. With a `job`, it also checks that the job fits and loads."""
+    """Checks the store, every node and the network between them. With a `job`, also that the job fits and loads."""
+    with interruptible():
+        store = list(_check_store(job.spec.name if job else None))
+    return [*_check_cluster(job, address), *store]
+
+
+def _check_store(job_name: str | None) -> Iterator[Diagnosis]:
+    check = "version"
+    try:
+        yield Diagnosis(where="MLflow", check=check, found=version_in_words(store := Store()))
+        check = "rights"
+        yield Diagnosis(where="MLflow", check=check, found=rights_in_words(store, job_name))
+    except (InputError, StorageError) as error:
+        yield Diagnosis(where="MLflow", check=check, found=without_passwords(str(error)), fix="")
+
+
+def _check_cluster(job: ResolvedJob | None, address: str | None) -> list[Diagnosis]:
     with interruptible(), open_pool(address) as pool:
         inventory = pool.inventory
         nodes = inventory.live if any(node.devices["CPU"] for node in inventory.live) else _start_nodes(pool)

@@ -3,7 +3,6 @@
 It has to start at once, so nothing that it imports at the top may import NumPy.
 """
 
-import itertools
 import shlex
 from collections.abc import Sequence
 from typing import Any
@@ -79,7 +78,7 @@ def _earlier_records(job: JobSpec, source: Source) -> list[TrialRecord]:
 
     try:
         store = Store(read_only=True)
-        sweeps = store.with_retry(lambda: list(itertools.islice(store.sweeps(job_name=job.name), EARLIER_SWEEPS)))
+        sweeps = store.with_retry(lambda: store.sweeps_of(job.name))[:EARLIER_SWEEPS]
         trials = [trial for sweep in sweeps for trial in store.trials(sweep).values()]
     except InputError as error:
         logger.warning(str(error))

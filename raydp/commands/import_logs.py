@@ -13,20 +13,27 @@ from raydp.core.messages import counted, logger
 from raydp.logs.reading import read_log
 from raydp.report.plots import curve_files
 
+DEFAULT_EXPERIMENT = "imported"
+
 StoredRun = tuple[str, ComparableRun]  # with its id in MLflow
 
 
 def run_import(
     files: Sequence[Path], pattern: str | None, ranks: int | None, name: str
-) -> tuple[str, str, list[StoredRun]]:
-    """Stores the runs in `files` in the experiment `name`, and returns the store's URI, a link and the runs."""
+) -> tuple[str, str | None, list[StoredRun]]:
+    """Stores the runs in `files` in the experiment `name`, and returns the store's URI, a link and the runs.
+
+    MLflow's environment variables take the place of the default name alone.
+    """
     runs = [run for file in files for run in read_runs(file, pattern, ranks)]  # first, so a bad file stores nothing
     from raydp.tracking.comparable_runs import link_to_runs, save_run
+    from raydp.tracking.experiments import chosen_experiment, named_experiment
     from raydp.tracking.store import Store
 
     store = Store()
-    saved = [(save_run(store, name, run, curve_files(run)), run) for run in runs]
-    return store.uri, link_to_runs(store, name, saved), saved
+    experiment_id = (chosen_experiment if name == DEFAULT_EXPERIMENT else named_experiment)(store, name).experiment_id
+    saved = [(save_run(store, experiment_id, run, curve_files(run)), run) for run in runs]
+    return store.uri, link_to_runs(store, experiment_id, saved), saved
 
 
 def read_runs(file: Path, pattern: str | None, ranks: int | None = None) -> list[ComparableRun]:

@@ -18,7 +18,8 @@ from raydp.report.notebook import notebook_html
 from raydp.report.spreadsheets import RunIds
 from raydp.report.summary import summary
 from raydp.report.sweep_tables import row_notes
-from raydp.tracking.links import has_own_ui, run_page, ui_address, where_to_look
+from raydp.tracking.links import link, run_page, where_to_look
+from raydp.tracking.location import is_local
 from raydp.tracking.store import Run
 
 if TYPE_CHECKING:
@@ -159,8 +160,8 @@ def sweep_report(
         sweep_id=info.run_id,
         started=info.start_time / 1000,
         ended=time.time() if just_ended else stored_end,
-        link=ui_address(uri) + run_page(info.experiment_id, info.run_id),
-        needs_ui=not has_own_ui(uri),
+        link=link(uri, run_page(info.experiment_id, info.run_id)),
+        needs_ui=is_local(uri),
     )
     return report_files(findings, origin, run_id)
 

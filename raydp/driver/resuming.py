@@ -12,23 +12,34 @@ from raydp.core.plan import SweepState
 from raydp.core.records import RESULTS, SweepInfo, TrialRecord
 from raydp.core.spec import TrialSpec
 from raydp.driver.resolved_job import ResolvedJob
-from raydp.tracking.store import Run, Store
+from raydp.tracking.names import safe_name
+from raydp.tracking.ownership import owner_of
+from raydp.tracking.store import JOB_TAG, Run, Store
 from raydp.tracking.sweep_log import SweepLog
 from raydp.workloads.source import is_same_module
 
 
+def requeued_sweep(store: Store, job: ResolvedJob) -> str | None:
+    """Returns the id of the sweep that this SLURM job was running before it was requeued, if there is one.
+
+    It takes the earliest, as a batch script that runs a job several times gets to them in the same order again.
+    """
+    if not (store.me.slurm_job and store.me.slurm_job.restarts):
+        return None
+    sweeps = store.with_retry(lambda: store.sweeps_of(job.spec.name))
+    return next((str(each.info.run_id) for each in reversed(sweeps) if store.me.was_requeued_from(each)), None)
+
+
 def sweep_to_resume(store: Store, job: ResolvedJob, sweep_id: str | None) -> str:
-    """Returns the id of the job's latest sweep, or else `sweep_id` after checking that it is one of this job's.
+    """Returns the id of the user's latest sweep of the job, or else `sweep_id` after checking that it is this job's.
 
     Following an answer's advice makes sweeps of one configuration. It passes over those, if the sweep before them has
     the job's axes.
     """
-    name = job.spec.name
-    latest = store.find_sweep(name, sweep_id)
-    sweeps = [latest] if sweep_id else store.with_retry(lambda: list(store.sweeps(job_name=name)))
+    sweeps = [store.find_sweep(sweep_id)] if sweep_id else _own_sweeps(store, job.spec.name)
     ours = (sweep for sweep in sweeps if not _objection(store, job, sweep))
     if not (first := next(ours, None)):
-        objection = _objection(store, job, latest)
+        latest, objection = sweeps[0], _objection(store, job, sweeps[0])
         raise InputError(f"--resume: sweep {latest.info.run_id} {objection} To start a new sweep, leave out --resume.")
     for sweep in itertools.chain([first], ours):
         axes = set(info.axes if (info := store.sweep_info(sweep)) else job.spec.axes)
@@ -39,12 +50,25 @@ def sweep_to_resume(store: Store, job: ResolvedJob, sweep_id: str | None) -> str
     return str(first.info.run_id)
 
 
+def _own_sweeps(store: Store, name: str) -> list[Run]:
+    sweeps = store.with_retry(lambda: store.sweeps_of(name))
+    if not sweeps:
+        raise InputError(f"There is no sweep of a job named {name} in {store.uri}.")
+    if not (own := list(filter(store.me.owns, sweeps))):
+        raise InputError(
+            f"--resume: {store.me.user} has no sweep of a job named {name} in {store.uri}. The latest one was started "
+            f"by {owner_of(sweeps[0])}. To take it over: --resume {sweeps[0].info.run_id}"
+        )
+    return own
+
+
 def _objection(store: Store, job: ResolvedJob, sweep: Run) -> str | None:
     """Returns why the sweep is another job's, whose answer and report a resume would overwrite."""
     name, info = job.spec.name, store.sweep_info(sweep)
     experiment = store.with_retry(lambda: store.client.get_experiment(sweep.info.experiment_id)).name
-    if name not in (experiment, info and info.name):
-        return f"belongs to the job {experiment}, and this job is {name}. If you renamed it, add name={experiment}."
+    its_name = info.name if info and JOB_TAG in sweep.data.tags else experiment  # which may have been renamed
+    if name not in (its_name, info and info.name) and safe_name(name) != sweep.data.tags.get(JOB_TAG):
+        return f"belongs to the job {its_name}, and this job is {name}. If you renamed it, add name={its_name}."
     if info and _is_another_file(info, job) and not _has_same_code(info, job):
         return f"belongs to {info.command[0]}, another job with the name {name}. Resume it with that file."
     return None

@@ -27,16 +27,27 @@ from raydp.driver.provenance import provenance_tags, sweep_files, sweep_tags
 from raydp.driver.resolved_job import ResolvedJob
 from raydp.driver.resolver import resolve_trial, with_cluster_devices
 from raydp.driver.result import Outcome
-from raydp.driver.resuming import sweep_to_resume, take_over, update_shown_values
+from raydp.driver.resuming import requeued_sweep, sweep_to_resume, take_over, update_shown_values
 from raydp.executors import TrialExecutor
 from raydp.executors.loop import HEADLINE_METRICS, LoopExecutor
 from raydp.executors.script import ScriptExecutor
 from raydp.planners import PLANNERS
 from raydp.planners.planner import Planner
 from raydp.report.progress import ProgressDisplay
+from raydp.tracking.experiments import chosen_experiment
 from raydp.tracking.recovery import recover
 from raydp.tracking.store import Store
 from raydp.tracking.sweep_log import SweepLog
+
+
+def check_store(job: ResolvedJob, resume: bool | str, may_be_requeued: bool) -> bool | str:
+    """Raises if the store will refuse a new sweep, and returns what to resume. That takes no Ray."""
+    store = Store()
+    if may_be_requeued and not isinstance(resume, str):
+        resume = requeued_sweep(store, job) or resume
+    if not resume:
+        chosen_experiment(store, job.spec.name)
+    return resume
 
 
 def run_session(

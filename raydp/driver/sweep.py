@@ -1,4 +1,4 @@
-"""Begins a sweep. It starts Ray and the replicas first, and imports MLflow and the rest while those get ready."""
+"""Begins a sweep. With the home's own store, it starts Ray and the replicas first, and imports MLflow meanwhile."""
 
 import contextlib
 import functools
@@ -8,6 +8,7 @@ from os import PathLike
 from typing import TYPE_CHECKING
 
 from raydp.cluster.pool import ReplicaPool, open_pool
+from raydp.core import slurm
 from raydp.core.messages import show_messages
 from raydp.driver.checkpoints import Checkpoints
 from raydp.driver.head_start import start_first_replicas
@@ -16,6 +17,7 @@ from raydp.driver.resolved_job import ResolvedJob, resolve_job
 from raydp.executors import TrialExecutor
 from raydp.job.job import Job, as_spec
 from raydp.report.progress import ProgressDisplay
+from raydp.tracking.location import is_in_home, tracking_uri
 
 if TYPE_CHECKING:
     from raydp.driver.result import Outcome, SweepResult
@@ -44,6 +46,10 @@ def run_sweep(
     checkpoints = Checkpoints(job.spec, resuming=bool(resume))
     with interruptible(), ProgressDisplay() as display, contextlib.ExitStack() as stack:
         connect = functools.cache(lambda: stack.enter_context(open_pool(address, keep_ray)))
+        if not is_in_home(tracking_uri()) or address == slurm.ADDRESS:
+            from raydp.driver.session import check_store
+
+            resume = check_store(job, resume, address == slurm.ADDRESS)
         if not resume:  # there may be no sweep to resume, or nothing left to run in it
             start_first_replicas(job, connect())
         from raydp.driver.session import run_session

@@ -32,7 +32,7 @@ class Origin:
     sweep_id: str
     started: float  # in seconds since 1970
     ended: float | None
-    link: str
+    link: str | None
     needs_ui: bool  # the link works only while `raydp ui` runs
 
 

@@ -12,24 +12,24 @@ from raydp.core.errors import InputError
 from raydp.core.formats import VERSIONS, decode, encode
 from raydp.core.records import TrialRecord
 from raydp.tracking.blow_up import DIVERGED_SUFFIX
-from raydp.tracking.links import listed_runs_view, run_page, runs_page, ui_address
+from raydp.tracking.links import link, listed_runs_view, run_page, runs_page
 from raydp.tracking.names import safe_name, texts
+from raydp.tracking.ownership import USER_TAG
 from raydp.tracking.store import FORMAT_TAG, KIND_TAG, RECORD_FILE, Store
 from raydp.tracking.writer import metric
 
 OBSERVED_FILE = "observed.json"
 
 
-def save_run(store: Store, experiment: str, run: ComparableRun, files: Mapping[str, bytes]) -> str:
+def save_run(store: Store, experiment_id: str, run: ComparableRun, files: Mapping[str, bytes]) -> str:
     """Stores an imported or measured run with its `files`, and returns its id."""
     client, now = store.client, int(time.time() * 1000)
     metrics = list(_metrics(run, now))
-    tags = {KIND_TAG: "observed", FORMAT_TAG: str(VERSIONS[ComparableRun]), "source": run.kind}
+    tags = {KIND_TAG: "observed", FORMAT_TAG: str(VERSIONS[ComparableRun]), "source": run.kind, USER_TAG: store.me.user}
     tags |= {"notes": " ".join(run.notes), "reason": run.failure or "", "caveats": ",".join(run.caveats)}
     tags |= dict.fromkeys(run.caveats, "true")
     tags = texts({name: value for name, value in tags.items() if value})
     params = [Param(safe_name(name), value) for name, value in texts(run.facts).items()]
-    experiment_id = store.experiment(experiment)
     run_id = str(store.with_retry(lambda: client.create_run(experiment_id, now, tags, run.name[:240])).info.run_id)
     status = "KILLED"
     try:
@@ -44,15 +44,15 @@ def save_run(store: Store, experiment: str, run: ComparableRun, files: Mapping[s
     return run_id
 
 
-def link_to_runs(store: Store, experiment: str, runs: Sequence[tuple[str, ComparableRun]]) -> str:
+def link_to_runs(store: Store, experiment_id: str, runs: Sequence[tuple[str, ComparableRun]]) -> str | None:
     """Returns the link that opens MLflow's UI on stored runs, which come with their ids. Several get a table."""
-    experiment_id, first = store.experiment(experiment), runs[0][0]
+    first = runs[0][0]
     if len(runs) == 1:
-        return ui_address(store.uri) + run_page(experiment_id, first)
+        return link(store.uri, run_page(experiment_id, first))
     metrics = dict.fromkeys(_metric_name(name) for _, run in runs for name in run.metrics)
     view = listed_runs_view([run_id for run_id, _ in runs], list(metrics))
     store.with_retry(lambda: store.client.set_experiment_tag(experiment_id, *view))
-    return ui_address(store.uri) + runs_page(experiment_id, first)
+    return link(store.uri, runs_page(experiment_id, first))
 
 
 def _metric_name(name: str) -> str:

@@ -1,4 +1,4 @@
-"""Looks after the SQLite file in raydp's home: it makes it whole or not at all, and opens it for reading alone."""
+"""Looks after the SQLite file in raydp's home: it makes or upgrades it whole or not at all, and opens it to read."""
 
 import atexit
 import contextlib
@@ -10,11 +10,10 @@ from urllib.parse import quote
 
 import sqlalchemy
 from mlflow import MlflowClient
-from mlflow.exceptions import MlflowException
-from mlflow.store.db.utils import _verify_schema
 
 from raydp.core.home import write_atomically
 from raydp.core.messages import logger
+from raydp.tracking import schema
 from raydp.tracking.location import misplaced_database, sqlite_uri
 
 _BUSY_SECONDS = 60
@@ -26,12 +25,13 @@ def prepare(path: Path) -> None:
     MLflow makes a database in many steps, and cannot finish one that was interrupted. So it works on a temporary file.
     """
     if path.exists() and not is_half_made(path):
+        if revision := _outdated_revision(path):
+            _upgrade(path, path.with_name(f"{path.name}.{revision}"))
         return
     with tempfile.TemporaryDirectory(prefix="raydp-") as folder:
         whole = Path(folder, path.name)
         if stray := misplaced_database():
-            with contextlib.closing(sqlite3.connect(stray, timeout=_BUSY_SECONDS)) as source:
-                source.execute("VACUUM INTO ?", [str(whole)])
+            _copy(stray, whole)
             logger.warning(f"An earlier raydp put this home's database at {stray}. It is being copied to {path}.")
         else:
             MlflowClient(sqlite_uri(whole)).search_experiments(max_results=1)
@@ -39,6 +39,34 @@ def prepare(path: Path) -> None:
             logger.warning(f"The making of {path} was interrupted before it held any run, so it is made anew.")
         path.with_name(f"{path.name}-journal").unlink(missing_ok=True)  # SQLite would apply it to the new file
         write_atomically(path, whole.read_bytes(), durable=True)
+
+
+def _outdated_revision(path: Path) -> str | None:
+    """Returns the database's revision if an older MLflow made it, and every run in it is raydp's.
+
+    `mlflow.db` is MLflow's default name too, so the file may be one that another MLflow still has to open.
+    """
+    with contextlib.suppress(sqlite3.Error), contextlib.closing(sqlite3.connect(path, _BUSY_SECONDS)) as database:
+        (revision,) = database.execute("SELECT max(version_num) FROM alembic_version").fetchone()
+        if schema.is_older(revision):
+            ours = "SELECT run_uuid FROM tags WHERE key LIKE 'raydp.%'"
+            kinds = database.execute(f"SELECT DISTINCT run_uuid IN ({ours}) FROM runs").fetchall()
+            return revision if kinds == [(1,)] else None
+    return None
+
+
+def _upgrade(path: Path, backup: Path) -> None:
+    with tempfile.TemporaryDirectory(prefix="raydp-") as folder:
+        _copy(path, copy := Path(folder, path.name))
+        write_atomically(backup, copy.read_bytes(), durable=True)
+        logger.warning(f"An older MLflow made {path}, so it is being upgraded. {backup} has it as it was.")
+        schema.upgrade(sqlite_uri(copy))
+        write_atomically(path, copy.read_bytes(), durable=True)
+
+
+def _copy(source: Path, target: Path) -> None:
+    with contextlib.closing(sqlite3.connect(source, timeout=_BUSY_SECONDS)) as database:
+        database.execute("VACUUM INTO ?", [str(target)])
 
 
 def is_half_made(path: Path) -> bool:
@@ -84,14 +112,3 @@ def read_only_uri(path: Path) -> str:
     # With its slashes escaped, MLflow does not take SQLite's own URI for a relative path whose folders it should make.
     name = f"file:{quote(bytes(path), safe='')}"
     return sqlalchemy.URL.create("sqlite", database=name, query={"mode": "ro", "uri": "true"}).render_as_string()
-
-
-def check_schema(uri: str) -> None:
-    """Raises unless the database is as this MLflow would make it, as MLflow's client upgrades one without asking."""
-    engine = sqlalchemy.create_engine(uri)
-    try:
-        _verify_schema(engine)
-    except MlflowException as error:
-        raise MlflowException(f"another version of MLflow made it, and it is left as it is. {error}") from None
-    finally:
-        engine.dispose()

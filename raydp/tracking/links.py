@@ -5,23 +5,23 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from raydp.tracking.location import is_http, is_local
+
 UI_PORT = 5000
 RECOMMENDED_TAG = "recommended"
 MAX_LISTED_RUNS = 80  # with more ids, a view would not fit in its tag
 MAX_LISTED_METRICS = 8
 
 
-def has_own_ui(uri: str) -> bool:
-    """Returns whether the store is a server, which needs no `raydp ui`."""
-    return uri.startswith("http")
+def link(uri: str, page: str, port: int = UI_PORT) -> str | None:
+    """Returns the address of a page: in the server's own UI without credentials, or else in that of `raydp ui`.
 
-
-def ui_address(uri: str, port: int = UI_PORT) -> str:
-    """Returns the address of the store's UI: the server's own without credentials, or else that of `raydp ui`."""
-    if not has_own_ui(uri):
-        return f"http://127.0.0.1:{port}/"
-    parts = urlsplit(uri)
-    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}/"
+    It is None for a managed service, whose URI does not tell where its UI is.
+    """
+    if is_http(uri):
+        parts = urlsplit(uri)
+        return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}/{page}"
+    return f"http://127.0.0.1:{port}/{page}" if is_local(uri) else None
 
 
 def run_page(experiment_id: str, run_id: str, below: str = "") -> str:
@@ -63,15 +63,17 @@ def _view(view_id: str, search_filter: str, columns: list[str], order_by: str = 
     return f"mlflow.sharedViewState.{view_id}", json.dumps(view)
 
 
-def how_to_open(uri: str, link: str) -> list[str]:
-    """Returns the lines that say where results are stored, and how to see them at `link`."""
-    return [f"Results are in {uri}", f"{'Open' if has_own_ui(uri) else 'Run `raydp ui`, and open'} {link}"]
+def how_to_open(uri: str, address: str | None) -> list[str]:
+    """Returns the lines that say where results are stored, and how to see them at `address`."""
+    opening = f"{'Run `raydp ui`, and open' if is_local(uri) else 'Open'} {address}"
+    return [f"Results are in {uri}", opening if address else "Open them in that service's own MLflow UI."]
 
 
 def where_to_look(uri: str, experiment_id: str, sweep_id: str, report: Path | None) -> list[str]:
     """Returns the lines that say where a sweep's report and runs can be seen."""
+    table = link(uri, runs_page(experiment_id, sweep_id))
     return [
         *([f"Report: {report}"] if report else []),
-        *how_to_open(uri, ui_address(uri) + run_page(experiment_id, sweep_id)),
-        f"The trials side by side: {ui_address(uri)}{runs_page(experiment_id, sweep_id)}",
+        *how_to_open(uri, link(uri, run_page(experiment_id, sweep_id))),
+        f"The trials side by side: {table}" if table else f"The sweep is run {sweep_id} of experiment {experiment_id}.",
     ]

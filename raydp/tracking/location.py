@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import sqlite3
 import sys
 from pathlib import Path
@@ -47,9 +48,24 @@ def misplaced_database() -> Path | None:
     return None
 
 
-def is_server(uri: str) -> bool:
-    """Returns whether `uri` names a tracking server, and not a database."""
-    return uri.startswith(("http://", "https://", "databricks"))
+def is_database(uri: str) -> bool:
+    """Returns whether `uri` names a database, with or without a driver as in `postgresql+psycopg://`."""
+    return bool(re.match(r"(sqlite|postgresql|mysql|mssql)[:+]", uri))
+
+
+def is_local(uri: str) -> bool:
+    """Returns whether MLflow's client opens the store itself. Any other URI is a server's or a managed service's."""
+    return is_database(uri) or (not re.match(r"(?!file:)[\w+.-]+:", uri) and uri not in ("databricks", "databricks-uc"))
+
+
+def is_http(uri: str) -> bool:
+    """Returns whether `uri` names a tracking server, whose UI is at the same address."""
+    return uri.startswith(("http://", "https://"))
+
+
+def is_in_home(uri: str) -> bool:
+    """Returns whether `uri` names the database in raydp's home."""
+    return sqlite_file(uri) == home() / DATABASE_FILE
 
 
 def require_results() -> Path | None:

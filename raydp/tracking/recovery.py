@@ -1,58 +1,61 @@
-"""Cleans up after drivers that have died: it delivers the updates that they left on disk, and closes their runs."""
+"""Cleans up after this home's dead drivers: it delivers the updates that they left on disk, and closes their runs."""
 
 import contextlib
-import time
 
 from mlflow.entities import Run
 
+from raydp.core.errors import InputError
 from raydp.core.formats import NewerFormatError
 from raydp.core.messages import logger
 from raydp.core.run_update import SWEEP, Update
 from raydp.tracking.outbox import Outbox, OutboxEntry, OutboxLocked, outboxes
-from raydp.tracking.store import HEARTBEAT_TAG, HOME_TAG, Store
+from raydp.tracking.ownership import HOME_TAG
+from raydp.tracking.store import Store
 from raydp.tracking.uploader import Uploader
 from raydp.tracking.writer import Writer
 
-SILENT_SECONDS = 180
-
-
-def driven_elsewhere(store: Store, sweep: Run) -> bool:
-    """Returns whether a driver with another `RAYDP_HOME` is running the sweep, going by its heartbeat.
-
-    Between drivers with the same home, the outbox's file lock decides instead.
-    """
-    tags = sweep.data.tags
-    silent = time.time() - int(tags.get(HEARTBEAT_TAG, 0))
-    return bool(sweep.info.status == "RUNNING" and tags.get(HOME_TAG) != store.home_id and silent < SILENT_SECONDS)
-
 
 def recover(store: Store) -> None:
-    """Delivers the outbox and closes the runs of every sweep that no longer has a driver."""
-    running = store.with_retry(lambda: list(store.sweeps("attributes.status = 'RUNNING'")))
-    for sweep_id in sorted({sweep.info.run_id for sweep in running} | set(outboxes())):
+    """Delivers the outbox and closes the runs of each sweep of this home that no longer has a driver.
+
+    Other people's sweeps are never touched. What cannot be tidied gets a warning, and stops nothing.
+    """
+    sweep_ids = set(outboxes())
+    try:
+        running = f"attributes.status = 'RUNNING' and tags.`{HOME_TAG}` = '{store.me.home}'"
+        sweep_ids |= {sweep.info.run_id for sweep in store.with_retry(lambda: store.sweeps(running))}
+    except InputError as error:
+        logger.warning(f"Sweeps that have lost their driver could not be looked for. {error}")
+    for sweep_id in sorted(sweep_ids):
         try:
-            with store.lock:  # a new sweep holds this between making its run and locking its outbox
-                outbox = Outbox(sweep_id)
+            _recover_one(store, sweep_id)
         except OutboxLocked:
             continue
         except NewerFormatError as error:
             logger.warning(str(error))
-            continue
-        _recover_one(store, outbox)
+        except InputError as error:
+            logger.warning(f"Sweep {sweep_id} has lost its driver, and its runs could not be closed. {error}")
 
 
-def _recover_one(store: Store, outbox: Outbox) -> None:
-    sweep_id = outbox.sweep_id
+def _recover_one(store: Store, sweep_id: str) -> None:
     sweep = store.sweep_by_id(sweep_id)
-    if sweep is None or driven_elsewhere(store, sweep):  # with no run, the outbox is for another store
-        outbox.close()
+    if sweep is None or store.me.is_driven_elsewhere(sweep):  # with no run, the outbox is for another store
         return
-    if outbox.waiting() and sweep.data.tags.get(HOME_TAG) == store.home_id:
-        logger.warning(f"Delivering the records that sweep {sweep_id} left on disk.")
-    with contextlib.closing(Uploader(store, outbox)) as uploader:
-        uploader.drain(retry_seconds=3)
-        sweep = store.sweep_by_id(sweep_id)
-        if sweep and sweep.info.status == "RUNNING" and not driven_elsewhere(store, sweep):
-            logger.warning(f"Sweep {sweep_id} lost its driver, so its open runs are now KILLED. --resume continues it.")
+    with store.lock:  # a new sweep holds this between making its run and locking its outbox
+        outbox = Outbox(sweep_id)
+    with contextlib.ExitStack() as stack:
+        if outbox.waiting():
+            if store.me.has_latest_outbox(sweep) and sweep.info.lifecycle_stage == "active":
+                logger.warning(f"Delivering the records that sweep {sweep_id} left on disk.")
+            stack.enter_context(contextlib.closing(Uploader(store, outbox))).drain(retry_seconds=3)
+        else:
+            stack.callback(outbox.close)
+        if (left := store.sweep_by_id(sweep_id)) and _is_abandoned(store, left):
             closing = OutboxEntry(outbox.folder / "closing", Update(run=SWEEP, status="KILLED"))
-            store.with_retry(lambda: Writer(store, sweep, {SWEEP: sweep_id}).apply([closing]))
+            store.with_retry(lambda: Writer(store, left, {SWEEP: sweep_id}).apply([closing]))
+            logger.warning(f"Sweep {sweep_id} lost its driver, so its open runs are now KILLED. --resume continues it.")
+
+
+def _is_abandoned(store: Store, sweep: Run) -> bool:
+    is_open = (sweep.info.status, sweep.info.lifecycle_stage) == ("RUNNING", "active")
+    return is_open and store.me.has_latest_outbox(sweep) and not store.me.is_driven_elsewhere(sweep)

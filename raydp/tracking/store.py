@@ -1,42 +1,58 @@
 """Opens the MLflow store, and reads back what sweeps have written to it."""
 
+import contextlib
 import dataclasses
 import errno
+import functools
 import re
 import tempfile
 import time
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from filelock import FileLock
 from mlflow import MlflowClient
-from mlflow.entities import Run
+from mlflow.entities import Experiment, Run
 from mlflow.exceptions import MlflowException
 from mlflow.utils.file_utils import local_file_uri_to_path
 
 from raydp.core.errors import InputError, StorageError
 from raydp.core.formats import decode
 from raydp.core.home import home, write_atomically
+from raydp.core.messages import logger
 from raydp.core.records import SweepInfo, TrialRecord
 from raydp.core.secrets import without_passwords
 from raydp.tracking import database
 from raydp.tracking.hidden_axes import number_hidden_values
-from raydp.tracking.location import DATABASE_FILE, is_server, no_results, require_results, sqlite_file, tracking_uri
+from raydp.tracking.location import (
+    DATABASE_FILE,
+    is_database,
+    is_in_home,
+    is_local,
+    no_results,
+    require_results,
+    sqlite_file,
+    tracking_uri,
+)
+from raydp.tracking.names import safe_name
 from raydp.tracking.outbox import waiting_files
+from raydp.tracking.ownership import Identity, owner_of
+from raydp.tracking.refusals import FORBIDDEN, http_status, summary
 from raydp.tracking.relocation import in_this_home, update_artifact_locations
+from raydp.tracking.schema import left_as_it_is
 
 FORMAT_TAG = "raydp.format"
 PARENT_TAG = "mlflow.parentRunId"
 KIND_TAG = "raydp.kind"
 TRIAL_TAG = "raydp.trial"
-HOME_TAG = "raydp.home"
-HEARTBEAT_TAG = "raydp.heartbeat"
+JOB_TAG = "raydp.job"  # only on a sweep whose experiment has another name than its job
 INFO_FILE = "sweep.json"
 RECORD_FILE = "trial.json"
 LOCKED_SECONDS = 120.0
+EXPERIMENTS_PER_SEARCH = 100  # Databricks takes no more
 _RUN_ID = re.compile(r"[0-9a-f]{32}")
 
 T = TypeVar("T")
@@ -52,9 +68,20 @@ class StoredTrial:
     params: dict[str, str] = dataclasses.field(default_factory=dict)
 
 
-def summary(error: Exception, length: int = 200) -> str:
-    """Returns the first line of an error's text, without passwords and cut to `length`."""
-    return without_passwords(str(error).strip().partition("\n")[0])[:length]
+class _Client(MlflowClient):
+    """A client whose calls have been applied when they return, whatever `MLFLOW_ENABLE_ASYNC_LOGGING` says."""
+
+    log_batch = functools.partialmethod(MlflowClient.log_batch, synchronous=True)
+    set_tag = functools.partialmethod(MlflowClient.set_tag, synchronous=True)
+
+
+def _all_pages(search: Callable[..., Any]) -> Iterator[Any]:
+    """Yields the results on all the pages of one of MLflow's searches."""
+    token = None
+    while True:
+        yield from (page := search(max_results=1000, page_token=token))
+        if not (token := page.token):
+            return
 
 
 def _interruption_behind(error: BaseException | None) -> BaseException | None:
@@ -81,7 +108,7 @@ class Store:
         self.lock = FileLock(home() / "store.lock")
         try:
             self.client: MlflowClient = self._open_to_read() if read_only else self._open_to_write()
-            self.home_id = (home() / "id").read_text() if (home() / "id").exists() else ""
+            self.me = Identity.current(self._uri)
         except StorageError:
             raise
         except OSError as error:
@@ -95,10 +122,13 @@ class Store:
         with self.lock:  # or two commands that both find no database would both make it
             if not (home() / "id").exists():
                 write_atomically(home() / "id", uuid.uuid4().hex.encode(), durable=True)
-            if sqlite_file(self._uri) == home() / DATABASE_FILE:
+            if is_in_home(self._uri):
                 self.with_retry(lambda: database.prepare(home() / DATABASE_FILE))
+            elif path := sqlite_file(self._uri):
+                self.with_retry(lambda: path.parent.mkdir(parents=True, exist_ok=True))
+            client = self.with_retry(lambda: self._unchanged(self._uri, may_be_empty=True))
             self.with_retry(update_artifact_locations)
-            return self.with_retry(lambda: MlflowClient(self._uri))
+            return client
 
     def _open_to_read(self) -> MlflowClient:
         uri = self._uri
@@ -106,9 +136,12 @@ class Store:
             if database.is_half_made(path := database.readable(path)):
                 raise no_results()
             uri = database.read_only_uri(path)
-        if re.match(r"(sqlite|postgresql|mysql|mssql)\b", uri):
-            self.with_retry(lambda: database.check_schema(uri))
-        return self.with_retry(lambda: MlflowClient(uri))
+        return self.with_retry(lambda: self._unchanged(uri, may_be_empty=False))
+
+    def _unchanged(self, uri: str, may_be_empty: bool) -> MlflowClient:
+        """Returns a client for the store, without upgrading it."""
+        with left_as_it_is(uri, self.uri, may_be_empty) if is_database(uri) else contextlib.nullcontext():
+            return _Client(uri)
 
     def with_retry(self, call: Callable[[], T]) -> T:
         """Returns the result of `call`, retrying while the database is locked. Other failures become `InputError`."""
@@ -123,72 +156,78 @@ class Store:
                     raise interruption from None
                 if "database or disk is full" in str(error) or getattr(error, "errno", None) == errno.ENOSPC:
                     raise StorageError(f"Cannot write to {self.uri}: No space left on device.") from None
+                if http_status(error) in (401, FORBIDDEN) and not is_local(self._uri):
+                    raise InputError(
+                        f"MLFLOW_TRACKING_URI: cannot use {self.uri} as {self.me.user}: {summary(error)}\n"
+                        "MLflow logs in with MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, "
+                        "or with MLFLOW_TRACKING_TOKEN."
+                    ) from None
                 if "database is locked" not in str(error) or time.monotonic() > deadline:
                     raise InputError(f"MLFLOW_TRACKING_URI: cannot use {self.uri}: {summary(error, 400)}") from None
                 time.sleep(0.5)
 
-    def experiment(self, name: str) -> str:
-        """Returns the id of the experiment with that name, which it creates if there is none."""
-
-        def find_or_make() -> str:
-            found = self.client.get_experiment_by_name(name)
-            if found is None:
-                # Without a location, artifacts would go to ./mlruns. A server has its own.
-                location = None if is_server(self._uri) else (home() / "artifacts" / uuid.uuid4().hex[:12]).as_uri()
-                try:
-                    return str(self.client.create_experiment(name, location))
-                except MlflowException:
-                    if (found := self.client.get_experiment_by_name(name)) is None:
-                        raise
-            if found.lifecycle_stage != "active":
-                raise InputError(f"name: the experiment {name} was deleted in MLflow. Restore it, or use another name.")
-            return str(found.experiment_id)
-
-        return self.with_retry(find_or_make)
-
-    def find_sweep(self, job_name: str | None, sweep_id: str | None) -> Run:
-        """Returns the sweep with that id, or else the job's latest, or else the latest of all."""
-        if sweep_id:
-            found, wanted = self.sweep_by_id(sweep_id), sweep_id
-        else:
-            found = self.with_retry(lambda: next(self.sweeps(job_name=job_name), None))
-            wanted = f"of a job named {job_name}" if job_name else ""
-        if found is None:
-            raise InputError(f"There is no sweep {wanted} in {self.uri}.")
-        return found
-
     def sweep_by_id(self, sweep_id: str) -> Run | None:
-        """Returns the sweep with that id, or None if the store has none."""
-        if not _RUN_ID.fullmatch(sweep_id):
-            return None
-        return self.with_retry(lambda: next(self.sweeps(f"attributes.run_id = '{sweep_id}'"), None))
+        """Returns the sweep with that id even if it was deleted, or None if the store shows this user none."""
+        run = self._run(sweep_id) if _RUN_ID.fullmatch(sweep_id) else None
+        return run if run and run.data.tags.get(KIND_TAG) == "sweep" else None
+
+    def find_sweep(self, sweep_id: str) -> Run:
+        """Returns the sweep with that id, or raises `InputError`."""
+        if not (sweep := self.sweep_by_id(sweep_id)):
+            raise InputError(f"There is no sweep {sweep_id} in {self.uri}.")
+        if sweep.info.lifecycle_stage != "active":
+            raise InputError(how_to_restore(sweep))
+        return sweep
 
     def named_sweep(self, reference: str | None) -> Run:
-        """Returns the sweep for a `reference` that is an id or a job's name. With None, it returns the latest."""
-        is_id = _RUN_ID.fullmatch(reference or "")
-        return self.find_sweep(None, reference) if is_id else self.find_sweep(reference, None)
+        """Returns the sweep for a `reference` that is an id or a job's name. With None, it returns the latest.
+
+        The user's own sweeps go before later ones of other people.
+        """
+        if reference and _RUN_ID.fullmatch(reference):
+            return self.find_sweep(reference)
+        sweeps = self.with_retry(lambda: self.sweeps_of(reference) if reference else self.sweeps())
+        if own := next(filter(self.me.owns, sweeps), None):
+            return own
+        of_job = f" of a job named {reference}" if reference else ""
+        if not sweeps:
+            raise InputError(f"There is no sweep{of_job} in {self.uri}.")
+        logger.warning(f"You have no sweep{of_job}, so this is the latest one of {owner_of(sweeps[0])}.")
+        return sweeps[0]
 
     def find_run(self, run_id: str) -> Run:
         """Returns the run with that id, or raises `InputError`."""
+        if not (run := self._run(run_id)):
+            raise InputError(f"There is no run {run_id} in {self.uri}.")
+        return run
 
-        def get() -> Run:
+    def _run(self, run_id: str) -> Run | None:
+        def get() -> Run | None:
             try:
                 return self.client.get_run(run_id)
-            except MlflowException as error:
-                if error.error_code == "RESOURCE_DOES_NOT_EXIST":
-                    raise InputError(f"There is no run {run_id} in {self.uri}.") from None
+            except MlflowException as error:  # a server with accounts does not tell a hidden run from a missing one
+                if error.error_code in ("RESOURCE_DOES_NOT_EXIST", "PERMISSION_DENIED"):
+                    return None
                 raise
 
         return self.with_retry(get)
 
-    def sweeps(self, query: str | None = None, job_name: str | None = None) -> Iterator[Run]:
-        """Returns the parent runs that match the MLflow filter `query`, of one job or of all, latest first."""
-        if job_name:
-            experiments = [found] if (found := self.client.get_experiment_by_name(job_name)) else []
-        else:
-            experiments = list(self.client.search_experiments(max_results=5000))
+    def sweeps(self, query: str | None = None) -> list[Run]:
+        """Returns the parent runs that match the MLflow filter `query`, latest first."""
+        return self._sweeps_in(_all_pages(self.client.search_experiments), query)
+
+    def sweeps_of(self, job_name: str) -> list[Run]:
+        """Returns the parent runs of a job, in whatever experiment they are, latest first."""
+        experiments = list(_all_pages(self.client.search_experiments))
+        in_its_own = self._sweeps_in((each for each in experiments if each.name == job_name), None)
+        tagged = self._sweeps_in(experiments, f"tags.`{JOB_TAG}` = '{safe_name(job_name)}'")
+        return _latest_first([*(sweep for sweep in in_its_own if JOB_TAG not in sweep.data.tags), *tagged])
+
+    def _sweeps_in(self, experiments: Iterable[Experiment], query: str | None) -> list[Run]:
+        ids = [experiment.experiment_id for experiment in experiments]
         query = f"tags.`{KIND_TAG}` = 'sweep'" + (f" and {query}" if query else "")
-        return self._search([experiment.experiment_id for experiment in experiments], query)
+        batches = (ids[first : first + EXPERIMENTS_PER_SEARCH] for first in range(0, len(ids), EXPERIMENTS_PER_SEARCH))
+        return _latest_first(sweep for batch in batches for sweep in self._search(batch, query))
 
     def trial_runs(self, experiment_id: str, sweep_id: str) -> dict[str, Run]:
         """Returns the child runs of a sweep, by their trials' keys."""
@@ -214,7 +253,7 @@ class Store:
 
         `with_outbox` adds what waits in this home for MLflow. A trial that has no run yet has an empty `run_id`.
         """
-        is_ours = with_outbox and sweep.data.tags.get(HOME_TAG) == self.home_id
+        is_ours = with_outbox and self.me.has_latest_outbox(sweep)
         waiting = waiting_files(sweep.info.run_id, (INFO_FILE, RECORD_FILE)) if is_ours else {}
         info = decode(waiting[INFO_FILE][-1], SweepInfo) if INFO_FILE in waiting else self.sweep_info(sweep)
         if not info:
@@ -237,7 +276,8 @@ class Store:
             if run.info.artifact_uri.startswith(("file:", "/")):  # spares two queries for each of a thousand trials
                 path = Path(local_file_uri_to_path(in_this_home(run.info.artifact_uri)), name)
                 return path.read_bytes() if path.exists() else None
-            if not any(file.path == name for file in self.client.list_artifacts(run.info.run_id)):
+            listed = self.client.list_artifacts(run.info.run_id, name.rpartition("/")[0] or None)
+            if not any(file.path == name for file in listed):
                 return None
             with tempfile.TemporaryDirectory() as folder:
                 return Path(self.client.download_artifacts(run.info.run_id, name, folder)).read_bytes()
@@ -245,10 +285,17 @@ class Store:
         return self.with_retry(download)
 
     def _search(self, experiment_ids: list[str], query: str) -> Iterator[Run]:
-        """Yields the runs that match `query`, from all pages of the search."""
-        token = None
-        while experiment_ids:
-            page = self.client.search_runs(experiment_ids, query, max_results=1000, page_token=token)
-            yield from page
-            if not (token := page.token):
-                return
+        return _all_pages(functools.partial(self.client.search_runs, experiment_ids, query))
+
+
+def _latest_first(runs: Iterable[Run]) -> list[Run]:
+    return sorted(runs, key=lambda run: -run.info.start_time)
+
+
+def how_to_restore(sweep: Run) -> str:
+    """Returns the sentences that say that a sweep's run was deleted, and how to undo that."""
+    run_id = sweep.info.run_id
+    return (
+        f"The run of sweep {run_id} was deleted in MLflow. To restore it: mlflow runs restore --run-id {run_id}. "
+        f"If its whole experiment was deleted: mlflow experiments restore --experiment-id {sweep.info.experiment_id}."
+    )

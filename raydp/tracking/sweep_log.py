@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, get_args
 
 from mlflow.entities import Run, RunTag
+from mlflow.exceptions import MlflowException
 
 from raydp.core.errors import InputError, StorageError
 from raydp.core.events import Evaluated, Event, Logged, Progress, TrialFinished, TrialStarted
@@ -17,13 +18,15 @@ from raydp.core.records import RESULTS, WEIGHTS_FILE, Caveat, Status, Trial, Tri
 from raydp.core.run_update import SWEEP, MetricPoint, Update
 from raydp.core.settings import OPTIMIZER_SETTINGS, SCHEDULE_SETTINGS
 from raydp.tracking.blow_up import BlowUpFilter
+from raydp.tracking.experiments import chosen_experiment
 from raydp.tracking.links import runs_view
 from raydp.tracking.model_files import model_files
 from raydp.tracking.names import safe_name, texts
 from raydp.tracking.outbox import Outbox, OutboxLocked
-from raydp.tracking.recovery import SILENT_SECONDS, driven_elsewhere
+from raydp.tracking.ownership import HOST_TAG, OWNER_TAG, SILENT_SECONDS, USER_TAG, owner_of
+from raydp.tracking.refusals import FORBIDDEN, http_status
 from raydp.tracking.script_logs import beside_our_own
-from raydp.tracking.store import FORMAT_TAG, HEARTBEAT_TAG, HOME_TAG, KIND_TAG, RECORD_FILE, Store
+from raydp.tracking.store import FORMAT_TAG, JOB_TAG, KIND_TAG, RECORD_FILE, Store
 from raydp.tracking.uploader import Uploader
 from raydp.tracking.writer import MODEL_FOLDER
 
@@ -47,11 +50,13 @@ class SweepLog(Listener):
     @classmethod
     def begin(cls, store: Store, job_name: str) -> "SweepLog":
         """Creates the parent run of a new sweep, and returns its log."""
-        experiment_id = store.experiment(job_name)
+        experiment = chosen_experiment(store, job_name)
         name = f"{job_name} {time.strftime('%Y-%m-%d %H:%M:%S')}"
-        tags = {KIND_TAG: "sweep", FORMAT_TAG: str(VERSIONS[TrialRecord]), **_ownership_tags(store)}
+        tags = {KIND_TAG: "sweep", FORMAT_TAG: str(VERSIONS[TrialRecord]), **store.me.claim()}
+        tags |= dict.fromkeys((USER_TAG, OWNER_TAG), store.me.user)
+        tags |= {JOB_TAG: safe_name(job_name)} if experiment.name != job_name else {}
         with store.lock:  # or another command might find it with no driver, and close it
-            sweep = store.with_retry(lambda: store.client.create_run(experiment_id, tags=tags, run_name=name))
+            sweep = store.with_retry(lambda: store.client.create_run(experiment.experiment_id, None, tags, name))
             return cls(store, sweep, Outbox(sweep.info.run_id))
 
     @classmethod
@@ -64,12 +69,21 @@ class SweepLog(Listener):
 
         def claim() -> Run:
             sweep = store.client.get_run(sweep_id)
-            if driven_elsewhere(store, sweep):
+            if store.me.is_driven_elsewhere(sweep):
                 raise InputError(
-                    f"--resume: sweep {sweep_id} is being run from another machine. "
+                    f"--resume: sweep {sweep_id} is being run from another machine or another RAYDP_HOME, on "
+                    f"{sweep.data.tags.get(HOST_TAG, 'an unknown host')}. "
                     f"If that driver is gone, try again {SILENT_SECONDS} s after it stopped."
                 )
-            store.client.log_batch(sweep_id, tags=[RunTag(*tag) for tag in _ownership_tags(store).items()])
+            try:
+                store.client.log_batch(sweep_id, tags=[RunTag(*tag) for tag in store.me.claim().items()])
+            except MlflowException as error:
+                if http_status(error) != FORBIDDEN:
+                    raise
+                raise InputError(
+                    f"--resume: {store.me.user} may not write to sweep {sweep_id}, which {owner_of(sweep)} started. "
+                    "Ask for the right to edit its experiment, or leave out --resume."
+                ) from None
             store.client.update_run(sweep_id, "RUNNING")
             return sweep
 
@@ -88,7 +102,7 @@ class SweepLog(Listener):
         has claimed the sweep.
         """
         client = self.store.client
-        if self.store.with_retry(lambda: client.get_run(self.sweep_id)).data.tags[HOME_TAG] != self.store.home_id:
+        if not self.store.me.has_claim(self.store.find_run(self.sweep_id)):
             self._uploader.lost_ownership = True
         self._check_ownership()
         for name, text in files.items():
@@ -187,8 +201,8 @@ class SweepLog(Listener):
     def has_model(self, key: str, weights_file: str) -> bool:
         """Returns whether the store has a model for the trial, with the weights of that file."""
         run = self._stored_run(key)
-        logged = bool(run.outputs and run.outputs.model_outputs)
-        return logged and run.data.tags.get(MODEL_TAG, WEIGHTS_FILE) == weights_file
+        logged = (run.outputs and run.outputs.model_outputs) or self.store.artifact(run, f"{MODEL_FOLDER}/MLmodel")
+        return bool(logged) and run.data.tags.get(MODEL_TAG, WEIGHTS_FILE) == weights_file
 
     def _stored_run(self, key: str) -> Run:
         run_id = (
@@ -221,8 +235,3 @@ class SweepLog(Listener):
 
 def _params(values: Mapping[str, Any]) -> dict[str, str]:
     return texts({safe_name(name): value for name, value in values.items()})
-
-
-def _ownership_tags(store: Store) -> dict[str, str]:
-    """Returns the tags that mark a sweep as being run from this home."""
-    return {HOME_TAG: store.home_id, HEARTBEAT_TAG: str(int(time.time()))}

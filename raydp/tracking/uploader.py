@@ -4,20 +4,24 @@ import math
 import threading
 import time
 
-from mlflow.exceptions import MlflowException
-
 from raydp.core.messages import logger
 from raydp.core.run_update import SWEEP
 from raydp.tracking.outbox import Outbox, OutboxEntry
-from raydp.tracking.store import HEARTBEAT_TAG, HOME_TAG, Store, summary
+from raydp.tracking.ownership import HEARTBEAT_TAG
+from raydp.tracking.refusals import TOO_LARGE, http_status, is_final, summary
+from raydp.tracking.store import Store, how_to_restore
 from raydp.tracking.writer import Writer
 
 ROUND_SECONDS = 5.0  # fewer, larger writes take less CPU from replicas on the driver's node
 RETRY_SECONDS = 1.0
+DELETED_SECONDS = 2.0  # enough to see whether the run has been restored
 HEARTBEAT_SECONDS = 30.0
 SILENT_WAIT_SECONDS = 15.0
 BATCH_ENTRIES = 500
-_NEVER_ACCEPTED = ("INVALID_PARAMETER_VALUE", "RESOURCE_DOES_NOT_EXIST", "INVALID_STATE")
+
+
+class _SweepDeleted(Exception):
+    """MLflow writes only to active runs, so nothing can be delivered until someone restores the sweep's."""
 
 
 class Uploader:
@@ -32,7 +36,9 @@ class Uploader:
         self.lost_ownership = False  # another machine has resumed the sweep
         self._writer: Writer | None = None
         self._wake, self._closed = threading.Event(), threading.Event()
-        self._failing = False
+        self._is_driver = heartbeat
+        self._failure: Exception | None = None  # of the last round
+        self._reported: set[str] = set()  # the refusals that the user has been told of
         self._delivered_at = self._checked_at = time.monotonic()
         self._thread = threading.Thread(target=self._work, name="raydp-uploader", daemon=True)
         self._thread.start()
@@ -47,9 +53,10 @@ class Uploader:
             self._wake.set()
             now = time.monotonic()
             stalled = now - max(began, self._delivered_at)
-            if now - began > limit or stalled > (retry_seconds if self._failing else 300):  # one upload may take long
+            patience = retry_seconds if self._failure else 300  # one upload may take long
+            if now - began > limit or stalled > (DELETED_SECONDS if self._is_deleted() else patience):
                 return False
-            if stalled > SILENT_WAIT_SECONDS and not (has_told or self._failing):
+            if stalled > SILENT_WAIT_SECONDS and not (has_told or self._failure):
                 has_told = True
                 logger.warning(f"Waiting for MLflow to take the records in {self._outbox.folder}. Ctrl-C loses none.")
             time.sleep(0.02)
@@ -66,18 +73,26 @@ class Uploader:
             self._wake.clear()
             try:
                 self._deliver_batch()
-                if self._failing:
+                if self._failure:
                     logger.warning("MLflow takes updates again.")
-                self._failing = False
+                self._failure = None
             except Exception as error:  # whatever it is, training goes on and the updates stay on disk
-                if not self._failing and not self._closed.is_set():
-                    folder = self._outbox.folder
-                    logger.warning(f"MLflow is not taking updates, so they wait in {folder}: {summary(error)}")
-                self._failing, self._writer = True, None  # a call that failed may still have been applied
+                self._report_failure(error)
+                self._failure, self._writer = error, None  # a call that failed may still have been applied
                 self._closed.wait(RETRY_SECONDS)
             if not self._closed.is_set():
                 self._wake.wait(ROUND_SECONDS)
         self._outbox.close()
+
+    def _is_deleted(self) -> bool:
+        return isinstance(self._failure, _SweepDeleted)
+
+    def _report_failure(self, error: Exception) -> None:
+        folder = self._outbox.folder
+        if isinstance(error, _SweepDeleted) and not self._is_deleted():
+            logger.warning(f"{error} Until then its records wait in {folder}, which you can delete instead.")
+        elif not self._failure and not self._closed.is_set():
+            logger.warning(f"MLflow is not taking updates, so they wait in {folder}: {summary(error)}")
 
     def _deliver_batch(self) -> None:
         """Delivers the oldest entries, run by run. A run's files go after its other updates."""
@@ -111,7 +126,9 @@ class Uploader:
         """Checks who owns the sweep, sends a heartbeat, and makes a writer if there is none."""
         client, sweep_id = self._store.client, self._outbox.sweep_id
         sweep = client.get_run(sweep_id)
-        if sweep.data.tags.get(HOME_TAG, self._store.home_id) != self._store.home_id:
+        if sweep.info.lifecycle_stage != "active":
+            raise _SweepDeleted(how_to_restore(sweep))
+        if not (self._store.me.has_claim if self._is_driver else self._store.me.has_latest_outbox)(sweep):
             self.lost_ownership = True
         if self.heartbeat and not self.lost_ownership:
             client.set_tag(sweep_id, HEARTBEAT_TAG, str(int(time.time())))
@@ -127,12 +144,12 @@ class Uploader:
         assert self._writer
         try:
             self._writer.apply(entries)
-        except MlflowException as error:
-            if error.error_code not in _NEVER_ACCEPTED:
+        except Exception as error:
+            if not is_final(error):
                 raise
+            self._refresh()  # which raises if it is not the update that is at fault, as when a gateway has no server
             if len(entries) == 1:
-                folder = self._outbox.set_aside(entries[0])
-                logger.warning(f"MLflow refused an update, now in {folder}: {summary(error)}")
+                self._set_aside(entries[0], error)
             else:
                 for entry in entries:
                     self._deliver([entry])
@@ -140,3 +157,16 @@ class Uploader:
             for entry in entries:
                 self._outbox.remove(entry)
         self._delivered_at = time.monotonic()
+
+    def _set_aside(self, entry: OutboxEntry, error: Exception) -> None:
+        folder = self._outbox.set_aside(entry)
+        if http_status(error) == TOO_LARGE:
+            message = (
+                "The server, or a proxy in front of it, refuses large uploads (HTTP 413). So weights, models and other "
+                f"files that are too large are not in MLflow, but in {folder}."
+            )
+        else:
+            message = f"MLflow refused an update, now in {folder}: {summary(error)}"
+        if message not in self._reported:
+            self._reported.add(message)
+            logger.warning(message)

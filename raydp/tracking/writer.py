@@ -6,9 +6,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from mlflow.entities import LoggedModelOutput, Metric, Param, Run, RunTag
+from mlflow.exceptions import MlflowException
 
 from raydp.core.run_update import SWEEP, Update
 from raydp.tracking.outbox import OutboxEntry
+from raydp.tracking.ownership import USER_TAG
+from raydp.tracking.refusals import http_status, is_final
 from raydp.tracking.store import PARENT_TAG, TRIAL_TAG, Store
 
 MAX_LINKS = 150  # as many ids as a tag holds
@@ -37,7 +40,7 @@ class Writer:
     def create_runs(self, updates: Iterable[Update]) -> None:
         """Creates a child run for each update whose trial has none yet."""
         for update in (update for update in updates if update.run not in self._run_ids):
-            tags = {PARENT_TAG: self._sweep_id, TRIAL_TAG: update.run}
+            tags = {PARENT_TAG: self._sweep_id, TRIAL_TAG: update.run, USER_TAG: self._store.me.user}
             run = self._client.create_run(self._experiment_id, update.time_ms, tags, update.name)
             self._run_ids[update.run], self._states[update.run] = run.info.run_id, _RunState()
 
@@ -95,9 +98,21 @@ class Writer:
 
     def _log_model(self, run_id: str, folder: Path) -> None:
         """Logs the model in `folder` as the run's output, reusing what an interrupted attempt created."""
-        earlier = self._client.search_logged_models([self._experiment_id], f"source_run_id = '{run_id}'")
-        model = earlier[0] if earlier else self._client.create_logged_model(self._experiment_id, MODEL_FOLDER, run_id)
-        self._client.log_model_artifacts(model.model_id, str(folder))
+        try:
+            found = self._client.search_logged_models([self._experiment_id], f"source_run_id = '{run_id}'")
+            model = found[0] if found else self._client.create_logged_model(self._experiment_id, MODEL_FOLDER, run_id)
+        except MlflowException as error:
+            if http_status(error) not in (404, 405):
+                raise
+            # MLflow 2 and Azure have no logged models. `runs:/ID/model` finds the run's own files as well.
+            self._client.log_artifacts(run_id, str(folder), MODEL_FOLDER)
+            return
+        try:
+            self._client.log_model_artifacts(model.model_id, str(folder))
+        except Exception as error:
+            if is_final(error):
+                self._client.finalize_logged_model(model.model_id, "FAILED")
+            raise
         self._client.finalize_logged_model(model.model_id, "READY")
         outputs = self._client.get_run(run_id).outputs
         if not (outputs and outputs.model_outputs):

@@ -15,7 +15,7 @@ import pytest
 import raydp
 from raydp.cluster.connection import _first_signal_held
 from raydp.driver.interruption import interruptible
-from raydp.tracking.store import HEARTBEAT_TAG, HOME_TAG
+from raydp.tracking.ownership import HEARTBEAT_TAG, HOME_TAG
 from tests.support.helpers import ROOT, TOY, command, history, until
 from tests.support.servers import Running
 

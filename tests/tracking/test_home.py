@@ -15,6 +15,7 @@ from mlflow import MlflowClient
 
 import raydp
 from raydp.core.formats import NewerFormatError
+from raydp.tracking.experiments import named_experiment
 from raydp.tracking.outbox import Outbox
 from raydp.tracking.recovery import recover
 from raydp.tracking.relocation import update_artifact_locations
@@ -33,12 +34,6 @@ READERS = [
     ["sweep", RELEASE / "project/grid.yaml", "--dry-run"],
 ]
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="mounts a folder")
-
-
-@pytest.fixture
-def new_home(tmp_path, monkeypatch):
-    monkeypatch.setenv("RAYDP_HOME", str(tmp_path / "home"))
-    return tmp_path / "home"
 
 
 @pytest.fixture
@@ -85,7 +80,7 @@ def test_a_half_made_database_is_made_anew(new_home, tmp_path, run_command):
     new_home.mkdir()
     shutil.copy(tmp_path / "half.db", new_home / "mlflow.db")
     assert "There are no results" in run_command("report", status=2)
-    assert Store().experiment("works")
+    assert named_experiment(Store(), "works")
 
 
 @pytest.mark.parametrize("damage", ["UPDATE alembic_version SET version_num = 'x'", "DELETE FROM experiments", None])

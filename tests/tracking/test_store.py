@@ -11,37 +11,22 @@ import time
 import pytest
 
 import raydp
-from raydp.core.messages import show_messages
 from raydp.core.run_update import SWEEP, Update
 from raydp.core.secrets import without_passwords
-from raydp.tracking import recovery
-from raydp.tracking.outbox import Outbox, OutboxLocked
-from raydp.tracking.store import HOME_TAG, Store
-from raydp.tracking.uploader import Uploader
+from raydp.tracking import ownership
+from raydp.tracking.experiments import named_experiment
+from raydp.tracking.ownership import HOME_TAG
+from raydp.tracking.store import Store
 from tests.support.helpers import TOY, history, until
-from tests.support.servers import MlflowServer, Running, free_port
+from tests.support.servers import Running, free_port
+from tests.tracking.delivering import deliver
 
 WORDS = ["sweep", "lenet", f"workload={TOY}", "batch_size=16", "devices=1"]
 
 
 @pytest.fixture
 def parent(client):
-    return client.create_run(Store().experiment("uploads")).info.run_id
-
-
-def deliver(sweep_id, *updates, drains=True):
-    show_messages()
-    outbox = until(lambda: free_outbox(sweep_id))
-    for update in updates:
-        outbox.put_files(*update) if isinstance(update, tuple) else outbox.put(update)
-    with contextlib.closing(Uploader(Store(), outbox)) as uploader:
-        assert uploader.drain(retry_seconds=0.5) == drains
-        return uploader.run_ids
-
-
-def free_outbox(sweep_id):
-    with contextlib.suppress(OutboxLocked):
-        return Outbox(sweep_id)
+    return client.create_run(named_experiment(Store(), "uploads").experiment_id).info.run_id
 
 
 def test_an_upload_that_is_refused_holds_up_no_metric(client, sweep, tmp_path, capfd):
@@ -153,12 +138,6 @@ def test_two_sweeps_on_one_new_store(cluster, tmp_path):
     assert len({trial["run_id"] for trial in trials if trial["status"] == "finished"}) == 4
 
 
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    with contextlib.closing(MlflowServer(tmp_path_factory.mktemp("server"))) as server:
-        yield server
-
-
 @pytest.mark.slow
 def test_a_server_that_is_down_gets_its_records_from_the_next_command(server, cluster, sweep, tmp_path, monkeypatch):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", server.uri.replace("//", "//me:w0rd@"))
@@ -214,7 +193,7 @@ def test_a_lost_head_loses_nothing_with_a_server_and_s3(server, cluster, sweep, 
         running.process.kill()
         shutil.rmtree(tmp_path / "first head", ignore_errors=True)
         monkeypatch.setenv("RAYDP_HOME", str(tmp_path / "second head"))
-        monkeypatch.setattr(recovery, "SILENT_SECONDS", 0)
+        monkeypatch.setattr(ownership, "SILENT_SECONDS", 0)
         *_, resumed = trials = raydp.sweep(tmp_path / "job.yaml", resume=True).trials
         # A trial whose result had not reached the server goes on from its last checkpoint too.
         again = capfd.readouterr().err.count("going on from step 20")
