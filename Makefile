@@ -3,7 +3,7 @@ BIN := .venv/bin
 COMMA := ,
 PYTEST := -m pytest --timeout 900
 
-.PHONY: install sweep test test-slow test-cluster test-xla test-gpu bench soak lint
+.PHONY: install sweep test test-slow test-cluster test-slurm test-xla test-lowest test-gpu bench soak lint
 
 install: .venv/installed
 
@@ -34,12 +34,25 @@ sweep: install
 test: .venv/installed-dev
 	$(BIN)/python $(PYTEST)
 
-test-slow: .venv/installed-slow
+test-slow: .venv/installed-slow .venv-mlflow2/installed
 	$(BIN)/python $(PYTEST) -m slow $(ONLY)
 
-# As root. The test's hosts, and all that runs on them, end with these namespaces.
+# A team's older tracking server. MLflow 2 does not declare the upper bounds that it needs.
+.venv-mlflow2/installed:
+	$(PYTHON) -m venv .venv-mlflow2
+	.venv-mlflow2/bin/pip install 'mlflow==2.22.5' 'sqlalchemy<2.1' 'protobuf<6'
+	touch $@
+
+# As root. The tests' hosts, and all that runs on them, end with these namespaces.
+define with_hosts
+	unshare --net --mount --pid --fork --kill-child --mount-proc sh -c '$(BIN)/python $(PYTEST) -m cluster $(1); exit $$?'
+endef
+
 test-cluster: .venv/installed-dev
-	unshare --net --mount --pid --fork --kill-child --mount-proc sh -c '$(BIN)/python $(PYTEST) -m cluster; exit $$?'
+	$(call with_hosts,tests/hosts)
+
+test-slurm: .venv/installed-dev
+	$(call with_hosts,tests/slurm)
 
 # torch_xla needs the oldest torch that raydp supports, so the contract runs there too.
 test-xla: .venv-xla/installed
@@ -49,6 +62,17 @@ test-xla: .venv-xla/installed
 	$(PYTHON) -m venv .venv-xla
 	.venv-xla/bin/pip install -c constraints-xla.txt -e '.[xla,test]'
 	.ci/unpack-data .venv-xla
+	touch $@
+
+test-lowest: .venv-lowest/installed
+	.venv-lowest/bin/python $(PYTEST) $(ONLY)
+
+# The oldest torch takes 7 GB, so this environment borrows what it can from the one that has it.
+.venv-lowest/installed: .venv-xla/installed constraints-lowest.txt
+	$(PYTHON) -m venv --clear .venv-lowest
+	realpath .venv-xla/lib/*/site-packages >$$(echo .venv-lowest/lib/*/site-packages)/xla.pth
+	.venv-lowest/bin/pip install -c constraints-lowest.txt -e '.[test]'
+	.ci/unpack-data .venv-lowest
 	touch $@
 
 # A GPU machine often has its own torch, and no network. So the next two install only if their Python lacks a library.

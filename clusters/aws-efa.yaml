@@ -53,7 +53,9 @@ rsync_filter: [.gitignore]
 rsync_exclude: ["**/.git", "**/.git/**"]
 
 setup_commands:
-  - sudo apt-get -o DPkg::Lock::Timeout=600 update -q && sudo apt-get -o DPkg::Lock::Timeout=600 install -qy python3-venv
+  # Ray's ssh has a terminal, on which apt would otherwise open a dialog and wait.
+  - sudo DEBIAN_FRONTEND=noninteractive NEEDRESTART_MODE=l apt-get -o DPkg::Lock::Timeout=600 update -q
+  - sudo DEBIAN_FRONTEND=noninteractive NEEDRESTART_MODE=l apt-get -o DPkg::Lock::Timeout=600 install -qy python3-venv
   - sh ~/raydp-src/clusters/install.sh
 # The commands below replace Ray's defaults, which would install a nightly build and open the dashboard to the network.
 head_setup_commands:
@@ -71,5 +73,6 @@ worker_start_ray_commands:
   - >-
     ulimit -n 65536;
     export FI_PROVIDER=efa FI_EFA_USE_DEVICE_RDMA=1 FI_EFA_FORK_SAFE=1;
-    export LD_LIBRARY_PATH=/opt/amazon/ofi-nccl/lib:/opt/amazon/ofi-nccl/lib/x86_64-linux-gnu:/opt/amazon/efa/lib;
+    efa=/opt/amazon/ofi-nccl/lib:/opt/amazon/ofi-nccl/lib/x86_64-linux-gnu:/opt/amazon/efa/lib;
+    export LD_LIBRARY_PATH=$efa${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH};
     ray start --address=$RAY_HEAD_IP:6379 --disable-usage-stats

@@ -41,7 +41,9 @@ rsync_filter: [.gitignore]
 rsync_exclude: ["**/.git", "**/.git/**"]
 
 setup_commands:
-  - sudo apt-get -o DPkg::Lock::Timeout=600 update -q && sudo apt-get -o DPkg::Lock::Timeout=600 install -qy python3-venv
+  # Ray's ssh has a terminal, on which apt would otherwise open a dialog and wait.
+  - sudo DEBIAN_FRONTEND=noninteractive NEEDRESTART_MODE=l apt-get -o DPkg::Lock::Timeout=600 update -q
+  - sudo DEBIAN_FRONTEND=noninteractive NEEDRESTART_MODE=l apt-get -o DPkg::Lock::Timeout=600 install -qy python3-venv
   - sh ~/raydp-src/clusters/install.sh
 # The commands below replace Ray's defaults, which would install a nightly build and open the dashboard to the network.
 head_setup_commands:

@@ -50,7 +50,9 @@ rsync_filter: [.gitignore]
 rsync_exclude: ["**/.git", "**/.git/**"]
 
 setup_commands:
-  - sudo apt-get -o DPkg::Lock::Timeout=600 update -q && sudo apt-get -o DPkg::Lock::Timeout=600 install -qy python3-venv
+  # Ray's ssh has a terminal, on which apt would otherwise open a dialog and wait.
+  - sudo DEBIAN_FRONTEND=noninteractive NEEDRESTART_MODE=l apt-get -o DPkg::Lock::Timeout=600 update -q
+  - sudo DEBIAN_FRONTEND=noninteractive NEEDRESTART_MODE=l apt-get -o DPkg::Lock::Timeout=600 install -qy python3-venv
   - sh ~/raydp-src/clusters/install.sh
 # The commands below replace Ray's defaults, which would install a nightly build and open the dashboard to the network.
 head_setup_commands:
@@ -65,6 +67,9 @@ head_start_ray_commands:
     --autoscaling-config=~/ray_bootstrap_config.yaml
 worker_start_ray_commands:
   - ray stop
+  # The image's login scripts may set NCCL up for gIB, a network that L4 machines lack. NCCL would then not start.
   - >-
     ulimit -n 65536;
+    unset $(compgen -e NCCL_);
+    export LD_LIBRARY_PATH=$(echo "$LD_LIBRARY_PATH" | tr : '\n' | grep -v /gib | paste -sd: -);
     ray start --address=$RAY_HEAD_IP:6379 --disable-usage-stats

@@ -41,8 +41,11 @@ rsync_exclude: ["**/.git", "**/.git/**"]
 
 setup_commands:
   # The TPU image is Ubuntu 22.04, whose Python is 3.10.
-  - sudo add-apt-repository -y ppa:deadsnakes/ppa
-  - sudo apt-get -o DPkg::Lock::Timeout=600 install -qy python3.11-venv libpython3.11
+  # Ray's ssh has a terminal, on which apt would otherwise open a dialog and wait.
+  - sudo DEBIAN_FRONTEND=noninteractive NEEDRESTART_MODE=l add-apt-repository -y ppa:deadsnakes/ppa
+  - >-
+    sudo DEBIAN_FRONTEND=noninteractive NEEDRESTART_MODE=l
+    apt-get -o DPkg::Lock::Timeout=600 install -qy python3.11-venv libpython3.11
   - sh ~/raydp-src/clusters/install.sh tpu
 # The commands below replace Ray's defaults, which would install a nightly build and open the dashboard to the network.
 head_setup_commands:

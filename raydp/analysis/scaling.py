@@ -61,7 +61,8 @@ class ScalingPoint:
         self.nodes = len({rank.node_id for rank in first.ranks})
         self.gradient_bytes = (first.started and first.started.gradient_bytes) or 0
         self.contended = "contended" in first.caveats
-        self.caveats = {str(caveat) for each in self.measured for caveat in each.caveats} & {"simulated", "contended"}
+        self.caveats = {str(caveat) for each in self.measured for caveat in each.caveats}
+        self.caveats &= {"simulated", "contended", "socket_fallback"}
         if all("extrapolated" in each.caveats for each in self.measured):
             self.caveats.add("extrapolated")
 

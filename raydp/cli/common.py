@@ -19,7 +19,8 @@ Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="lr=0.1 fixes a setting; devices=1,2 sweeps it.")
 ]
 Address = Annotated[
-    str | None, typer.Option(help="A Ray head's HOST:PORT, or auto. Default: RAY_ADDRESS, or else a private Ray.")
+    str | None,
+    typer.Option(help="A Ray head's HOST:PORT, auto, or slurm. Default: RAY_ADDRESS, or a private Ray."),
 ]
 PatternOption = Annotated[
     str | None, typer.Option(help="For other logs: a regular expression with the groups step, and loss or rate.")

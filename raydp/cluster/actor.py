@@ -66,6 +66,13 @@ class ReplicaActor:
         return meter.usage(training) if meter else None
 
     @ray.method(concurrency_group="control")
+    def is_downloading(self) -> bool:
+        """Returns whether the node is making progress with a download of built-in data."""
+        from raydp.workloads.archives import is_downloading
+
+        return is_downloading()
+
+    @ray.method(concurrency_group="control")
     def stack(self) -> Stack:
         """Returns where the working thread is, and whether it is only waiting for other ranks."""
         if self._thread is None:

@@ -1,4 +1,4 @@
-"""Connects to the user's Ray cluster, or starts a private Ray that uses only loopback."""
+"""Connects to the user's Ray cluster, or starts a private Ray: on loopback, or on the nodes of a SLURM job."""
 
 import atexit
 import contextlib
@@ -14,8 +14,12 @@ from typing import Any
 
 import ray
 
+from raydp.cluster.node_size import node_size
 from raydp.cluster.ray_private import Head, lean_nodes, loopback_only, shielded_from_signals
+from raydp.cluster.slurm_cluster import slurm_cluster
+from raydp.core import slurm
 from raydp.core.errors import InputError
+from raydp.core.messages import logger
 from raydp.core.offline import stop_calls_home
 from raydp.core.secrets import without_passwords
 
@@ -38,6 +42,7 @@ PRIVATE_RAY_CONFIG = {
 }
 
 _LEAVING_THREAD = "raydp-leaving"
+_SUBMIT = "To run on a cluster elsewhere, use `ray job submit --working-dir . -- raydp sweep JOB`."
 
 
 @contextlib.contextmanager
@@ -51,6 +56,10 @@ def connect(address: str | None, keep: bool = False) -> Iterator[bool]:
     for thread in _unfinished_clean_ups():  # of an interrupted call, in a program that has gone on
         thread.join()
     if ray.is_initialized():
+        if ray.util.client.ray.is_connected():
+            raise InputError(f"address: this program uses Ray Client (ray://), which raydp cannot. {_SUBMIT}")
+        if address == slurm.ADDRESS:
+            raise InputError("address: slurm starts a Ray of its own, so call ray.shutdown() first.")
         yield False
         return
     if not sys.stderr.isatty():
@@ -61,16 +70,19 @@ def connect(address: str | None, keep: bool = False) -> Iterator[bool]:
         if address == "local":
             stack.enter_context(loopback_only())
             stack.enter_context(lean_nodes())
-            _start_private_ray()
+            _warn_of_idle_nodes()
+            _start_private_ray(_kept.address(), **node_size())
             if keep:
                 stack.enter_context(_kept.keeping())
+        elif address == slurm.ADDRESS:
+            stack.enter_context(slurm_cluster(_running_head))
         else:
             _check_reachable(address)
             try:
                 _init(address)
             except (ConnectionError, RuntimeError, ray.exceptions.AuthenticationError) as error:
                 raise InputError(f"address: cannot join the Ray cluster at {address}: {error}") from None
-        yield address == "local"
+        yield address in ("local", slurm.ADDRESS)
 
 
 @contextlib.contextmanager
@@ -137,13 +149,29 @@ class _KeptRay:
 _kept = _KeptRay()
 
 
-def _start_private_ray() -> None:
+def _warn_of_idle_nodes() -> None:
+    if (job := slurm.slurm_job()) and job.nodes > 1:
+        logger.warning(
+            f"SLURM job {job.id} has {job.nodes} nodes, but this Ray runs on {socket.gethostname()} alone, so the rest "
+            "are idle. To use them all, pass --address slurm, as clusters/slurm.sbatch does."
+        )
+
+
+@contextlib.contextmanager
+def _running_head(**options: Any) -> Iterator[None]:
+    with leaving_ray(ray.shutdown), lean_nodes():
+        _start_private_ray(None, **options)
+        yield
+
+
+def _start_private_ray(kept_at: str | None, **head: Any) -> None:
+    """Starts a head with those options of `ray.init`, unless one has been kept at an address."""
     try:
         with shielded_from_signals() as options:
-            if address := _kept.address():
-                _init(address, **options)
+            if kept_at:
+                _init(kept_at, **options)
             else:
-                _init("local", include_dashboard=False, _system_config=dict(PRIVATE_RAY_CONFIG), **options)
+                _init("local", include_dashboard=False, _system_config=dict(PRIVATE_RAY_CONFIG), **head, **options)
     except Exception as error:  # Ray raises this very class when its node does not come up
         raise InputError(
             f"Ray could not start on this machine: {error}\n"
@@ -192,8 +220,7 @@ def _check_reachable(address: str) -> None:
     if "://" in address or not port.isdigit():
         raise InputError(
             f"address: {without_passwords(address)} is not a head node's HOST:PORT, such as 10.0.0.1:6379. "
-            "To run on a cluster elsewhere, use `ray job submit --working-dir . -- raydp sweep JOB`. "
-            "To run on this machine, unset RAY_ADDRESS or pass --address local."
+            f"{_SUBMIT} To run on this machine, unset RAY_ADDRESS or pass --address local."
         )
     try:
         socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()

@@ -3,14 +3,15 @@
 import shutil
 from collections.abc import Iterator
 
+import pynvml
 import torch
 
 from raydp.cluster.messages import NodeFacts, TooLarge
-from raydp.cluster.ray_private import estimate_available_memory
 from raydp.collectives.benchmark import measure
 from raydp.collectives.protocol import Collective, gather
 from raydp.collectives.request import BenchmarkRequest
 from raydp.core.comparable import CollectiveResult
+from raydp.core.memory import available_memory
 from raydp.training.devices import Device
 from raydp.workloads.archives import ARCHIVES, is_on_node
 
@@ -24,7 +25,22 @@ def node_facts(interface: str | None) -> NodeFacts:
     except OSError:
         shared_memory = None
     data = tuple(name for name, archive in ARCHIVES.items() if is_on_node(archive))
-    return NodeFacts(interface=interface, shared_memory_bytes=shared_memory, gpus=torch.cuda.device_count(), data=data)
+    return NodeFacts(
+        interface=interface,
+        shared_memory_bytes=shared_memory,
+        gpus=torch.cuda.device_count() if torch.cuda.is_available() else 0,
+        driver=_driver_version(),
+        cuda=torch.version.cuda,
+        data=data,
+    )
+
+
+def _driver_version() -> str | None:
+    try:
+        pynvml.nvmlInit()
+        return str(pynvml.nvmlSystemGetDriverVersion())
+    except pynvml.NVMLError:
+        return None
 
 
 def benchmark(
@@ -36,7 +52,7 @@ def benchmark(
     numbers of ranks on one host and on one device.
     """
     for size in request.sizes:
-        free = estimate_available_memory() / on_host
+        free = available_memory() / on_host
         if device.target.type == "cuda":
             torch.cuda.empty_cache()
             free = min(free, torch.cuda.mem_get_info(device.target)[0] / on_device)

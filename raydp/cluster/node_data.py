@@ -17,7 +17,7 @@ import torch
 from filelock import FileLock
 from torch.utils.data import Dataset
 
-from raydp.cluster.ray_private import estimate_available_memory
+from raydp.core.memory import available_memory
 from raydp.training.devices import return_freed_memory
 from raydp.workloads.workload import Workload
 
@@ -90,7 +90,7 @@ def _open_existing(processes: list[str], label: str) -> BinaryIO | None:
 
 def _create(content: memoryview, label: str) -> BinaryIO:
     """Returns a new memfd with `content`."""
-    if estimate_available_memory() < 2 * len(content):  # the node briefly holds one more copy
+    if available_memory() < 2 * len(content):  # the node briefly holds one more copy
         raise MemoryError
     file = os.fdopen(os.memfd_create(label), "r+b")
     file.write(content)

@@ -1,33 +1,39 @@
 """Holds every use of `ray._private`. Ray may change these names in any release, so a test checks that they exist."""
 
 import contextlib
+import ipaddress
 import os
 import shlex
 import signal
 import socket
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 from unittest import mock
 
 import psutil
-from ray._private import node, ray_constants, services, worker
+from ray._private import node, parameter, ray_constants, services, worker
 from ray._private.state import available_resources_per_node
-from ray._private.utils import estimate_available_memory
+from ray._private.utils import get_num_cpus
 from ray._raylet import (  # type: ignore[attr-defined]
     DASHBOARD_AGENT_LISTEN_PORT_NAME,
     METRICS_AGENT_PORT_NAME,
     METRICS_EXPORT_PORT_NAME,
+    AuthenticationTokenLoader,
+    Config,
     persist_port,
 )
 
 __all__ = [
     "Head",
     "available_resources_per_node",
-    "estimate_available_memory",
+    "get_num_cpus",
     "lean_nodes",
     "loopback_only",
+    "on_network",
     "shielded_from_signals",
+    "with_token",
+    "worker_node",
 ]
 
 _ENDING_SIGNALS = {signal.SIGTERM, signal.SIGHUP}
@@ -59,24 +65,72 @@ class Head:
         self._node.kill_all_processes(check_alive=False, allow_graceful=True)
 
 
+def loopback_only() -> contextlib.AbstractContextManager[None]:
+    """Makes a Ray head that this process starts inside the block talk to nothing but loopback."""
+    return on_network("127.0.0.1")
+
+
 @contextlib.contextmanager
-def loopback_only() -> Iterator[None]:
-    """Makes a Ray head that this process starts inside the block talk to nothing but loopback.
+def on_network(address: str) -> Iterator[None]:
+    """Prepares for a Ray node with that address to start inside the block. On loopback, it listens nowhere else.
 
     Ray's API server asks the cloud metadata addresses where it runs, even with usage stats and the dashboard
     off, and no setting stops that. Nothing here needs that server, so it is not started.
     """
-    variable = ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR
-    before, os.environ[variable] = os.environ.get(variable), "0"  # mock.patch.dict would undo others' changes too
+    has_peers = not ipaddress.ip_address(address).is_loopback
+    with (
+        _variables({ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: str(int(has_peers))}),
+        mock.patch.object(node.Node, "start_api_server", lambda *_, **__: None),
+        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", has_peers),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def with_token(token: str) -> Iterator[None]:
+    """Makes Ray demand and use `token` inside the block, here and in child processes. It is written to no file."""
+
+    def read_again() -> None:  # Ray has read its variables when it was imported
+        Config.initialize("")
+        AuthenticationTokenLoader.reset_cache(AuthenticationTokenLoader.instance())
+
     try:
-        with (
-            mock.patch.object(node.Node, "start_api_server", lambda *_, **__: None),
-            mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
-        ):
+        with _variables({"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": token}):
+            read_again()
             yield
     finally:
-        del os.environ[variable]
-        os.environ.update({} if before is None else {variable: before})
+        read_again()
+
+
+@contextlib.contextmanager
+def worker_node(head: str, address: str, folder: str, size: Mapping[str, int]) -> Iterator[None]:
+    """Runs a node of the cluster at `head` during the block. `size` has options of `ray.init`.
+
+    `ray start` would take fixed ports, and `ray stop` would end other jobs' nodes too.
+    """
+    ports = dict.fromkeys(("node_manager_port", "min_worker_port", "max_worker_port"), 0)
+    options: dict[str, Any] = {name.lstrip("_"): amount for name, amount in size.items()} | ports
+    settings = parameter.RayParams(gcs_address=head, node_ip_address=address, temp_dir=folder, **options)
+    # Ray would otherwise take the address that has a route to the internet, which a compute node may lack.
+    with mock.patch.object(services, "node_ip_address_from_perspective", lambda _: address):
+        started = node.Node(settings, head=False, shutdown_at_exit=False, spawn_reaper=True)
+    try:
+        yield
+    finally:
+        started.kill_all_processes(check_alive=False, allow_graceful=False)
+
+
+@contextlib.contextmanager
+def _variables(values: Mapping[str, str]) -> Iterator[None]:
+    """Sets environment variables during the block. `mock.patch.dict` would undo others' changes too."""
+    before = {name: os.environ[name] for name in values if name in os.environ}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            del os.environ[name]
+        os.environ.update(before)
 
 
 @contextlib.contextmanager
@@ -104,9 +158,10 @@ def lean_nodes() -> Iterator[None]:
         for name in _DASHBOARD_PORTS:
             persist_port(self.get_session_dir_path(), self.node_id, name, -1)
         if sys.platform == "linux":
-            holder = stack.enter_context(socket.socket())
+            address = self.node_ip_address
+            holder = stack.enter_context(socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET))
             holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            holder.bind(("127.0.0.1", 0))
+            holder.bind((address, 0))
             self._ray_params.update(runtime_env_agent_port=holder.getsockname()[1])
         return start_raylet(self, *arguments, **options)
 

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import os
 import time
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import torch
 
 from raydp.cluster import backend, diagnostics
 from raydp.cluster.messages import NodeFacts, ReplicaConfig, ReplicaError
+from raydp.cluster.nccl_network import NcclLog
 from raydp.cluster.node_data import share_on_node
 from raydp.cluster.this_node import rank_info, session_folder
 from raydp.collectives.distributed import StoreServer
@@ -23,6 +25,7 @@ from raydp.core.errors import InputError
 from raydp.core.events import Event, Progress, RankInfo
 from raydp.core.hardware import interface_of
 from raydp.core.identity import data_key
+from raydp.core.network import Network
 from raydp.core.settings import Settings
 from raydp.core.spec import TrialSpec
 from raydp.training import description, loop, tpu, verification
@@ -50,6 +53,8 @@ class Replica:
         self._address = ray.util.get_node_ip_address()
         if interface := interface_of(self._address):
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
+        self._nccl_log = NcclLog(Path(session_folder()), f"raydp-nccl-{uuid.uuid4().hex}", os.environ)
+        os.environ.update(self._nccl_log.variables)
         if config.mesh:
             tpu.join_mesh(*config.mesh)
         self.device = open_device(config.accelerator, config.threads, _own_gpu() if config.accelerator == "cuda" else 0)
@@ -94,6 +99,10 @@ class Replica:
     def export(self, spec: TrialSpec, weights: bytes) -> bytes:
         """Returns the trial's model with these weights, as `torch.save` writes it."""
         return export_model(self._workload_for(spec).for_trial(spec.settings), weights, spec.source.files)
+
+    def network(self) -> Network | None:
+        """Returns the network that NCCL last chose in this process."""
+        return self._nccl_log.network()
 
     def facts(self) -> NodeFacts:
         """Returns what `raydp doctor` checks on this node."""
@@ -143,6 +152,8 @@ class Replica:
         if failed:
             self.leave_group()
         self.device.release_memory()
+        for line in self._nccl_log.new_warnings():
+            print(line, flush=True)
 
     @staticmethod
     def as_error(error: BaseException) -> ReplicaError:

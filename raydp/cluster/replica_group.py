@@ -1,5 +1,6 @@
 """Calls all the replicas of one trial at once, and finds the rank that caused a failure or a hang."""
 
+import contextlib
 import functools
 import ipaddress
 import threading
@@ -17,6 +18,7 @@ from raydp.cluster.messages import ReplicaConfig, ReplicaError, Stack
 from raydp.cluster.post_mortem import fatal_kernel_error
 from raydp.collectives.rendezvous import Rendezvous
 from raydp.core.events import RankInfo
+from raydp.core.network import Network, network_of_group
 from raydp.core.resources import Node
 from raydp.core.spec import TrialSpec
 
@@ -96,9 +98,19 @@ class ReplicaGroup:
                 handle.info, handle.store, handle.worker_id = answer
 
     def load(self, spec: TrialSpec) -> None:
-        """Loads the workload on every replica. None may take `timeout` longer than the first one to finish."""
-        for _, seconds in self._events(lambda replica: [replica.load(spec)], self._start_seconds):
+        """Loads the workload on every replica. None may take `timeout` longer than the first one to finish.
+
+        A download of built-in data may take any time, as long as it moves.
+        """
+        for _, seconds in self._events(lambda replica: [replica.load(spec)], self._start_seconds, may_download=True):
             self._silence_limit = min(self._silence_limit, seconds + self.timeout)
+
+    def network(self, collective: str) -> Network | None:
+        """Returns the network of the group that has just used `collective`, if that is NCCL and every rank answers."""
+        if collective == "nccl" and len(self.replicas) > 1:
+            with contextlib.suppress(GroupError):
+                return network_of_group(self.call(lambda replica: replica.network()))
+        return None
 
     def call(self, work: "Callable[[Replica], T]") -> list[T]:
         """Runs `work` in each replica's process, and returns the results by rank. `work` is pickled to get there."""
@@ -133,7 +145,9 @@ class ReplicaGroup:
         """Returns a rank with its host, such as `rank 1 on node-2`."""
         return f"rank {rank} on {self.replicas[rank].node.host}"
 
-    def _events(self, work: Any, limit: float, peers: Sequence[Rendezvous] = ()) -> Iterator[tuple[int, Any]]:
+    def _events(
+        self, work: Any, limit: float, peers: Sequence[Rendezvous] = (), may_download: bool = False
+    ) -> Iterator[tuple[int, Any]]:
         """Yields each rank with what it yields. If one fails, or all are silent for `limit` seconds, it raises."""
         self._silence_limit, stored = limit, ray.put(work)  # or Ray would store a checkpoint once for each rank
         running = {each.actor.stream.remote(stored, *peers[n : n + 1]): n for n, each in enumerate(self.replicas)}
@@ -147,7 +161,9 @@ class ReplicaGroup:
                 if ready and running[ready[0]]:  # the other ranks answer together, and a wait looks at every stream
                     ready, _ = ray.wait(list(running), num_returns=len(running), timeout=0)
                 if not ready and not failures and time.monotonic() - last_event_at > self._silence_limit:
-                    raise self._hang_error(sorted(running.values()), self._silence_limit)
+                    if not (may_download and self._is_downloading(running.values())):
+                        raise self._hang_error(sorted(running.values()), self._silence_limit)
+                    last_event_at = time.monotonic()
                 for stream in cast(list[Any], ready):
                     rank = running[stream]
                     try:
@@ -176,6 +192,13 @@ class ReplicaGroup:
             if running or failures:
                 for replica in self.replicas:
                     replica.last_group = None
+
+    def _is_downloading(self, ranks: Iterable[int]) -> bool:
+        asked = [self.replicas[rank].actor.is_downloading.remote() for rank in ranks]
+        try:
+            return any(ray.get(asked, timeout=GRACE_SECONDS))
+        except ray.exceptions.RayError:
+            return False
 
     def _root_cause(self, failures: Failures) -> GroupError:
         """Returns the error that best explains `failures`. One rank's failure makes the others fail too."""

@@ -5,6 +5,7 @@ from typing import Any
 
 from raydp.core.events import Logged
 from raydp.core.metric import Metric
+from raydp.core.network import Network
 from raydp.probe.channel import Step
 
 
@@ -60,3 +61,5 @@ class RankResult:
     names_seen: tuple[str, ...]
     metric_line: str | None
     logged: Logged = field(default_factory=Logged)  # to MLflow, by the script itself
+    nccl_log: bytes = b""
+    network: Network | None = None

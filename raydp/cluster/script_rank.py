@@ -16,14 +16,16 @@ from pathlib import Path
 from typing import Any
 
 from raydp.cluster import guardian
+from raydp.cluster.nccl_network import NcclLog
 from raydp.cluster.script_messages import Exit, Launch, RankReport, RankResult, Whereabouts
 from raydp.cluster.script_mlflow import DATABASE_FILE, logged_by_script, logged_values
 from raydp.cluster.script_output import ScriptOutput
-from raydp.core.secrets import secrets_in
+from raydp.core.secrets import secrets_in, without_secrets
 from raydp.probe import channel
 from raydp.training.contention import Usage, core_usage, lost_seconds
 
 STACK_FRAMES = 8
+MAX_NCCL_LOG = 2**20  # characters, from its end
 _PROBE = Path(channel.__file__).parent
 
 
@@ -38,6 +40,8 @@ class ScriptRank:
         }
         variables["PYTHONPATH"] = os.pathsep.join(filter(None, (str(_PROBE / "startup"), variables.get("PYTHONPATH"))))
         variables[channel.FOLDER_VARIABLE] = str(folder)
+        self._nccl_log = NcclLog(folder, "nccl", variables)
+        variables |= self._nccl_log.variables
         self._secrets = {*launch.secrets, *secrets_in(variables | {"PWD": None})}  # the shell's folder, and no password
         self._output = ScriptOutput(folder / channel.OUTPUT_FILE, launch.metric, self._secrets)
         self._output.path.touch()
@@ -127,6 +131,8 @@ class ScriptRank:
             ),
             metric_line=self._output.metric_line,
             logged=logged,
+            nccl_log=without_secrets(self._nccl_log.text()[-MAX_NCCL_LOG:], self._secrets).encode(),
+            network=self._nccl_log.network(),
         )
         self._messages.close()
         self._statuses.close()

@@ -13,6 +13,7 @@ from raydp.core.comparable import CollectiveResult, CollectiveTiming, Comparable
 from raydp.core.errors import InputError
 from raydp.core.events import RankInfo
 from raydp.core.messages import logger
+from raydp.core.network import FALLBACK_ADVICE
 from raydp.core.resources import ResourceRequest
 from raydp.core.secrets import redacted
 from raydp.core.settings import Settings
@@ -65,6 +66,11 @@ def _measure(
                     show(_line(event))
             show(_footer(rows))
             caveats = {"simulated": group.simulated, "contended": pool.is_contended(group)}
+            if network := group.network(settings.collective):
+                facts["nccl_network"] = network.name
+                if network.is_fallback([rank.node_id for rank in group.ranks], settings.env):
+                    caveats["socket_fallback"] = True
+                    logger.warning(FALLBACK_ADVICE)
     except (GroupError, DevicesUnavailable) as error:
         failure = str(error)
     if wrong := next((row for row in rows if any(timing.wrong for timing in _timings(row))), None):

@@ -16,6 +16,7 @@ from raydp.core.errors import InputError, StorageError
 from raydp.core.events import RankInfo
 from raydp.core.formats import pick
 from raydp.core.messages import counted, logger
+from raydp.core.network import FALLBACK_ADVICE
 from raydp.core.resources import Node, ResourceRequest
 from raydp.core.secrets import without_passwords
 from raydp.core.settings import Accelerator, Settings
@@ -29,6 +30,7 @@ from raydp.tracking.store import Store
 
 TIMEOUT_SECONDS = 30.0
 _BENCHMARK = BenchmarkRequest(sizes=(8, 4 * 2**20), iterations=3, warmup=1)
+MIN_DRIVERS = {"12": 525, "13": 580}  # by the major version of CUDA
 MIN_SHARED_MEMORY = 512 * 2**20
 _ACCELERATORS: tuple[tuple[Accelerator, str, str], ...] = (("cuda", "GPU", "nccl"), ("xla", "TPU", "xla"))
 _GROUP_ERRORS = (InputError, GroupError, DevicesUnavailable)
@@ -122,11 +124,13 @@ def _check_facts(node: Node, info: RankInfo, facts: NodeFacts, has_peers: bool) 
     cpus, gpus, tpus = map(int, node.devices.values())
     fix = None
     if gpus > facts.gpus:
-        fix = f"torch can use {facts.gpus} of the GPUs. Install a CUDA build of torch that suits the NVIDIA driver."
+        fix = f"torch can use {facts.gpus} of the GPUs. See the check of the NVIDIA driver."
     elif cpus > info.cores:
         fix = f"Timings on more than its {info.cores} cores are simulated. Start Ray with --num-cpus={info.cores}."
     found = f"{counted(cpus, 'core')} ({info.device}), {counted(gpus, 'GPU')}, {counted(tpus, 'TPU chip')}"
     yield diagnosis(check="devices", found=found, fix=fix)
+    if gpus:
+        yield _check_driver(node.host, facts)
     if facts.shared_memory_bytes is not None:
         small = facts.shared_memory_bytes < MIN_SHARED_MEMORY
         fix = "NCCL and loader workers need more. In Docker, pass --shm-size=8g." if small else None
@@ -136,6 +140,20 @@ def _check_facts(node: Node, info: RankInfo, facts: NodeFacts, has_peers: bool) 
     interface = facts.interface or "no interface of its own"
     yield diagnosis(check="interface", found=f"{info.address} on {interface}", fix=fix)
     yield diagnosis(check="data", found=", ".join(facts.data) or "none yet: built-in data is downloaded on first use")
+
+
+def _check_driver(host: str, facts: NodeFacts) -> Diagnosis:
+    """Checks that the NVIDIA driver is as new as the CUDA that torch was built for."""
+    least, fix = MIN_DRIVERS.get((facts.cuda or "").partition(".")[0], 0), None
+    if not facts.cuda:
+        fix = "Install a CUDA build of torch."
+    elif not facts.driver:
+        fix = "The driver's libraries are not in LD_LIBRARY_PATH. On GKE, they are in /usr/local/nvidia/lib64."
+    elif int(facts.driver.partition(".")[0]) < least and not facts.gpus:  # or NVIDIA's compatibility layer helps
+        fix = f"CUDA {facts.cuda} needs driver {least} or later. Upgrade it, or install a torch for an older CUDA."
+    build = f"for CUDA {facts.cuda}" if facts.cuda else "without CUDA"
+    found = f"{facts.driver or 'none found'}, and torch is built {build}"
+    return Diagnosis(where=host, check="NVIDIA driver", found=found, fix=fix)
 
 
 def _check_workload(group: ReplicaGroup, spec: TrialSpec, host: str) -> Diagnosis:
@@ -166,17 +184,20 @@ def _check_allreduce(pool: ReplicaPool, request: ResourceRequest, collective: st
         with pool.group(request, TIMEOUT_SECONDS) as group:
             events = group.stream(collective, lambda replica, peers: replica.allreduce(peers, _BENCHMARK, ranks, 1))
             rows = [event for event in events if isinstance(event, CollectiveResult)]
-            layout = f"{ranks} ranks on {counted(len({info.node_id for info in group.ranks}), 'node')}"
+            node_ids, network = [info.node_id for info in group.ranks], group.network(collective)
     except _GROUP_ERRORS as error:
         fix = "Open every TCP port between the nodes."
         if collective == "nccl":
             fix += " Run a job with env.NCCL_DEBUG=INFO."
         return Diagnosis(check=check, found=str(error), fix=fix)
+    layout = f"{ranks} ranks on {counted(len(set(node_ids)), 'node')}"
+    layout += f" over {network.name}" if network and len(set(node_ids)) > 1 else ""
     if any(row.out_of_place.wrong for row in rows):
         fix = "Run `raydp allreduce` to see at which sizes."
         return Diagnosis(check=check, found=f"{layout}: wrong values", fix=fix)
     times = ", ".join(f"{in_bytes(row.bytes)} in {row.out_of_place.time_us:,.0f} µs" for row in rows)
-    return Diagnosis(check=check, found=f"{layout}: {times}")
+    fell_back = network and network.is_fallback(node_ids, env={})
+    return Diagnosis(check=check, found=f"{layout}: {times}", fix=FALLBACK_ADVICE if fell_back else None)
 
 
 def diagnosis_lines(findings: Sequence[Diagnosis]) -> list[str]:

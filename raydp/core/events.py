@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from raydp.core.equivalence import Cause
+from raydp.core.network import Network
 from raydp.core.run_update import MetricPoint
 from raydp.core.script_facts import ScriptFacts
 
@@ -184,6 +185,7 @@ class TrialFinished:
     buckets: tuple[Bucket, ...] = ()
     script: ScriptFacts | None = None
     gpus: tuple[GpuUsage, ...] = ()  # in the order of their ranks; empty unless every one could be read
+    network: Network | None = None  # None without NCCL, and where the user has taken its log
 
 
 @dataclass(frozen=True, kw_only=True)

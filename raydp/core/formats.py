@@ -15,6 +15,7 @@ from pydantic import TypeAdapter
 from raydp.core import budget, comparable, equivalence, events, records
 from raydp.core.errors import InputError
 from raydp.core.history import History
+from raydp.core.network import Network
 from raydp.core.run_update import Update
 from raydp.core.script_facts import ScriptFacts
 from raydp.core.series import Series
@@ -29,7 +30,8 @@ VERSIONS = {records.TrialRecord: 2, records.SweepInfo: 1, comparable.ComparableR
 SCHEMAS: dict[type, str] = {
     records.TrialRecord: """trial status reason started seats:ranks steps evaluations speed wall_seconds
         peak_memory_bytes compilations restarts caveats versions sources equivalence chance target_weights_step
-        script gpus""",
+        script gpus network""",
+    Network: "name adapter",
     events.GpuUsage: "uuid joules watts utilization",
     ScriptFacts: """batch_size micro_batches lr faults names_seen metric_line stopped startup_seconds
         evaluation_seconds saving_seconds""",

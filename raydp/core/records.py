@@ -8,12 +8,21 @@ from typing import Any, Literal
 from raydp.core.budget import AutoInfo
 from raydp.core.equivalence import Cause, Verdict
 from raydp.core.events import Bucket, GpuUsage, RankInfo, TrialStarted
+from raydp.core.network import Network
 from raydp.core.script_facts import NOT_DATA_PARALLEL, ScriptFacts
 from raydp.core.settings import Settings
 
 Status = Literal["finished", "diverged", "pruned", "failed", "skipped", "interrupted"]
 Caveat = Literal[
-    "extrapolated", "derived", "simulated", "contended", "uneven", "restarted", "not_equivalent", "batch_mismatch"
+    "extrapolated",
+    "derived",
+    "simulated",
+    "contended",
+    "uneven",
+    "restarted",
+    "not_equivalent",
+    "batch_mismatch",
+    "socket_fallback",
 ]
 Objective = Literal["accuracy", "time_to_target", "cost_to_target"]
 
@@ -90,6 +99,7 @@ class TrialRecord:
     target_weights_step: int | None = None  # the step that the run's `weights_at_target.pt` is from, if it has one
     script: ScriptFacts | None = None  # for a trial of the user's own script
     gpus: tuple[GpuUsage, ...] = ()  # in its last attempt
+    network: Network | None = None  # that NCCL chose
 
     @property
     def ran_with(self) -> Settings:

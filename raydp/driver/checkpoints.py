@@ -8,6 +8,7 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING
+from urllib.parse import parse_qs, urlsplit
 
 from pyarrow import ArrowException, fs
 
@@ -24,8 +25,17 @@ if TYPE_CHECKING:  # it imports MLflow, which can wait until Ray is starting
     from raydp.tracking.sweep_log import SweepLog
 
 KEPT = 2  # for each trial, so that it can go back one further if the latest is damaged
+RETRY_SECONDS = 15
 
 _READERS = 16  # history files are many and small, and a remote store answers each one slowly
+
+
+def with_short_retries(storage: str) -> str:
+    """Returns `storage`, with a limit on retries if it is on Google Cloud. Arrow's own is 15 minutes for each call."""
+    parts = urlsplit(storage)
+    if parts.scheme not in ("gs", "gcs") or "retry_limit_seconds" in parse_qs(parts.query):
+        return storage
+    return f"{storage}{'&' if parts.query else '?'}retry_limit_seconds={RETRY_SECONDS}"
 
 
 class Checkpoints:
@@ -39,7 +49,7 @@ class Checkpoints:
         self._shown = without_passwords(storage)
         try:
             if "://" in storage:
-                self._files, self._root = fs.FileSystem.from_uri(storage)
+                self._files, self._root = fs.FileSystem.from_uri(with_short_retries(storage))
             else:
                 self._files, self._root = fs.LocalFileSystem(), str(job.path(storage))
             self._local = isinstance(self._files, fs.LocalFileSystem)

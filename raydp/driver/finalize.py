@@ -46,7 +46,8 @@ def abandon(job: ResolvedJob, loop: SweepLoop, log: SweepLog, error: BaseExcepti
         log.end("KILLED" if isinstance(error, KeyboardInterrupt) else "FAILED")
     resume = job.spec.command_line("--resume", log.sweep_id) or f"raydp.sweep(job, resume={log.sweep_id!r})"
     if not isinstance(error, InputError):  # which says what to change first
-        logger.warning(f"Stopped. To go on: {resume}")
+        again = "Under SLURM, submit the job again with that --resume." if log.store.me.slurm_job else ""
+        logger.warning(f"Stopped. To go on: {resume}\n{again}".strip())
     log.close(CLOSING_SECONDS)
     if isinstance(error, Interrupted):
         error.outcome = sweep_outcome(_findings(job, loop, ended=False), log.as_opened, log.store.uri, None, log.run_id)

@@ -7,6 +7,7 @@ from importlib import metadata
 from raydp.cluster.actor import versions
 from raydp.cluster.inventory import Inventory
 from raydp.core.formats import encode
+from raydp.core.slurm import slurm_job
 from raydp.driver.resolved_job import ResolvedJob
 from raydp.tracking.store import INFO_FILE
 
@@ -23,7 +24,8 @@ def provenance_tags(job: ResolvedJob) -> dict[str, str]:
 def sweep_tags(job: ResolvedJob) -> dict[str, str]:
     """Returns the tags of the sweep's own run, which add the driver's package versions."""
     packages = versions() | {"mlflow": metadata.version("mlflow")}
-    return provenance_tags(job) | {f"version.{name}": version for name, version in packages.items()}
+    scheduled = {"slurm_job_id": allocation.id} if (allocation := slurm_job()) else {}
+    return provenance_tags(job) | scheduled | {f"version.{name}": version for name, version in packages.items()}
 
 
 def sweep_files(job: ResolvedJob, inventory: Inventory) -> dict[str, str]:

@@ -16,6 +16,7 @@ from raydp.cluster.ray_train_worker import TrainWorker
 from raydp.core.errors import InputError
 from raydp.core.home import home
 from raydp.core.resources import ANY_NODE
+from raydp.driver.checkpoints import with_short_retries
 from raydp.driver.resolved_job import resolve_job
 from raydp.driver.resolver import resolve_trial
 from raydp.job.job import Job, as_spec
@@ -67,7 +68,7 @@ def torch_trainer(job: Job | str | PathLike[str]) -> TorchTrainer:
             placement_strategy={None: "PACK", 1: "STRICT_SPREAD"}.get(request.devices_per_node, "STRICT_PACK"),
         ),
         run_config=RunConfig(  # type: ignore[call-arg]  # Ray annotates its first version of Train
-            storage_path=storage if "://" in storage else str(spec.path(storage)),
+            storage_path=with_short_retries(storage) if "://" in storage else str(spec.path(storage)),
             failure_config=FailureConfig(max_failures=settings.max_restarts),
             checkpoint_config=CheckpointConfig(num_to_keep=2),
             worker_runtime_env={"env_vars": variables},

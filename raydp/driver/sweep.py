@@ -43,13 +43,13 @@ def run_sweep(
     """Runs a sweep, and returns its result and the lines that sum it up."""
     show_messages()
     began = time.monotonic()
-    checkpoints = Checkpoints(job.spec, resuming=bool(resume))
     with interruptible(), ProgressDisplay() as display, contextlib.ExitStack() as stack:
-        connect = functools.cache(lambda: stack.enter_context(open_pool(address, keep_ray)))
-        if not is_in_home(tracking_uri()) or address == slurm.ADDRESS:
+        if address == slurm.ADDRESS or not is_in_home(tracking_uri()):
             from raydp.driver.session import check_store
 
-            resume = check_store(job, resume, address == slurm.ADDRESS)
+            resume = check_store(job, resume, may_be_requeued=address == slurm.ADDRESS)
+        checkpoints = Checkpoints(job.spec, resuming=bool(resume))
+        connect = functools.cache(lambda: stack.enter_context(open_pool(address, keep_ray)))
         if not resume:  # there may be no sweep to resume, or nothing left to run in it
             start_first_replicas(job, connect())
         from raydp.driver.session import run_session

@@ -122,6 +122,7 @@ class TrialRun:
         started = history.started
         started = started and dataclasses.replace(started, notes=(*started.notes, *finished.notes))
         settings, script = self._spec.settings, finished.script or ScriptFacts()
+        node_ids = [rank.node_id for rank in history.ranks]
         caveats: dict[Caveat, object] = {
             "extrapolated": speed and speed.sec_per_epoch and not speed.epoch_seconds,
             "simulated": history.simulated,
@@ -130,6 +131,7 @@ class TrialRun:
             "restarted": history.restarts,
             "not_equivalent": (verdict and verdict.causes) or NOT_DATA_PARALLEL.intersection(script.faults),
             "batch_mismatch": settings.decides("batch_size") and script.batch_size not in (None, settings.global_batch),
+            "socket_fallback": finished.network and finished.network.is_fallback(node_ids, settings.env),
         }
         return TrialRecord(
             trial=self._spec.trial,
@@ -151,6 +153,7 @@ class TrialRun:
             target_weights_step=finished.target_weights_step,
             script=finished.script,
             gpus=finished.gpus,
+            network=finished.network,
         )
 
 

@@ -1,11 +1,12 @@
 """Runs a trial in raydp's own training loop."""
 
 import contextlib
+import dataclasses
 from collections.abc import Generator
 
 from raydp.cluster.pool import ReplicaPool
 from raydp.cluster.replica_group import ReplicaGroup
-from raydp.core.events import Contended, Event, StepTimings
+from raydp.core.events import Contended, Event, StepTimings, TrialFinished
 from raydp.core.spec import TrialSpec
 from raydp.executors.group import attempt_on_group
 
@@ -33,4 +34,8 @@ class LoopExecutor:
             for event in stream:
                 if isinstance(event, StepTimings) and self._pool.is_contended(group):
                     yield Contended()
-                yield event
+                if isinstance(event, TrialFinished):
+                    finished = event
+                else:
+                    yield event
+        yield dataclasses.replace(finished, network=group.network(spec.settings.collective))

@@ -12,6 +12,7 @@ from raydp.cluster.script_group import ScriptGroup
 from raydp.cluster.script_messages import RankReport, RankResult
 from raydp.core.events import Contended, Evaluated, Event, Logged, TrialFailed, TrialFinished, TrialStarted
 from raydp.core.home import home
+from raydp.core.network import network_of_group
 from raydp.core.spec import OPEN_TIMING_STEPS, TrialSpec
 from raydp.core.standing import Standing
 from raydp.executors.group import attempt_on_group
@@ -124,6 +125,7 @@ class _Attempt:
         """Returns each rank's output, with what the first rank that logs to MLflow has logged."""
         logged = next((each.logged for each in results if each.logged != Logged()), Logged())
         output = {f"output/rank-{rank}.log": each.output for rank, each in enumerate(results)}
+        output |= {f"output/rank-{rank}.nccl.log": each.nccl_log for rank, each in enumerate(results) if each.nccl_log}
         tags = logged.tags | {"output_dir": str(self._ranks.output_dir)}
         return dataclasses.replace(logged, files=logged.files | output, tags=tags)
 
@@ -154,4 +156,5 @@ class _Attempt:
             chance=printed[0][1] if printed[1:] and printed[0][0] == 0 else None,
             peak_memory_bytes=max(each.report.facts.get("peak_memory_bytes", 0) for each in results) or None,
             script=facts,
+            network=network_of_group(each.network for each in results) if results[1:] else None,
         )

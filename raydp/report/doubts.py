@@ -83,8 +83,11 @@ def _target_doubts(findings: Findings, winner: Winner) -> Iterator[str]:
 def _timing_doubts(findings: Findings, choice: Choice) -> Iterator[str]:
     curve = findings.curve_of(findings.recommended)
     points = [*curve, *(winner.configuration.point for winner in (choice.fastest, choice.cheapest) if winner)]
-    if caveats := {caveat for point in points if point for caveat in point.caveats} - {"extrapolated"}:
-        yield f"some of its timings are {' or '.join(sorted(caveats))}"
+    caveats = {caveat for point in points if point for caveat in point.caveats}
+    if disturbed := caveats & {"simulated", "contended"}:
+        yield f"some of its timings are {' or '.join(sorted(disturbed))}"
+    if "socket_fallback" in caveats:
+        yield "NCCL fell back to sockets between nodes that have a faster network"
     limit = find_limit(curve)
     interval = limit and limit.point.scaling and limit.point.scaling.interval
     if limit and interval and interval[0] < MIN_EFFICIENCY < interval[1]:

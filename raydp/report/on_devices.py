@@ -106,6 +106,8 @@ def scaling_paragraph(findings: Findings) -> str:
         fraction = figure(row, "main_limit_fraction")
         sentences.append(f"The main limit is {_PARTS[row.limit]}, which causes {fraction} of the lost time.")
         sentences.append(_remedy(row.limit, point))
+    if "socket_fallback" in point.caveats:
+        sentences.append("NCCL fell back to sockets between nodes that have a faster network, so mend that first.")
     if point.settings.collective == "shm":
         sentences.append(
             "The replicas exchanged gradients through shared memory on one host, and over a network the efficiency "

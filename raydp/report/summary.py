@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from raydp.analysis.findings import Findings
 from raydp.analysis.speed import is_straggler
 from raydp.analysis.target import lost_target
+from raydp.core.network import FALLBACK_ADVICE
 from raydp.core.records import RESULTS, Caveat, TrialRecord
 from raydp.core.settings import Settings
 from raydp.report.answer import answer, command
@@ -22,6 +23,7 @@ _CAVEATS: dict[Caveat, str] = {
     "restarted": "it went on from a checkpoint, or else from its start. The time lost is not in its timings.",
     "not_equivalent": "on this many devices the steps differ from those of one device. The answer says why.",
     "batch_mismatch": "the script's steps had another number of samples than batch_size. The answer says what to do.",
+    "socket_fallback": FALLBACK_ADVICE,
 }
 
 
@@ -48,6 +50,9 @@ def _sweep_notes(findings: Findings, configurations: SweepTable) -> Iterator[str
     if ran:
         data = ", ".join(sorted(set(filter(None, (record.trial.settings.data for record in ran)))))
         yield f"Devices: {', '.join(hardware)}." + (f" Data: {data}." if data else "")
+    across = (each for each in findings.records if len({rank.node_id for rank in each.ranks}) > 1)
+    if networks := sorted({each.network.name for each in across if each.network}):
+        yield f"NCCL's network between nodes: {', '.join(networks)}."
     if findings.info.auto_micro_batch:
         yield from _micro_batch_notes(findings)
     if any("trials" in row for row in configurations.rows):

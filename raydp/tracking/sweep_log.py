@@ -167,6 +167,7 @@ class SweepLog(Listener):
         tags |= {"caveats": ",".join(record.caveats)} | {f"version.{name}": v for name, v in record.versions.items()}
         if record.ranks:
             tags |= {"hardware": ", ".join(record.hardware), "hosts": ",".join(rank.host for rank in record.ranks)}
+        tags["nccl_network"] = record.network.name if record.network else ""
         if started := record.started:
             tags |= {"threads": started.threads, "data_feed": started.data_feed}
             tags |= {"channels_last": started.channels_last, "parameters": started.parameters}

@@ -1,13 +1,15 @@
 """Finds, downloads and checks the published data sets, and keeps one decoded copy of each on every node."""
 
+import contextlib
 import gzip
 import hashlib
 import io
 import json
 import pickle
+import shutil
 import sys
 import tarfile
-import tempfile
+import time
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -20,8 +22,10 @@ from numpy.typing import NDArray
 
 from raydp.core.errors import InputError
 from raydp.core.home import home, write_atomically
+from raydp.workloads.download import TIMEOUT_SECONDS, download
 
 CACHE_FORMAT = 1
+_DOWNLOADS = "downloads"
 PREFIXES = ("/usr", sys.prefix)  # `make` unpacks Debian's package into the environment, which needs no root
 Arrays = tuple[NDArray[Any], ...]  # training images and labels, then test images and labels
 _ARRAY_FILES = ("train-images.npy", "train-labels.npy", "test-images.npy", "test-labels.npy")
@@ -125,6 +129,14 @@ def is_on_node(archive: Archive) -> bool:
     return _package_folder(archive) is not None or _is_intact(home() / "data" / archive.name)
 
 
+def is_downloading() -> bool:
+    """Returns whether a process of this node is downloading a data set, and has lately got more of it."""
+    with contextlib.suppress(OSError):  # one has just been completed
+        files = (home() / "data").glob(f"*/{_DOWNLOADS}/*")
+        return any(time.time() - path.stat().st_mtime < 2 * TIMEOUT_SECONDS for path in files)
+    return True
+
+
 def _package_folder(archive: Archive) -> Path | None:
     folders = (Path(prefix, "share/datasets", archive.name) for prefix in PREFIXES)
     return next((folder for folder in folders if any(_paths(archive, folder))), None)
@@ -134,14 +146,15 @@ def _fetch(archive: Archive) -> list[bytes]:
     """Returns the data set's files from Debian's package, or else downloads them."""
     if package := _package_folder(archive):
         return _read_checked(archive, package)
-    import pooch  # only now, as importing it slows the start of every replica
-
+    folder = home() / "data" / archive.name / _DOWNLOADS
     try:
-        with tempfile.TemporaryDirectory() as folder:
-            site = pooch.create(folder, base_url=archive.url, registry=dict.fromkeys(archive.downloads))
-            for name in archive.downloads:
-                site.fetch(name, downloader=pooch.HTTPDownloader(timeout=60))
-            return _read_checked(archive, Path(folder), origin=archive.url)
+        folder.mkdir(exist_ok=True)
+        for name in archive.downloads:
+            download(archive.url + name, folder / name)
+        try:
+            return _read_checked(archive, folder, origin=archive.url)
+        finally:  # the cache takes their place, and damaged ones are no use to the next try
+            shutil.rmtree(folder)
     except (InputError, OSError) as error:
         problem = error if isinstance(error, InputError) else f"data: {archive.url}: {error}."
         install = " install Debian's dataset-fashion-mnist, or" if archive is FASHION_MNIST else ""

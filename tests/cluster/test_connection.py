@@ -4,9 +4,11 @@ import os
 import subprocess
 import sys
 
+import psutil
 import pytest
 
-from tests.support.helpers import cli
+from tests.support.helpers import TOY, cli, until
+from tests.support.servers import answers, free_port, kill_tree
 
 SLOW_AGENTS = """\
 import sys, time
@@ -34,3 +36,25 @@ def test_a_ray_that_cannot_start_is_explained(tmp_path):
     done = cli("allreduce", RAY_TMPDIR=tmp_path / ("too-long-for-a-socket" * 6))
     assert done.returncode == 2 and "Traceback" not in done.stderr
     assert "Ray could not start on this machine: " in done.stderr and "path length" in done.stderr
+    assert "set RAY_TMPDIR" in done.stderr
+
+
+@pytest.mark.slow
+def test_the_address_slurm_needs_a_job(monkeypatch):
+    monkeypatch.delenv("SLURM_JOB_ID", raising=False)
+    done = cli("allreduce", "--address", "slurm")
+    assert done.returncode == 2 and "only inside a SLURM job" in done.stderr
+
+
+@pytest.mark.slow
+def test_a_program_that_uses_ray_client_is_refused(cluster):
+    port = free_port()
+    words = ["--address", cluster, "--host", "127.0.0.1", "--port", str(port), "--mode", "legacy"]
+    server = psutil.Popen([sys.executable, "-m", "ray.util.client.server", *words])
+    try:
+        until(lambda: answers(port) or server.poll() is not None)
+        program = f"import ray, raydp; ray.init('ray://127.0.0.1:{port}'); raydp.sweep(raydp.Job(workload={TOY!r}))"
+        done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    finally:
+        kill_tree(server)
+    assert "InputError: address: this program uses Ray Client" in done.stderr and "ray job submit" in done.stderr

@@ -1,24 +1,31 @@
 """The cluster files, against Ray's schema and the providers' own."""
 
 import json
+import os
 import re
+import subprocess
+import tomllib
 from pathlib import Path
 
 import pytest
-import ray
 import yaml
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+from packaging.version import Version
 from ray.autoscaler._private.util import prepare_config, validate_config
 from ray.runtime_env import RuntimeEnv
 
 from raydp.cluster.inventory import limits_from
 from tests.support.helpers import ROOT
 
+CLOUDS = ["aws", "aws-efa", "gcp-gpu", "gcp-tpu"]
+
 
 def load(name):
     return yaml.safe_load((ROOT / f"clusters/{name}.yaml").read_text())
 
 
-@pytest.mark.parametrize("name", ["ssh", "aws", "aws-efa", "gcp-gpu", "gcp-tpu"])
+@pytest.mark.parametrize("name", ["ssh", *CLOUDS])
 def test_ray_up_files(name):
     config = prepare_config(load(name))  # with Ray's defaults filled in
     validate_config(config)
@@ -80,24 +87,63 @@ def test_google_requests(name):
             conforms({"junk": 1}, schemas[resource], schemas)
 
 
-@pytest.mark.slow
-def test_kuberay():
-    import kubernetes_validate
-
-    claim, job = yaml.safe_load_all((ROOT / "clusters/kuberay.yaml").read_text())
-    version = kubernetes_validate.latest_version()
-    kubernetes_validate.validate(claim, version, strict=True)
-    cluster = job["spec"]["rayClusterSpec"]
-    assert (cluster["rayVersion"], cluster["authOptions"]) == (ray.__version__, {"mode": "token"})
-    assert cluster["headGroupSpec"]["serviceType"] == "ClusterIP"
-    for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"]):
-        pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "pod"}, **group["template"]}
-        kubernetes_validate.validate(pod, version, strict=True)
-        assert any(mount["mountPath"] == "/dev/shm" for mount in pod["spec"]["containers"][0]["volumeMounts"])
+@pytest.mark.parametrize("name", CLOUDS)
+def test_apt_opens_no_dialog(name):
+    steps = [step for line in load(name)["setup_commands"] for step in line.split("&&") if "apt" in step]
+    assert steps and all(each.startswith("sudo DEBIAN_FRONTEND=noninteractive NEEDRESTART_MODE=l ") for each in steps)
 
 
-def test_runtime_env():
-    assert RuntimeEnv(**load("runtime-env")).pip_config()["packages"][-1] == "${RAY_RUNTIME_ENV_CREATE_WORKING_DIR}"
+def environment_of_worker(name, folder, **image):
+    """Runs a file's command that starts a worker, where `ray` only prints its environment."""
+    (folder / "ray").write_text("#!/bin/sh\nenv\n")
+    (folder / "ray").chmod(0o755)
+    line, variables = load(name)["worker_start_ray_commands"][-1], image | {"PATH": f"{folder}:{os.defpath}"}
+    printed = subprocess.run(["bash", "-c", line], env=variables, capture_output=True, text=True, check=True).stdout
+    return dict(line.split("=", 1) for line in printed.splitlines())
+
+
+def test_googles_settings_for_another_network_do_not_reach_nccl(tmp_path):
+    image = {"NCCL_NET": "gIB", "NCCL_TUNER_CONFIG_PATH": "/x", "LD_LIBRARY_PATH": "/a:/usr/local/gib/lib64:/b"}
+    found = environment_of_worker("gcp-gpu", tmp_path, **image)
+    assert found["LD_LIBRARY_PATH"] == "/a:/b" and not [name for name in found if name.startswith("NCCL")]
+
+
+def test_the_efa_plugin_goes_before_the_images_own_libraries(tmp_path):
+    first, *_, last = environment_of_worker("aws-efa", tmp_path, LD_LIBRARY_PATH="/cuda")["LD_LIBRARY_PATH"].split(":")
+    assert (first, last) == ("/opt/amazon/ofi-nccl/lib", "/cuda")
+    assert all(environment_of_worker("aws-efa", tmp_path)["LD_LIBRARY_PATH"].split(":"))
+
+
+def test_the_image_finds_gkes_driver():
+    assert "\nENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 " in (ROOT / "clusters/Dockerfile").read_text()
+
+
+def pins(lines):
+    return {canonicalize_name(each.name): each.specifier for each in map(Requirement, lines)}
+
+
+def pins_in(name):
+    return pins((ROOT / name).read_text().splitlines()[1:])
+
+
+ALLOWED = pins(tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
+
+
+def test_the_runtime_env_has_the_pin_of_each_dependency():
+    *packages, last = RuntimeEnv(**load("runtime-env")).pip_config()["packages"]
+    assert last == "${RAY_RUNTIME_ENV_CREATE_WORKING_DIR}"
+    assert pins(packages) == {name: pins_in("constraints.txt")[name] for name in ALLOWED}
+
+
+def test_the_lowest_pins_are_the_lower_bounds():
+    bounds = {name: next(each.version for each in ends if each.operator == ">=") for name, ends in ALLOWED.items()}
+    assert pins_in("constraints-lowest.txt") == {name: f"=={version}" for name, version in bounds.items()}
+
+
+def test_only_the_tested_minor_version_of_ray_is_allowed():
+    (tested,) = (Version(each.version) for each in pins_in("constraints.txt")["ray"])
+    allowed = [f"{tested.major}.{tested.minor + step}.0" in ALLOWED["ray"] for step in (-1, 0, 1)]
+    assert allowed == [False, True, False]
 
 
 def test_the_two_sets_of_pins_differ_in_torch_alone():

@@ -4,11 +4,10 @@ import contextlib
 import ctypes
 import dataclasses
 import json
-import shutil
-import subprocess
 
 import pynvml
 import pytest
+import torch
 
 from raydp.cluster.gpu_meter import GpuMeter
 from raydp.core.events import Checkpointed, Evaluated, GpuUsage, Progress
@@ -16,8 +15,9 @@ from raydp.executors.metering import TrainingSpans
 from raydp.report.answer import answer
 from raydp.report.summary import summary
 from tests.support import records
-from tests.support.helpers import ROOT, cli, until
+from tests.support.helpers import cli, until
 from tests.support.nodes import Nodes
+from tests.support.nvml import build_nvml
 
 SCRIPT = """\
 import time, torch
@@ -30,11 +30,7 @@ for step in range(70):
 
 @pytest.fixture(scope="module")
 def library(tmp_path_factory):
-    if not shutil.which("cc"):
-        pytest.skip("needs a C compiler")
-    path = tmp_path_factory.mktemp("nvml") / "libnvidia-ml.so.1"
-    subprocess.run(["cc", "-shared", "-fPIC", "-o", path, ROOT / "tests/support/nvml.c"], check=True)
-    return path
+    return build_nvml(tmp_path_factory.mktemp("nvml"))
 
 
 @pytest.fixture
@@ -108,3 +104,14 @@ def test_a_trial_on_a_gpu_node_records_what_its_gpu_used(library, tmp_path):
     assert metrics["gpu_utilization"] == metrics["gpu/0/utilization"] == pytest.approx(0.4, rel=0.05)
     assert metrics["gpu_watts"] == pytest.approx(100, rel=0.1)
     assert 0 < result["energy_wh"] == metrics["energy_wh"] <= 100 * metrics["wall_seconds"] / 3600
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.version.cuda is None or torch.cuda.is_available(), reason="needs CUDA's torch, and no GPU")
+def test_doctor_names_the_driver_that_torch_needs(library, monkeypatch):
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(library.parent))
+    with contextlib.closing(Nodes(1, gpus=1)) as nodes:
+        findings = json.loads(cli("doctor", "--json", RAY_ADDRESS=nodes.address).stdout)["findings"]
+    (driver,) = (each for each in findings if each["check"] == "NVIDIA driver")
+    assert driver["found"] == f"550.90.07, and torch is built for CUDA {torch.version.cuda}"
+    assert ("needs driver 580 or later" in str(driver["fix"])) == torch.version.cuda.startswith("13")

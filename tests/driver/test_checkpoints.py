@@ -1,8 +1,11 @@
 """What checkpoints cost as a trial grows long, and what is left of them after damage."""
 
+import contextlib
 import dataclasses
 import tracemalloc
 from typing import get_args
+
+import pytest
 
 import raydp
 from raydp.core.equivalence import Cause
@@ -11,6 +14,7 @@ from raydp.core.history import History, fold
 from raydp.driver.checkpoint_format import Checkpoint, decode, encode
 from raydp.driver.checkpoints import Checkpoints
 from raydp.job.job import as_spec
+from tests.support.servers import Proxy
 
 
 def after_epoch(history):
@@ -116,3 +120,13 @@ def test_any_damage_to_a_checkpoint_is_noticed():
     for place in range(len(content)):
         assert decode(content[:place]) is None
         assert decode(content[:place] + bytes([content[place] ^ 1]) + content[place + 1 :]) is None
+
+
+@pytest.mark.parametrize(("option", "limit"), [("", 1), ("&retry_limit_seconds=1", 900)])
+def test_a_google_store_that_is_down_is_given_up_on(monkeypatch, option, limit):
+    monkeypatch.setattr("raydp.driver.checkpoints.RETRY_SECONDS", limit)  # the URI's own limit goes first
+    with contextlib.closing(Proxy(port=None)) as down:
+        down.rule = lambda path, body: (503, b"down")
+        storage = f"gs://anonymous@bucket/runs?scheme=http&endpoint_override=127.0.0.1:{down.server_port}{option}"
+        with pytest.raises(raydp.InputError, match=r"storage: cannot write to gs://.*Retry policy exhausted"):
+            Checkpoints(as_spec(raydp.Job(workload="lenet", storage=storage)), resuming=False)

@@ -63,6 +63,11 @@ def test_verify_finds_what_it_finds_on_a_cpu(warm, run_command, flaw, status, wo
     assert words in run_command("verify", "lenet", *overrides, status=status)
 
 
+def test_the_network_that_nccl_chose_is_recorded(sweep, client):
+    (trial,) = sweep(devices=2).trials
+    assert client.get_run(trial.run_id).data.tags["nccl_network"]
+
+
 def test_the_allreduce_benchmark_gets_every_value_right(warm, run_command):
     result = run_command("allreduce", "-b", "8", "-e", "2M", "-f", "64", "--json")
     assert result["name"] == "nccl devices=2"
@@ -156,6 +161,7 @@ def test_a_script_on_two_ranks_is_measured_as_it_counts_itself(warm, client, tmp
     output = Path(client.download_artifacts(trial.run_id, "output/rank-0.log", str(tmp_path))).read_text()
     assert trial.metrics["steps"] == own_clock(output)[0] and trial.metrics["step_ms/allreduce"] > 0
     assert trial.metrics["measured_batch_size"] == 16 * CASES[name].micro_batches
+    assert client.get_run(trial.run_id).data.tags["nccl_network"]
 
 
 @pytest.mark.parametrize("devices", [1, 2])

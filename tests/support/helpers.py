@@ -24,9 +24,9 @@ def history(client, run_id, metric="train_loss"):
     return dict(points)
 
 
-def until(condition, seconds=600):
+def until(condition, seconds=600, pause=0.05):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "gave up waiting"
-        time.sleep(0.05)
+        time.sleep(pause)
     return result

@@ -10,6 +10,7 @@ static int lacks(const char *what) { return getenv("FAKE_NVML") && !strcmp(geten
 
 int nvmlInitWithFlags(unsigned flags) { return 0; }
 int nvmlShutdown(void) { return 0; }
+int nvmlSystemGetDriverVersion(char *text, unsigned size) { snprintf(text, size, "550.90.07"); return 0; }
 int nvmlDeviceGetCount_v2(unsigned *count) { *count = 2; return 0; }
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, long *gpu) { *gpu = index + 1; return 0; }
 int nvmlDeviceGetHandleByUUID(const char *uuid, long *gpu) { *gpu = atol(uuid + 4); return 0; }

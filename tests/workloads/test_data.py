@@ -1,3 +1,4 @@
+import contextlib
 import dataclasses
 import functools
 import gzip
@@ -5,8 +6,10 @@ import hashlib
 import http.server
 import io
 import pickle
+import re
 import tarfile
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -15,8 +18,13 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 
+import raydp
 from raydp.core.errors import InputError
-from raydp.workloads import archives
+from raydp.core.resources import ResourceRequest
+from raydp.driver.resolved_job import resolve_job
+from raydp.driver.resolver import resolve_trial
+from raydp.job.job import as_spec
+from raydp.workloads import archives, download
 from raydp.workloads.images import crop_and_flip, load_images
 from raydp.workloads.lenet import lenet, lenet_model
 from raydp.workloads.resnet import resnet18, resnet50
@@ -80,6 +88,76 @@ def test_half_a_download_is_not_kept(published):
         load_images("mnist")
     path.write_bytes(whole)
     assert len(load_images("mnist").train) == 3
+
+
+PIECE = 2**16
+
+
+@contextlib.contextmanager
+def flaky(folder, piece, has_ranges=True, pause=0):
+    """Serves MNIST from a server that drops each connection after `piece[0]` bytes. It yields the offsets asked for."""
+    offsets = []
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            offsets.append(int(re.search(r"\d+", self.headers["Range"] or "0")[0]))
+            padded = (folder / self.path[1:]).read_bytes().ljust(3 * PIECE, b"\0")  # gzip ignores the zeros
+            rest = padded[offsets[-1] * has_ranges :]
+            self.send_response(206 if has_ranges else 200)
+            self.send_header("Content-Length", str(len(rest)))
+            self.end_headers()
+            time.sleep(pause)
+            self.wfile.write(rest[: piece[0]])
+
+        def log_message(self, *_):
+            pass
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}/"
+        archives.ARCHIVES["mnist"] = dataclasses.replace(archives.ARCHIVES["mnist"], url=url)
+        try:
+            yield offsets
+        finally:
+            server.shutdown()
+
+
+def test_a_download_goes_on_where_the_connection_or_the_last_try_ended(published, tmp_path, monkeypatch):
+    monkeypatch.setattr(download, "TRIES_WITHOUT_PROGRESS", 1)
+    whole = (published[0] / archives.MNIST.downloads[0]).read_bytes()
+    (left := tmp_path / "home/data/mnist/downloads").mkdir(parents=True)
+    (left / f"{archives.MNIST.downloads[0]}.partial").write_bytes(whole[:50])
+    with flaky(published[0], piece := [0]) as offsets:
+        with pytest.raises(InputError, match="could not be downloaded"):
+            load_images("mnist")
+        piece[0] = PIECE
+        assert len(load_images("mnist").train) == 3
+    assert offsets[:4] == [50, 50, 50 + PIECE, 50 + 2 * PIECE] and not left.exists()
+
+
+def test_a_server_without_ranges_starts_the_file_again(published, tmp_path):
+    (left := tmp_path / "home/data/mnist/downloads").mkdir(parents=True)
+    (left / f"{archives.MNIST.downloads[0]}.partial").write_bytes(b"the start")
+    with flaky(published[0], [10**6], has_ranges=False):
+        assert len(load_images("mnist").train) == 3
+
+
+@pytest.mark.slow
+def test_a_download_that_moves_is_no_hang(pool, published, tmp_path):
+    with flaky(published[0], [PIECE], pause=0.7) as offsets, pool.group(ResourceRequest(devices=2), 60) as group:
+        slow = dataclasses.replace(archives.ARCHIVES["mnist"], name="slow")
+        (tmp_path / "model.py").write_text(
+            "import dataclasses, torch, raydp\nfrom raydp.workloads import archives\n"
+            "def build():\n"
+            f"    own = dict(name={slow.name!r}, url={slow.url!r}, checksums={slow.checksums})\n"
+            "    archives.load_archive(dataclasses.replace(archives.MNIST, **own))\n"
+            "    from tests.support.models import toy\n"
+            "    return toy.build()\n"
+        )
+        job = resolve_job(as_spec(raydp.Job(workload=f"{tmp_path}/model.py:build")))
+        group._start_seconds = 6  # in place of ten minutes
+        group.load(resolve_trial(job, pool.inventory, job.spec.grid[0]))
+    assert len(offsets) == 12
 
 
 def test_a_damaged_cache_is_made_again(published, tmp_path):
