@@ -1,7 +1,7 @@
 #!/bin/sh
 # SLURM: runs one sweep on a Ray cluster of its own, on all the nodes of the job. Submit it from your project's folder:
-#   sbatch --nodes 4 --gpus-per-node 4 --cpus-per-task 32 --mem 128G --time 2:00:00 clusters/slurm.sbatch JOB [KEY=VALUE]...
-# It takes the arguments of `raydp sweep`, and exits with its status. See "SLURM" in docs/clusters.md.
+#   sbatch --nodes 4 --gpus-per-node 1 --cpus-per-task 8 --mem 32G --time 2:00:00 clusters/slurm.sbatch JOB
+# It takes the arguments of `raydp sweep`, and exits with its status. See docs/slurm.md.
 #
 #SBATCH --job-name=raydp
 #SBATCH --ntasks-per-node=1

@@ -116,8 +116,9 @@ def worker_node(head: str, address: str, folder: str, size: Mapping[str, int]) -
         started = node.Node(settings, head=False, shutdown_at_exit=False, spawn_reaper=True)
     try:
         yield
-    finally:
-        started.kill_all_processes(check_alive=False, allow_graceful=False)
+    finally:  # a node's agents would outlive it, as they try to report its end to a head that has gone
+        for _, process in started.live_processes():
+            _kill_with_descendants(process.pid)
 
 
 @contextlib.contextmanager
@@ -205,8 +206,12 @@ class _ShieldedProcess(services.ConsolePopen):
 
     def terminate(self) -> None:
         """Kills the process and all that it has started."""
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process = psutil.Process(self.pid)
-            for each in (process, *process.children(recursive=True)):
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    each.kill()
+        _kill_with_descendants(self.pid)
+
+
+def _kill_with_descendants(pid: int) -> None:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        process = psutil.Process(pid)
+        for each in (process, *process.children(recursive=True)):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                each.kill()

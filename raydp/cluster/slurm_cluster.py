@@ -51,8 +51,8 @@ def slurm_cluster(running_head: Callable[..., contextlib.AbstractContextManager[
 def _srun(job: SlurmJob, command: list[str], **pipes: Any) -> "subprocess.Popen[bytes]":
     """Starts `command` once on each node, with all that the job has there."""
     layout = [f"--nodes={job.nodes}", f"--ntasks={job.nodes}", "--ntasks-per-node=1", "--whole", "--overlap"]
-    # A site's defaults may be to pass on no variables, or to end every task when one has ended.
-    manners = ["--export=ALL", "--mpi=none", "--wait=0", "--kill-on-bad-exit=0", "--job-name=ray"]
+    # A site may have other defaults. A node that cannot start ends the step, or the driver would wait for it.
+    manners = ["--export=ALL", "--mpi=none", "--wait=0", "--kill-on-bad-exit=1", "--job-name=ray"]
     variables = {name: value for name, value in os.environ.items() if not _FOR_EACH_TASK.match(name)}
     try:  # in a group of its own, so that Ctrl-C stops the driver first
         return subprocess.Popen(["srun", *layout, *manners, *command], env=variables, process_group=0, **pipes)

@@ -59,7 +59,8 @@ def test_job_files_and_submitted_sweeps_are_valid(run_command, tmp_path):
         (tmp_path / "job.yaml").write_text(block)
         run_command("sweep", "job.yaml", "--dry-run")
     submitted = [line.partition("-- raydp ")[2] for line in commands("ray") if "-- raydp sweep" in line]
-    assert submitted and all(run_command(*shlex.split(line), "--dry-run") for line in submitted)
+    submitted += [f"sweep {line.partition('slurm.sbatch ')[2]}" for line in commands("sbatch") if ".sbatch" in line]
+    assert submitted and all(run_command("sweep", "--dry-run", *shlex.split(line)[1:]) for line in submitted)
 
 
 @pytest.mark.slow

@@ -8,6 +8,9 @@ from mlflow import MlflowClient
 
 import raydp
 from raydp.core.run_update import SWEEP, Update
+from raydp.driver.resolved_job import resolve_job
+from raydp.driver.resuming import requeued_sweep
+from raydp.job.job import as_spec
 from raydp.tracking import ownership
 from raydp.tracking.outbox import Outbox
 from raydp.tracking.recovery import recover
@@ -123,6 +126,26 @@ def test_a_driver_stops_when_a_copy_of_its_home_has_resumed_its_sweep(team_datab
     second = SweepLog.reopen(Store(), first.sweep_id)
     with contextlib.closing(first), contextlib.closing(second), pytest.raises(OSError, match="has been resumed from"):
         first.describe({}, {}, [], [])
+
+
+def test_a_requeued_job_takes_over_its_own_sweep_at_once_on_any_node(team_database, become, monkeypatch):
+    def start(job_id, restarts, host):
+        monkeypatch.setenv("SLURM_JOB_ID", job_id)
+        monkeypatch.setenv("SLURM_RESTART_COUNT", restarts)
+        monkeypatch.setattr("socket.gethostname", lambda: host)
+        return requeued_sweep(Store(), resolve_job(as_spec(raydp.Job(name="requeued", workload="lenet"))))
+
+    become("ann")
+    killed = {}
+    for job_id in ("1", "12"):
+        assert start(job_id, "0", "first node") is None
+        killed[job_id] = SweepLog.begin(Store(), "requeued")
+        killed[job_id].close()
+    assert start("3", "1", "second node") is None
+    assert start("1", "1", "second node") == killed["1"].sweep_id
+    SweepLog.reopen(Store(), killed["1"].sweep_id).close()
+    with pytest.raises(raydp.InputError, match="is being run from another machine"):
+        SweepLog.reopen(Store(), killed["12"].sweep_id)
 
 
 def test_a_deleted_sweep_says_how_to_restore_it_and_then_arrives_whole(new_home, sweep, capfd):
