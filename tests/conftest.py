@@ -5,6 +5,7 @@ import gc
 import json
 import math
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -120,6 +121,8 @@ def run_command(capfd, tmp_path):
         with contextlib.chdir(tmp_path):
             found = app(list(map(str, words)), standalone_mode=False) or 0
         out, err = capfd.readouterr()
+        # The shared Ray goes on relaying after the command, and torch 2.9 prints this whenever a group forms.
+        out = re.sub(r"(?m)^.*\(ReplicaActor pid=.* \[Gloo\] Rank .*\n", "", out)
         assert found in ((0, 1) if status is None else status if isinstance(status, tuple) else (status,)), err
         return err if status == 2 else json.loads(out) if "--json" in words else out
 

@@ -154,4 +154,6 @@ def _folder_of_own_module(name: str) -> Path | None:
         return None
     folder = Path(place).absolute().parent
     installed = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
-    return None if any(map(folder.is_relative_to, installed)) else folder
+    # An environment may borrow another's packages, as it does after `module load` or `clusters/install.sh`.
+    is_borrowed = folder.name in ("site-packages", "dist-packages")
+    return None if is_borrowed or any(map(folder.is_relative_to, installed)) else folder
