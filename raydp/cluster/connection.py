@@ -64,17 +64,18 @@ def connect(address: str | None, keep: bool = False) -> Iterator[bool]:
         return
     if not sys.stderr.isatty():
         os.environ.setdefault("RAY_COLOR_PREFIX", "0")
-    address = address or os.environ.get("RAY_ADDRESS") or "local"
+    is_slurm, address = address == slurm.ADDRESS, address or os.environ.get("RAY_ADDRESS") or "local"
     with contextlib.ExitStack() as stack:
         stack.enter_context(leaving_ray(ray.shutdown))
         if address == "local":
             stack.enter_context(loopback_only())
             stack.enter_context(lean_nodes())
-            _warn_of_idle_nodes()
+            if job := slurm.slurm_job():
+                _warn_of_idle_hardware(job)
             _start_private_ray(_kept.address(), **node_size())
             if keep:
                 stack.enter_context(_kept.keeping())
-        elif address == slurm.ADDRESS:
+        elif is_slurm:
             stack.enter_context(slurm_cluster(_running_head))
         else:
             _check_reachable(address)
@@ -82,7 +83,7 @@ def connect(address: str | None, keep: bool = False) -> Iterator[bool]:
                 _init(address)
             except (ConnectionError, RuntimeError, ray.exceptions.AuthenticationError) as error:
                 raise InputError(f"address: cannot join the Ray cluster at {address}: {error}") from None
-        yield address in ("local", slurm.ADDRESS)
+        yield is_slurm or address == "local"
 
 
 @contextlib.contextmanager
@@ -149,8 +150,13 @@ class _KeptRay:
 _kept = _KeptRay()
 
 
-def _warn_of_idle_nodes() -> None:
-    if (job := slurm.slurm_job()) and job.nodes > 1:
+def _warn_of_idle_hardware(job: slurm.SlurmJob) -> None:
+    if not os.environ.get("CUDA_VISIBLE_DEVICES") and os.path.exists("/dev/nvidiactl"):
+        logger.warning(
+            f"SLURM job {job.id} was given none of this node's GPUs. Ask for them with --gpus-per-node, or export "
+            "CUDA_VISIBLE_DEVICES if your site does not schedule them."
+        )
+    if job.nodes > 1:
         logger.warning(
             f"SLURM job {job.id} has {job.nodes} nodes, but this Ray runs on {socket.gethostname()} alone, so the rest "
             "are idle. To use them all, pass --address slurm, as clusters/slurm.sbatch does."

@@ -2,12 +2,15 @@
 
 import contextlib
 import re
+import threading
+import time
 from collections.abc import Mapping
 from pathlib import Path
 
 from raydp.core.network import Network
 
 ADAPTERS = Path("/sys/class/infiniband")
+RELAY_SECONDS = 1.0
 _NETWORK = re.compile(r"NCCL INFO Using network ([\w -]*\w)")
 _PROVIDER = re.compile(r"NET/OFI Selected [Pp]rovider is (\w+)")
 
@@ -22,17 +25,25 @@ class NcclLog:
         is_wanted = level in ("INFO", "TRACE") or "NCCL_DEBUG_FILE" in environment
         ours = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT", "NCCL_DEBUG_FILE": f"{folder}/{name}.%p"}
         self.variables = {} if is_wanted else ours
-        self._shows_warnings, self._warnings_shown = level == "WARN", 0
+        self._wants_warnings = level == "WARN" and not is_wanted
 
     def text(self) -> str:
         """Returns all that NCCL has written."""
         return "".join(path.read_text(errors="replace") for path in sorted(self._folder.glob(f"{self._name}.*")))
 
-    def new_warnings(self) -> list[str]:
-        """Returns the warnings since the last call, if the user has set `NCCL_DEBUG=WARN` to see them."""
-        lines = [line for line in self.text().splitlines() if "NCCL WARN" in line] if self._shows_warnings else []
-        new, self._warnings_shown = lines[self._warnings_shown :], len(lines)
-        return new
+    def relay_warnings(self) -> None:
+        """Prints NCCL's warnings from now on, if the user has set `NCCL_DEBUG=WARN`. That goes on during a hang."""
+
+        def relay() -> None:
+            shown = 0
+            while self._folder.exists():
+                lines = re.findall(r".*NCCL WARN.*\n", self.text())
+                print(*lines[shown:], sep="", end="", flush=True)
+                shown = len(lines)
+                time.sleep(RELAY_SECONDS)
+
+        if self._wants_warnings:
+            threading.Thread(target=relay, name="nccl-warnings", daemon=True).start()
 
     def network(self) -> Network | None:
         """Returns the network of the latest communicator, or None if the log names none."""

@@ -55,6 +55,7 @@ class Replica:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
         self._nccl_log = NcclLog(Path(session_folder()), f"raydp-nccl-{uuid.uuid4().hex}", os.environ)
         os.environ.update(self._nccl_log.variables)
+        self._nccl_log.relay_warnings()
         if config.mesh:
             tpu.join_mesh(*config.mesh)
         self.device = open_device(config.accelerator, config.threads, _own_gpu() if config.accelerator == "cuda" else 0)
@@ -152,8 +153,6 @@ class Replica:
         if failed:
             self.leave_group()
         self.device.release_memory()
-        for line in self._nccl_log.new_warnings():
-            print(line, flush=True)
 
     @staticmethod
     def as_error(error: BaseException) -> ReplicaError:

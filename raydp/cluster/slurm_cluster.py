@@ -9,8 +9,10 @@ import ipaddress
 import os
 import re
 import secrets
+import signal
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -26,6 +28,7 @@ from raydp.core.slurm import SlurmJob, slurm_job
 
 JOIN_SECONDS = 600.0  # a shared file system can make imports that slow
 LEAVE_SECONDS = 20.0
+WATCH_SECONDS = 1.0
 HEAD_OBJECT_STORE_BYTES = 256 * 2**20
 # With these, the one task on each node would get only one task's share of what the job has there.
 _FOR_EACH_TASK = re.compile(r"(SLURM|SRUN)_(NTASKS|NPROCS|CPU_BIND|\w+_PER_TASK|CPUS_PER_GPU|(GPU|TRES|MEM)_BIND).*")
@@ -45,7 +48,8 @@ def slurm_cluster(running_head: Callable[..., contextlib.AbstractContextManager[
             step = _srun(job, [sys.executable, "-P", "-m", "raydp.cluster.slurm_node", head], stdin=subprocess.PIPE)
             nodes.callback(_stop, step)
             _await_nodes(job, step)
-            yield
+            with _interrupted_if_ended(step):
+                yield
 
 
 def _srun(job: SlurmJob, command: list[str], **pipes: Any) -> "subprocess.Popen[bytes]":
@@ -62,11 +66,11 @@ def _srun(job: SlurmJob, command: list[str], **pipes: Any) -> "subprocess.Popen[
 
 def _own_address(job: SlurmJob) -> str:
     """Returns the address at which the job's nodes reach this process. A host's name may well lead to 127.0.1.1."""
-    step = _srun(job, ["printenv", "SLURM_LAUNCH_NODE_IPADDR"], stdin=subprocess.DEVNULL, stdout=subprocess.PIPE)
-    answers = step.communicate()[0].decode().split()
+    marked = ["sh", "-c", "echo; echo launched from $SLURM_LAUNCH_NODE_IPADDR"]  # a site's prolog may print too
+    step = _srun(job, marked, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE)
+    addresses = re.findall(r"(?m)\blaunched from (\S+)$", step.communicate()[0].decode(errors="replace"))
     if step.returncode:
         raise InputError(f"srun could not start a task on each node of job {job.id}. It has printed why.")
-    addresses = (each for each in answers if re.fullmatch(r"[\da-f]*[.:][\da-f.:]+", each))  # a prolog may print too
     return next((each for each in addresses if not ipaddress.ip_address(each).is_loopback), "127.0.0.1")
 
 
@@ -82,6 +86,26 @@ def _await_nodes(job: SlurmJob, step: "subprocess.Popen[bytes]") -> None:
     cores, gpus = (int(sum(node.devices[name] for node in nodes)) for name in ("CPU", "GPU"))
     size = f"{counted(job.nodes, 'node')}, {counted(cores, 'core')} and {counted(gpus, 'GPU')}"
     logger.info(f"SLURM job {job.id} has {size}." + ("" if gpus else " To get GPUs, give sbatch --gpus-per-node."))
+
+
+@contextlib.contextmanager
+def _interrupted_if_ended(step: "subprocess.Popen[bytes]") -> Iterator[None]:
+    """Stops the command as SIGTERM does if the nodes end first. A preemption's warning reaches them alone."""
+    is_over, can_interrupt = threading.Event(), threading.current_thread() is threading.main_thread()
+
+    def watch() -> None:
+        while not is_over.wait(WATCH_SECONDS):
+            if step.poll() is not None:
+                logger.warning("SLURM has ended this job's Ray nodes.")
+                if can_interrupt:
+                    os.kill(os.getpid(), signal.SIGTERM)
+                return
+
+    threading.Thread(target=watch, name="slurm-watch", daemon=True).start()
+    try:
+        yield
+    finally:
+        is_over.set()
 
 
 def _stop(step: "subprocess.Popen[bytes]") -> None:

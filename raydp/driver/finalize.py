@@ -34,7 +34,8 @@ def finish(job: ResolvedJob, loop: SweepLoop, log: SweepLog) -> Outcome:
     page = write_report(log.sweep_id, files) if files else None
     for listener in loop.listeners:
         files |= listener.files()
-    log.add_files(files | {INFO_FILE: encode(findings.info)})
+    log.add_files({INFO_FILE: encode(findings.info)})  # by itself, as a server may refuse the larger ones
+    log.add_files(files)
     log.end("FAILED" if any(record.status == "failed" for record in findings.trials) else "FINISHED")
     log.close(math.inf if delivered else CLOSING_SECONDS)
     return sweep_outcome(findings, log.as_opened, log.store.uri, page, log.run_id)

@@ -35,7 +35,7 @@ from raydp.planners import PLANNERS
 from raydp.planners.planner import Planner
 from raydp.report.progress import ProgressDisplay
 from raydp.tracking.experiments import chosen_experiment
-from raydp.tracking.recovery import recover
+from raydp.tracking.recovery import outwait_driver, recover
 from raydp.tracking.store import Store
 from raydp.tracking.sweep_log import SweepLog
 
@@ -65,6 +65,7 @@ def run_session(
     try:
         if resume:  # it is claimed first, so that what it has done cannot change after it is read
             sweep_id = sweep_to_resume(store, job, resume if isinstance(resume, str) else None)
+            outwait_driver(store, sweep_id)
             log = SweepLog.reopen(store, sweep_id)
             job, state = take_over(job, log)
         pool = connect()

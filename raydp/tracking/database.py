@@ -51,7 +51,7 @@ def _outdated_revision(path: Path) -> str | None:
         if schema.is_older(revision):
             ours = "SELECT run_uuid FROM tags WHERE key LIKE 'raydp.%'"
             kinds = database.execute(f"SELECT DISTINCT run_uuid IN ({ours}) FROM runs").fetchall()
-            return revision if kinds == [(1,)] else None
+            return revision if (0,) not in kinds else None
     return None
 
 

@@ -22,7 +22,8 @@ ID_VARIABLE = "MLFLOW_EXPERIMENT_ID"
 def chosen_experiment(store: Store, default_name: str) -> Experiment:
     """Returns the experiment that MLflow's environment variables name, or else the one with the default name."""
     name, wanted_id = os.environ.get(NAME_VARIABLE), os.environ.get(ID_VARIABLE)
-    if not wanted_id:
+    # `mlflow.set_experiment` exports an id of MLflow's own default store, which is not raydp's.
+    if not (wanted_id and os.environ.get("MLFLOW_TRACKING_URI")):
         return named_experiment(store, name or default_name)
 
     def find() -> Experiment:

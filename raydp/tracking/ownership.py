@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from urllib.parse import unquote, urlsplit
 
 from mlflow.entities import Run
-from mlflow.utils.credentials import read_mlflow_creds
+from mlflow.utils.credentials import MlflowCreds, read_mlflow_creds
 
 from raydp.core.home import home
 from raydp.core.slurm import SlurmJob, slurm_job
-from raydp.tracking.location import is_in_home, is_local
+from raydp.tracking.location import is_http, is_in_home
 
 USER_TAG = "mlflow.user"
 OWNER_TAG = "raydp.user"  # the same, as a managed service may put its own name for the user in `USER_TAG`
@@ -64,6 +64,10 @@ class Identity:
         """Returns whether the sweep was last claimed from this very folder and host."""
         return all(sweep.data.tags.get(tag, value) == value for tag, value in self._place().items())
 
+    def shares_folder_with(self, sweep: Run) -> bool:
+        """Returns whether the sweep was last claimed from this very folder, on whatever host."""
+        return (sweep.data.tags.get(HOME_TAG), sweep.data.tags.get(FOLDER_TAG)) == (self.home, self.folder)
+
     def was_requeued_from(self, sweep: Run) -> bool:
         """Returns whether an earlier start of this SLURM job last claimed the sweep."""
         return bool(self.slurm_job and self.slurm_job.began_before(sweep.data.tags.get(SLURM_TAG, "")))
@@ -97,9 +101,12 @@ def owner_of(sweep: Run) -> str:
 
 def _user_name(uri: str) -> str:
     """Returns the name with which MLflow logs in, or else the name of the account on this machine."""
-    login = None if is_local(uri) else urlsplit(uri)
-    in_uri = unquote(login.username or "") if login and login.password else ""  # one that stands alone is a token
+    login = read_mlflow_creds()
+    if is_http(uri) and (in_uri := urlsplit(uri)).password:
+        login = MlflowCreds(unquote(in_uri.username or ""), unquote(in_uri.password or ""))
+    if login.username and login.username != login.password:  # some services take one token as both
+        return str(login.username)
     try:
-        return str(in_uri or read_mlflow_creds().username or getpass.getuser())
+        return getpass.getuser()
     except (KeyError, OSError):  # a container may run under a number that has no name
         return str(os.getuid())

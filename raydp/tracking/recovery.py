@@ -1,6 +1,7 @@
 """Cleans up after this home's dead drivers: it delivers the updates that they left on disk, and closes their runs."""
 
 import contextlib
+import time
 
 from mlflow.entities import Run
 
@@ -9,10 +10,12 @@ from raydp.core.formats import NewerFormatError
 from raydp.core.messages import logger
 from raydp.core.run_update import SWEEP, Update
 from raydp.tracking.outbox import Outbox, OutboxEntry, OutboxLocked, outboxes
-from raydp.tracking.ownership import HOME_TAG
+from raydp.tracking.ownership import HEARTBEAT_TAG, HOME_TAG, HOST_TAG, SILENT_SECONDS
 from raydp.tracking.store import Store
 from raydp.tracking.uploader import Uploader
 from raydp.tracking.writer import Writer
+
+POLL_SECONDS = 2.0
 
 
 def recover(store: Store) -> None:
@@ -35,6 +38,22 @@ def recover(store: Store) -> None:
             logger.warning(str(error))
         except InputError as error:
             logger.warning(f"Sweep {sweep_id} has lost its driver, and its runs could not be closed. {error}")
+
+
+def outwait_driver(store: Store, sweep_id: str) -> None:
+    """Waits to see whether a driver that had this home on another host is dead, and if so recovers its sweep.
+
+    That is usually so, as when a new SLURM job follows one that was killed. But not every file system shares its locks.
+    """
+    sweep = store.find_sweep(sweep_id)
+    if not (store.me.shares_folder_with(sweep) and store.me.is_driven_elsewhere(sweep)):
+        return
+    heartbeat, host = sweep.data.tags[HEARTBEAT_TAG], sweep.data.tags.get(HOST_TAG)
+    logger.info(f"Waiting for up to {SILENT_SECONDS} s, to be sure that the sweep's driver on {host} has ended.")
+    while store.me.is_driven_elsewhere(sweep) and sweep.data.tags[HEARTBEAT_TAG] == heartbeat:
+        time.sleep(POLL_SECONDS)
+        sweep = store.find_sweep(sweep_id)
+    recover(store)
 
 
 def _recover_one(store: Store, sweep_id: str) -> None:

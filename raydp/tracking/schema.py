@@ -8,7 +8,7 @@ from importlib import metadata
 
 import sqlalchemy
 from alembic.script import ScriptDirectory
-from mlflow.store.db.utils import _get_alembic_config, _get_schema_version, _upgrade_db
+from mlflow.store.db.utils import _get_alembic_config, _get_schema_version, _upgrade_db, create_sqlalchemy_engine
 
 from raydp.core.errors import InputError
 from raydp.tracking.location import no_results
@@ -22,10 +22,11 @@ def left_as_it_is(uri: str, shown: str, may_be_empty: bool) -> Iterator[None]:
 
     `shown` is the URI for messages.
     """
-    engine = sqlalchemy.create_engine(uri, poolclass=sqlalchemy.NullPool, isolation_level="AUTOCOMMIT")
-    with engine.connect() as connection:
+    with contextlib.ExitStack() as stack:
+        stack.callback((engine := create_sqlalchemy_engine(uri)).dispose)
+        connection = stack.enter_context(engine.connect())
         if engine.name == "postgresql":  # or two users who both find it empty would both make its tables
-            connection.execute(sqlalchemy.select(sqlalchemy.func.pg_advisory_lock(_LOCK_KEY)))
+            connection.execute(sqlalchemy.select(sqlalchemy.func.pg_advisory_xact_lock(_LOCK_KEY)))
         revision = _get_schema_version(engine)
         if revision or sqlalchemy.inspect(connection).has_table("experiments"):
             _check(revision, shown)

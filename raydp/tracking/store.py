@@ -107,8 +107,10 @@ class Store:
         self.uri = without_passwords(self._uri)
         self.lock = FileLock(home() / "store.lock")
         try:
-            self.client: MlflowClient = self._open_to_read() if read_only else self._open_to_write()
+            if not read_only:
+                self._make_home()
             self.me = Identity.current(self._uri)
+            self.client: MlflowClient = self._open_to_read() if read_only else self._open_to_write()
         except StorageError:
             raise
         except OSError as error:
@@ -117,11 +119,14 @@ class Store:
             ) from None
         self.with_retry(lambda: self.client.search_experiments(max_results=1))
 
-    def _open_to_write(self) -> MlflowClient:
+    def _make_home(self) -> None:
         home().mkdir(parents=True, exist_ok=True)
-        with self.lock:  # or two commands that both find no database would both make it
+        with self.lock:
             if not (home() / "id").exists():
                 write_atomically(home() / "id", uuid.uuid4().hex.encode(), durable=True)
+
+    def _open_to_write(self) -> MlflowClient:
+        with self.lock:  # or two commands that both find no database would both make it
             if is_in_home(self._uri):
                 self.with_retry(lambda: database.prepare(home() / DATABASE_FILE))
             elif path := sqlite_file(self._uri):

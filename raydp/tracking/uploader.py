@@ -18,6 +18,7 @@ DELETED_SECONDS = 2.0  # enough to see whether the run has been restored
 HEARTBEAT_SECONDS = 30.0
 SILENT_WAIT_SECONDS = 15.0
 BATCH_ENTRIES = 500
+NOT_FOUND_TRIES = 4  # a gateway answers 404 now and then while its servers are being replaced
 
 
 class _SweepDeleted(Exception):
@@ -36,7 +37,7 @@ class Uploader:
         self.lost_ownership = False  # another machine has resumed the sweep
         self._writer: Writer | None = None
         self._wake, self._closed = threading.Event(), threading.Event()
-        self._is_driver = heartbeat
+        self._is_driver, self._has_ended = heartbeat, False
         self._failure: Exception | None = None  # of the last round
         self._reported: set[str] = set()  # the refusals that the user has been told of
         self._delivered_at = self._checked_at = time.monotonic()
@@ -101,11 +102,15 @@ class Uploader:
         entries = self._outbox.entries(BATCH_ENTRIES)
         if len(entries) == BATCH_ENTRIES:
             self._wake.set()
+        assert self._writer
         if self.lost_ownership:  # the other driver's results are the newer ones
             for entry in entries:
-                self._outbox.set_aside(entry)
+                if self._has_ended and self._writer.only_adds_files(entry):
+                    self._deliver([entry])
+                else:
+                    folder = self._outbox.set_aside(entry)
+                    self._warn_once(f"The sweep was resumed or ended elsewhere, so older records are now in {folder}.")
             return
-        assert self._writer
         by_run: dict[str, list[OutboxEntry]] = {}
         for entry in entries:
             by_run.setdefault(entry.update.run, []).append(entry)
@@ -134,10 +139,11 @@ class Uploader:
             client.set_tag(sweep_id, HEARTBEAT_TAG, str(int(time.time())))
             if sweep.info.status != "RUNNING" and self.heartbeat:  # others may have closed it during an outage
                 client.update_run(sweep_id, "RUNNING")
+        self._has_ended = sweep.info.status != "RUNNING"
         self._writer = self._writer or Writer(self._store, sweep, self.run_ids)
         self._checked_at = time.monotonic()
 
-    def _deliver(self, entries: list[OutboxEntry]) -> None:
+    def _deliver(self, entries: list[OutboxEntry], tries: int = 1) -> None:
         """Applies entries of one run. If MLflow refuses them, it finds those at fault and sets them aside."""
         if self._closed.is_set() or not entries:
             return
@@ -148,11 +154,14 @@ class Uploader:
             if not is_final(error):
                 raise
             self._refresh()  # which raises if it is not the update that is at fault, as when a gateway has no server
-            if len(entries) == 1:
-                self._set_aside(entries[0], error)
-            else:
+            if len(entries) > 1:
                 for entry in entries:
                     self._deliver([entry])
+            elif http_status(error) == 404 and tries < NOT_FOUND_TRIES:
+                self._closed.wait(RETRY_SECONDS)
+                self._deliver(entries, tries + 1)
+            else:
+                self._set_aside(entries[0], error)
         else:
             for entry in entries:
                 self._outbox.remove(entry)
@@ -167,6 +176,9 @@ class Uploader:
             )
         else:
             message = f"MLflow refused an update, now in {folder}: {summary(error)}"
+        self._warn_once(message)
+
+    def _warn_once(self, message: str) -> None:
         if message not in self._reported:
             self._reported.add(message)
             logger.warning(message)

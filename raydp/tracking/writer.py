@@ -67,6 +67,13 @@ class Writer:
             self._client.set_terminated(run_id, last.status, last.time_ms)
         self._states[key] = stored
 
+    def only_adds_files(self, entry: OutboxEntry) -> bool:
+        """Returns whether an entry has nothing but files that its run lacks, so that it can overwrite nothing."""
+        update, run_id = entry.update, self._run_ids.get(entry.update.run)
+        if not (run_id and entry.files.is_dir() and update == Update(run=update.run, time_ms=update.time_ms)):
+            return False
+        return not any((entry.files / file.path).exists() for file in self._client.list_artifacts(run_id))
+
     def _trial_runs(self) -> dict[str, Run]:
         return self._store.trial_runs(self._experiment_id, self._sweep_id)
 

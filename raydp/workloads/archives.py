@@ -6,7 +6,6 @@ import hashlib
 import io
 import json
 import pickle
-import shutil
 import sys
 import tarfile
 import time
@@ -130,9 +129,10 @@ def is_on_node(archive: Archive) -> bool:
 
 
 def is_downloading() -> bool:
-    """Returns whether a process of this node is downloading a data set, and has lately got more of it."""
+    """Returns whether a process of this node has lately got more of a data set that it downloads, or the last of it."""
     with contextlib.suppress(OSError):  # one has just been completed
-        files = (home() / "data").glob(f"*/{_DOWNLOADS}/*")
+        folders = list((home() / "data").glob(f"*/{_DOWNLOADS}"))
+        files = [*folders, *(path for folder in folders for path in folder.iterdir())]
         return any(time.time() - path.stat().st_mtime < 2 * TIMEOUT_SECONDS for path in files)
     return True
 
@@ -154,7 +154,8 @@ def _fetch(archive: Archive) -> list[bytes]:
         try:
             return _read_checked(archive, folder, origin=archive.url)
         finally:  # the cache takes their place, and damaged ones are no use to the next try
-            shutil.rmtree(folder)
+            for name in archive.downloads:
+                (folder / name).unlink()
     except (InputError, OSError) as error:
         problem = error if isinstance(error, InputError) else f"data: {archive.url}: {error}."
         install = " install Debian's dataset-fashion-mnist, or" if archive is FASHION_MNIST else ""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ from raydp.cluster.nccl_network import NcclLog, fast_adapter, network_in
 from raydp.core.events import RanksPlaced, TrialFinished
 from raydp.core.network import Network, network_of_group
 from tests.support.adapters import add_adapter
+from tests.support.helpers import until
 from tests.support.scripted import ScriptedExecutor
 
 # From NCCL 2.28.9 on an H100.
@@ -65,7 +67,7 @@ def test_adapters(tmp_path, monkeypatch, adapter, expected):
     assert fast_adapter() == expected
 
 
-def test_a_log_that_the_user_has_asked_for_is_left_alone(tmp_path):
+def test_a_log_that_the_user_has_asked_for_is_left_alone(tmp_path, capsys):
     for environment in ({"NCCL_DEBUG": "info"}, {"NCCL_DEBUG": "WARN", "NCCL_DEBUG_FILE": "mine"}):
         theirs = NcclLog(tmp_path, "log", environment)
         assert (theirs.variables, theirs.network()) == ({}, None)
@@ -74,7 +76,9 @@ def test_a_log_that_the_user_has_asked_for_is_left_alone(tmp_path):
         f"{SOCKETS}vm:1:1 [0] x.cc:1 NCCL WARN late\n"
     )
     assert ours.network().name == "Socket"
-    assert (ours.new_warnings(), ours.new_warnings()) == (["vm:1:1 [0] x.cc:1 NCCL WARN late"], [])
+    ours.relay_warnings()
+    assert until(lambda: capsys.readouterr().out, 60) == "vm:1:1 [0] x.cc:1 NCCL WARN late\n"
+    shutil.rmtree(tmp_path)
 
 
 def test_only_sockets_between_fast_nodes_that_no_one_asked_for_are_a_fallback():

@@ -41,6 +41,18 @@ def build():
     return toy.build(on_rank=0)
 """
 JOB = "workload: model.py:build\nbatch_size: 16\nlr: 0.1\nepochs: 3\ntimeout_seconds: 900\nsweep: {devices: [1, 2]}\n"
+WAITS = """\
+import sys, time
+from raydp.cluster.connection import connect
+from raydp.driver.interruption import Interrupted, interruptible
+try:
+    with interruptible(), connect("slurm"):
+        print("ready", flush=True)
+        for _ in range(1200):
+            time.sleep(0.1)
+except Interrupted as interruption:
+    sys.exit(interruption.exit_status)
+"""
 SIZES = """\
 import json, os, subprocess, sys, ray
 from raydp.cluster.connection import connect
@@ -95,6 +107,15 @@ def test_ray_gets_what_the_job_was_given_and_wants_its_token(slurm):
     assert slurm.status(without) == 0, slurm.output(without)
     assert "local = [[1.0, 0, 3000]]" in slurm.output(without)
     assert "has 2 nodes, but this Ray runs on node0 alone, so the rest are idle" in slurm.output(without)
+    assert_nothing_is_left(slurm)
+
+
+def test_the_driver_stops_when_only_its_nodes_are_signalled(slurm):
+    (slurm.project / "waits.py").write_text(WAITS)
+    job = slurm.sbatch("--wrap", f"exec {sys.executable} waits.py")
+    until(lambda: "ready" in slurm.output(job) or slurm.field(job, "JobState") == "FAILED", pause=0.5)
+    slurm.run("scancel", "--signal=TERM", job)  # as SLURM does when a preempted job's grace time begins
+    assert slurm.status(job) == 143 and "SLURM has ended this job's Ray nodes" in slurm.output(job), slurm.output(job)
     assert_nothing_is_left(slurm)
 
 

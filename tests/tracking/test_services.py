@@ -81,6 +81,14 @@ def test_a_gateway_that_loses_its_server_costs_no_update(proxy, parent, new_home
 
 
 @pytest.mark.slow
+def test_a_404_that_passes_costs_no_file(proxy, parent, new_home):
+    answers = [(404, b"404 page not found")] * 2
+    proxy.rule = lambda path, body: path.endswith("trial.json") and answers and answers.pop()
+    run_id = deliver(parent, ("a", {"trial.json": b"1"}))["a"]
+    assert not answers and (store := Store()).artifact(store.find_run(run_id), "trial.json") == b"1"
+
+
+@pytest.mark.slow
 def test_uploads_that_are_too_large_are_set_aside_with_one_message(proxy, sweep, new_home, capfd):
     proxy.rule = lambda path, body: path.endswith((".pt", ".pth")) and (413, b"<html>Too Large</html>")
     result = sweep(sweep={"seed": [1, 2]})

@@ -1,7 +1,11 @@
 """Several people, or several copies of one home, with one store."""
 
 import contextlib
+import getpass
+import math
 import shutil
+import time
+from types import SimpleNamespace
 
 import pytest
 from mlflow import MlflowClient
@@ -11,7 +15,8 @@ from raydp.core.run_update import SWEEP, Update
 from raydp.driver.resolved_job import resolve_job
 from raydp.driver.resuming import requeued_sweep
 from raydp.job.job import as_spec
-from raydp.tracking import ownership
+from raydp.tracking import ownership, recovery
+from raydp.tracking.experiments import chosen_experiment
 from raydp.tracking.outbox import Outbox
 from raydp.tracking.recovery import recover
 from raydp.tracking.store import Store
@@ -19,6 +24,7 @@ from raydp.tracking.sweep_log import SweepLog
 from tests.support.helpers import TOY, history, until
 from tests.support.scripted import ScriptedExecutor
 from tests.support.servers import MlflowServer, Postgres, Running
+from tests.tracking.delivering import deliver
 
 PASSWORD = "a long password"
 
@@ -64,7 +70,8 @@ def test_resume_and_report_take_ones_own_sweep_before_a_later_one(team_database,
     assert run_command("report", "shared", "--json")["sweep_id"] == hers.sweep_id
 
 
-def test_jobs_that_share_an_experiment_stay_apart(sweep, client, monkeypatch, run_command):
+def test_jobs_that_share_an_experiment_stay_apart(team_database, sweep, monkeypatch):
+    client = Store().client
     monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "one")
     names = ["one", "it's \\ `two`"]
     ids = [sweep(name=name, executor=ScriptedExecutor).sweep_id for name in names]
@@ -85,6 +92,43 @@ def test_jobs_that_share_an_experiment_stay_apart(sweep, client, monkeypatch, ru
     assert log.as_opened.info.experiment_id == experiment_id
     monkeypatch.delenv("MLFLOW_EXPERIMENT_ID")
     assert [Store().named_sweep(name).info.run_id for name in names] == ids
+
+
+def test_the_id_that_a_notebook_has_exported_for_another_store_is_ignored(monkeypatch):
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", "0")
+    assert chosen_experiment(Store(), "its own").name == "its own"
+
+
+def test_a_token_is_not_taken_for_a_name(become):
+    become(PASSWORD)
+    uris = ["https://h", "https://token@h", "https://token:token@h", "https://ann%40corp:secret@h"]
+    assert [ownership.Identity.current(uri).user for uri in uris] == [*[getpass.getuser()] * 3, "ann@corp"]
+
+
+def test_a_home_that_was_moved_still_delivers_the_files_of_an_ended_sweep(team_database, become, tmp_path, caplog):
+    become("ann")
+    (log := SweepLog.begin(Store(), "moved")).put([Update(run="a", name="a", status="FINISHED")])
+    log.add_files({"there.txt": b"newer"})
+    log.end("FINISHED")
+    log.close()
+    shutil.copytree(tmp_path / "ann", tmp_path / "copy")
+    become("ann", home="copy")
+    deliver(log.sweep_id, ("a", {"trial.json": b"1"}), (SWEEP, {"there.txt": b"older"}))
+    store = Store()
+    assert store.artifact(store.find_run(log.run_id("a")), "trial.json") == b"1"
+    assert store.artifact(log.as_opened, "there.txt") == b"newer" and "older records are now in" in caplog.text
+
+
+def test_a_resume_on_another_host_outwaits_a_killed_driver(team_database, become, sweep, monkeypatch, caplog):
+    become("ann")
+    sweep_id = sweep(executor=ScriptedExecutor).sweep_id
+    (client := Store().client).update_run(sweep_id, "RUNNING")
+    client.set_tag(sweep_id, ownership.HOST_TAG, "the last node")
+    client.set_tag(sweep_id, ownership.HEARTBEAT_TAG, int(time.time()) + 3600)
+    clock = SimpleNamespace(sleep=lambda _: monkeypatch.setattr(ownership, "SILENT_SECONDS", -math.inf))
+    monkeypatch.setattr(recovery, "time", clock)  # so that one pause is silence enough
+    assert sweep(resume=True, executor=ScriptedExecutor).sweep_id == sweep_id
+    assert "driver on the last node has ended" in caplog.text
 
 
 def test_only_its_own_home_closes_a_dead_sweep(team_database, become, monkeypatch):

@@ -132,7 +132,7 @@ def test_a_download_goes_on_where_the_connection_or_the_last_try_ended(published
             load_images("mnist")
         piece[0] = PIECE
         assert len(load_images("mnist").train) == 3
-    assert offsets[:4] == [50, 50, 50 + PIECE, 50 + 2 * PIECE] and not left.exists()
+    assert offsets[:4] == [50, 50, 50 + PIECE, 50 + 2 * PIECE] and not list(left.iterdir())
 
 
 def test_a_server_without_ranges_starts_the_file_again(published, tmp_path):
