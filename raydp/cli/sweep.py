@@ -9,6 +9,8 @@ from typer.core import TyperCommand
 
 from raydp.cli.common import Address, AsJson, Overrides, show, working
 from raydp.core.errors import InputError
+from raydp.core.messages import logger
+from raydp.core.slurm import slurm_job
 from raydp.driver.resolved_job import resolve_job
 from raydp.job.job import JobSpec, load_job, script_job
 
@@ -74,6 +76,8 @@ def sweep(
             result, lines = run_sweep(resolved, address, sweep_id or resume)
         except Interrupted as interruption:
             if interruption.outcome is None:
+                if slurm_job():
+                    logger.warning("Stopped before the first trial. If the job's time limit did that, raise --time.")
                 raise
             (result, lines), status = interruption.outcome, interruption.exit_status
     if status:

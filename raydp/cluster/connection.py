@@ -151,7 +151,7 @@ _kept = _KeptRay()
 
 
 def _warn_of_idle_hardware(job: slurm.SlurmJob) -> None:
-    if not os.environ.get("CUDA_VISIBLE_DEVICES") and os.path.exists("/dev/nvidiactl"):
+    if not slurm.granted_gpus() and os.path.exists("/dev/nvidiactl"):
         logger.warning(
             f"SLURM job {job.id} was given none of this node's GPUs. Ask for them with --gpus-per-node, or export "
             "CUDA_VISIBLE_DEVICES if your site does not schedule them."

@@ -7,7 +7,7 @@ import psutil
 from raydp.cluster.ray_private import get_num_cpus
 from raydp.core.hardware import usable_cores
 from raydp.core.memory import memory_limit
-from raydp.core.slurm import granted_cores, slurm_job
+from raydp.core.slurm import granted_cores, granted_gpus, slurm_job
 
 OBJECT_STORE_SHARE = 0.3  # of the memory, as Ray has it
 MIN_OBJECT_STORE_BYTES = 80 * 2**20  # Ray takes no less
@@ -22,6 +22,6 @@ def node_size() -> dict[str, int]:
     if (limit := memory_limit()) < psutil.virtual_memory().total:
         store = max(MIN_OBJECT_STORE_BYTES, min(int(limit * OBJECT_STORE_SHARE), MAX_OBJECT_STORE_BYTES))
         options |= {"object_store_memory": store, "_memory": limit - store}
-    if slurm_job() and not os.environ.get("CUDA_VISIBLE_DEVICES"):  # SLURM sets that for a job that has GPUs
-        options["num_gpus"] = 0
+    if slurm_job():  # a GPU that the job pays for counts even if it does not work, or the sweep would fall back to CPUs
+        options["num_gpus"] = granted_gpus()
     return options

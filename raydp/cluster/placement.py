@@ -71,6 +71,7 @@ def _fill(
 
 def shortfall(request: ResourceRequest, nodes: Sequence[Node]) -> str:
     """Returns a message that says what `request` needs, what `nodes` have, and which setting to change."""
+    nodes = [node for node in nodes if any(node.devices.values())] or nodes  # a head may offer nothing
     amounts = Counter((node.host, int(node.resources.get(request.resource, 0))) for node in nodes)
     total = sum(amount * times for (_, amount), times in amounts.items())
     hosts = [f"{host}: {amount}" + (f" ×{times}" if times > 1 else "") for (host, amount), times in amounts.items()]

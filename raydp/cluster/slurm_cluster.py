@@ -39,6 +39,8 @@ def slurm_cluster(running_head: Callable[..., contextlib.AbstractContextManager[
     """Starts the cluster, and stops it when the block ends. `running_head` takes the options of `ray.init`."""
     if not (job := slurm_job()):
         raise InputError("address: slurm works only inside a SLURM job. Use sbatch with clusters/slurm.sbatch.")
+    if int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
+        raise InputError("address: slurm calls srun by itself. Run raydp once, and not under srun.")
     address = _own_address(job)
     with with_token(secrets.token_hex(32)), own_temporary_folder() as folder, on_network(address):
         empty: dict[str, Any] = {"num_cpus": 0, "num_gpus": 0, "object_store_memory": HEAD_OBJECT_STORE_BYTES}

@@ -42,6 +42,12 @@ def granted_cores() -> int | None:
     return int(os.environ.get("SLURM_CPUS_ON_NODE", 0)) or None
 
 
+def granted_gpus() -> int:
+    """Returns how many of this node's GPUs a job was given. Without a cgroup, it could reach the others too."""
+    names = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    return sum(name not in ("", "-1", "NoDevFiles") for name in names)
+
+
 def granted_memory() -> int | None:
     """Returns how many bytes of this node's memory the job was given, or None if it has no such limit."""
     shares = {"NODE": 1, "CPU": granted_cores() or 0, "GPU": int(os.environ.get("SLURM_GPUS_ON_NODE", 0))}

@@ -47,8 +47,8 @@ def abandon(job: ResolvedJob, loop: SweepLoop, log: SweepLog, error: BaseExcepti
         log.end("KILLED" if isinstance(error, KeyboardInterrupt) else "FAILED")
     resume = job.spec.command_line("--resume", log.sweep_id) or f"raydp.sweep(job, resume={log.sweep_id!r})"
     if not isinstance(error, InputError):  # which says what to change first
-        again = "Under SLURM, submit the job again with that --resume." if log.store.me.slurm_job else ""
-        logger.warning(f"Stopped. To go on: {resume}\n{again}".strip())
+        as_a_job = f"submit the SLURM job again with --resume {log.sweep_id}, unless it has been requeued."
+        logger.warning(f"Stopped. To go on: {as_a_job if log.store.me.slurm_job else resume}")
     log.close(CLOSING_SECONDS)
     if isinstance(error, Interrupted):
         error.outcome = sweep_outcome(_findings(job, loop, ended=False), log.as_opened, log.store.uri, None, log.run_id)

@@ -57,7 +57,7 @@ def _own_sweeps(store: Store, name: str) -> list[Run]:
     if not (own := list(filter(store.me.owns, sweeps))):
         raise InputError(
             f"--resume: {store.me.user} has no sweep of a job named {name} in {store.uri}. The latest one was started "
-            f"by {owner_of(sweeps[0])}. To take it over: --resume {sweeps[0].info.run_id}"
+            f"by {owner_of(sweeps[0])}. If you may edit it, you can take it over: --resume {sweeps[0].info.run_id}"
         )
     return own
 

@@ -16,7 +16,10 @@ DATABASE_FILE = "mlflow.db"
 
 def tracking_uri() -> str:
     """Returns `MLFLOW_TRACKING_URI`, or else the URI of the SQLite database in raydp's home."""
-    return os.environ.get("MLFLOW_TRACKING_URI") or sqlite_uri(home() / DATABASE_FILE)
+    uri = os.environ.get("MLFLOW_TRACKING_URI", "")
+    if re.fullmatch(r"[\w.-]+:\d+/?", uri):
+        raise InputError(f"MLFLOW_TRACKING_URI: {uri} lacks its scheme. Write http://{uri} or https://{uri}.")
+    return uri or sqlite_uri(home() / DATABASE_FILE)
 
 
 def sqlite_uri(path: Path) -> str:

@@ -58,7 +58,7 @@ def _check(revision: str | None, shown: str) -> None:
     if is_older(revision):
         remedy = (
             f"To upgrade it, take a backup and run `mlflow db upgrade {shlex.quote(shown)}`. "
-            "The older MLflow cannot open it after that."
+            "The MLflow that made it cannot open it after that."
         )
     else:
         remedy = "If that version is a later one, install it: pip install --upgrade mlflow."

@@ -161,11 +161,11 @@ class Store:
                     raise interruption from None
                 if "database or disk is full" in str(error) or getattr(error, "errno", None) == errno.ENOSPC:
                     raise StorageError(f"Cannot write to {self.uri}: No space left on device.") from None
-                if http_status(error) in (401, FORBIDDEN) and not is_local(self._uri):
+                if (status := http_status(error)) in (401, FORBIDDEN) and not is_local(self._uri):
                     raise InputError(
-                        f"MLFLOW_TRACKING_URI: cannot use {self.uri} as {self.me.user}: {summary(error)}\n"
-                        "MLflow logs in with MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, "
-                        "or with MLFLOW_TRACKING_TOKEN."
+                        f"MLFLOW_TRACKING_URI: cannot use {self.uri} as {self.me.user}: the server has refused "
+                        f"{'the login' if status == 401 else 'a request'} (HTTP {status}). MLflow logs in with "
+                        "MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, or with MLFLOW_TRACKING_TOKEN."
                     ) from None
                 if "database is locked" not in str(error) or time.monotonic() > deadline:
                     raise InputError(f"MLFLOW_TRACKING_URI: cannot use {self.uri}: {summary(error, 400)}") from None

@@ -44,6 +44,8 @@ def test_the_address_slurm_needs_a_job(monkeypatch):
     monkeypatch.delenv("SLURM_JOB_ID", raising=False)
     done = cli("allreduce", "--address", "slurm")
     assert done.returncode == 2 and "only inside a SLURM job" in done.stderr
+    done = cli("allreduce", "--address", "slurm", SLURM_JOB_ID=1, SLURM_STEP_NUM_TASKS=2)
+    assert done.returncode == 2 and "not under srun" in done.stderr
 
 
 @pytest.mark.slow

@@ -51,4 +51,4 @@ def test_what_slurm_grants_without_enforcing_it(monkeypatch):
         monkeypatch.setenv(f"SLURM_{name}", value)
     assert (node_size()["num_cpus"], node_size()["num_gpus"], memory.memory_limit()) == (1, 0, GIB // 2)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,3")
-    assert "num_gpus" not in node_size()
+    assert node_size()["num_gpus"] == 2

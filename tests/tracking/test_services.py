@@ -42,6 +42,11 @@ def test_only_databases_and_folders_are_local(uris, local):
     assert [is_local(uri) for uri in uris] == [local] * len(uris)
 
 
+def test_an_address_without_its_scheme(run_command, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "127.0.0.1:5000")
+    assert "Write http://127.0.0.1:5000" in run_command("report", status=2)
+
+
 @pytest.fixture
 def proxy(server, new_home, monkeypatch):
     with contextlib.closing(Proxy(server.port)) as proxy:
