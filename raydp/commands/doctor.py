@@ -189,7 +189,8 @@ def _check_allreduce(pool: ReplicaPool, request: ResourceRequest, collective: st
         fix = "Open every TCP port between the nodes."
         if collective == "nccl":
             fix += " Run a job with env.NCCL_DEBUG=INFO."
-        return Diagnosis(check=check, found=str(error), fix=fix)
+        says_what_to_do = isinstance(error, GroupError) and error.cause == "input"
+        return Diagnosis(check=check, found=str(error), fix="" if says_what_to_do else fix)
     layout = f"{ranks} ranks on {counted(len(set(node_ids)), 'node')}"
     layout += f" over {network.name}" if network and len(set(node_ids)) > 1 else ""
     if any(row.out_of_place.wrong for row in rows):

@@ -56,12 +56,10 @@ def _outdated_revision(path: Path) -> str | None:
 
 
 def _upgrade(path: Path, backup: Path) -> None:
-    with tempfile.TemporaryDirectory(prefix="raydp-") as folder:
-        _copy(path, copy := Path(folder, path.name))
-        write_atomically(backup, copy.read_bytes(), durable=True)
-        logger.warning(f"An older MLflow made {path}, so it is being upgraded. {backup} has it as it was.")
-        schema.upgrade(sqlite_uri(copy))
-        write_atomically(path, copy.read_bytes(), durable=True)
+    logger.warning(f"An older MLflow made {path}, so it is being upgraded. {backup} keeps it as it was.")
+    upgraded = up_to_date(path)
+    write_atomically(backup, path.read_bytes(), durable=True)
+    write_atomically(path, upgraded.read_bytes(), durable=True)
 
 
 def _copy(source: Path, target: Path) -> None:
@@ -99,12 +97,26 @@ def readable(path: Path) -> Path:
         except sqlite3.Error as error:
             if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
                 return path
-    folder = tempfile.mkdtemp(prefix="raydp-")
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    folder = _folder_until_exit()
     for suffix in ("-journal", "-wal", ""):
         with contextlib.suppress(FileNotFoundError):
             shutil.copyfile(f"{path}{suffix}", Path(folder, path.name + suffix))
     return Path(folder, path.name)
+
+
+def up_to_date(path: Path) -> Path:
+    """Returns `path`, or else an upgraded temporary copy if it is raydp's own and an older MLflow made it."""
+    if not _outdated_revision(path):
+        return path
+    _copy(path, copy := _folder_until_exit() / path.name)
+    schema.upgrade(sqlite_uri(copy))
+    return copy
+
+
+def _folder_until_exit() -> Path:
+    folder = tempfile.mkdtemp(prefix="raydp-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)
 
 
 def read_only_uri(path: Path) -> str:

@@ -140,6 +140,8 @@ class Store:
         if path := require_results():
             if database.is_half_made(path := database.readable(path)):
                 raise no_results()
+            if is_in_home(uri):
+                path = self.with_retry(functools.partial(database.up_to_date, path))
             uri = database.read_only_uri(path)
         return self.with_retry(lambda: self._unchanged(uri, may_be_empty=False))
 

@@ -201,4 +201,7 @@ def test_a_homes_own_older_database_is_upgraded_and_backed_up(old_server, new_ho
         client.log_metric(client.create_run("0", tags={{"raydp.kind": "sweep"}}).info.run_id, "x", 2)
     """
     subprocess.run([OLD_PYTHON, "-c", ours_alone], check=True, cwd=new_home)
-    assert Store().named_sweep(None).data.metrics == {"x": 2} and len(list(new_home.glob("mlflow.db.*"))) == 1
+    before = path.read_bytes()
+    assert Store(read_only=True).named_sweep(None).data.metrics == {"x": 2} and path.read_bytes() == before
+    assert Store().named_sweep(None).data.metrics == {"x": 2}
+    assert [backup.read_bytes() for backup in new_home.glob("mlflow.db.*")] == [before] != [path.read_bytes()]
