@@ -65,7 +65,7 @@ test-xla: .venv-xla/installed
 	touch $@
 
 test-lowest: .venv-lowest/installed
-	.venv-lowest/bin/python $(PYTEST) $(ONLY)
+	.venv-lowest/bin/python $(PYTEST) --disable-warnings $(ONLY)
 
 # The oldest torch takes 7 GB, so this environment borrows what it can from the one that has it.
 .venv-lowest/installed: .venv-xla/installed constraints-lowest.txt

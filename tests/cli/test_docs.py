@@ -79,6 +79,10 @@ def test_the_raydp_commands(run_command, warm, tmp_path):
         words = shlex.split(re.sub(r"\w*SWEEP_ID", sweep_id, line), comments=True)[1:]
         if "--" in words or "accelerator=cuda" in words:  # `tests/scripts` and `tests/gpu` run such sweeps
             words.insert(1, "--dry-run")
+        if words[0] == "doctor":  # which may object only to the cores that the tests' Ray claims
+            findings = run_command(*words, "--json", status=None)["findings"]
+            assert {each["check"] for each in findings if not each["ok"]} <= {"devices"}, line
+            continue
         assert run_command(*words, *SHORT * ("jobs/lenet.yaml" in words), status=int("# exits 1" in line)), line
 
     with contextlib.chdir(tmp_path):
