@@ -6,13 +6,14 @@ from typing import Annotated
 import typer
 
 from raydp.cli.common import AsJson, PatternOption, show, working
+from raydp.core.comparable import IMPORT_EXPERIMENT
 
 
 def import_logs(
     files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="Logs of nccl-tests, torch_xla and others.")],
     pattern: PatternOption = None,
     ranks: Annotated[int | None, typer.Option(min=1, help="How many devices ran, where the log does not say.")] = None,
-    name: Annotated[str, typer.Option(help="The MLflow experiment.")] = "imported",
+    name: Annotated[str, typer.Option(help="The MLflow experiment.")] = IMPORT_EXPERIMENT,
     as_json: AsJson = False,
 ) -> None:
     """Read other tools' logs into MLflow. Exits 1 if one shows a failed validation."""

@@ -41,7 +41,7 @@ class NodeFacts:
     interface: str | None
     shared_memory_bytes: int | None
     gpus: int  # that torch can use
-    driver: str | None  # the version of NVIDIA's
+    driver: str | None  # the version of the NVIDIA driver
     cuda: str | None  # the version that torch was built for
     data: tuple[str, ...]  # built-in data that needs no download
 

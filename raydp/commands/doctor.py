@@ -54,7 +54,7 @@ def run_doctor(job: ResolvedJob | None, address: str | None) -> list[Diagnosis]:
     """Checks the store, every node and the network between them. With a `job`, also that the job fits and loads."""
     with interruptible():
         store = list(_check_store(job.spec.name if job else None))
-    return [*_check_cluster(job, address), *store]
+        return [*_check_cluster(job, address), *store]
 
 
 def _check_store(job_name: str | None) -> Iterator[Diagnosis]:
@@ -68,7 +68,7 @@ def _check_store(job_name: str | None) -> Iterator[Diagnosis]:
 
 
 def _check_cluster(job: ResolvedJob | None, address: str | None) -> list[Diagnosis]:
-    with interruptible(), open_pool(address) as pool:
+    with open_pool(address) as pool:
         inventory = pool.inventory
         nodes = inventory.live if any(node.devices["CPU"] for node in inventory.live) else _start_nodes(pool)
         specs = [resolve_trial(job, inventory, settings) for settings in job.spec.grid] if job else []
@@ -149,7 +149,7 @@ def _check_driver(host: str, facts: NodeFacts) -> Diagnosis:
         fix = "Install a CUDA build of torch."
     elif not facts.driver:
         fix = "The driver's libraries are not in LD_LIBRARY_PATH. On GKE, they are in /usr/local/nvidia/lib64."
-    elif int(facts.driver.partition(".")[0]) < least and not facts.gpus:  # or NVIDIA's compatibility layer helps
+    elif int(facts.driver.partition(".")[0]) < least and not facts.gpus:  # an older one may work through cuda-compat
         fix = f"CUDA {facts.cuda} needs driver {least} or later. Upgrade it, or install a torch for an older CUDA."
     build = f"for CUDA {facts.cuda}" if facts.cuda else "without CUDA"
     found = f"{facts.driver or 'none found'}, and torch is built {build}"

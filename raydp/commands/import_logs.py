@@ -7,13 +7,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from raydp.core.comparable import ComparableRun
+from raydp.core.comparable import IMPORT_EXPERIMENT, ComparableRun
 from raydp.core.formats import to_json
 from raydp.core.messages import counted, logger
 from raydp.logs.reading import read_log
 from raydp.report.plots import curve_files
-
-DEFAULT_EXPERIMENT = "imported"
 
 StoredRun = tuple[str, ComparableRun]  # with its id in MLflow
 
@@ -31,7 +29,7 @@ def run_import(
     from raydp.tracking.store import Store
 
     store = Store()
-    experiment_id = (chosen_experiment if name == DEFAULT_EXPERIMENT else named_experiment)(store, name).experiment_id
+    experiment_id = (chosen_experiment if name == IMPORT_EXPERIMENT else named_experiment)(store, name).experiment_id
     saved = [(save_run(store, experiment_id, run, curve_files(run)), run) for run in runs]
     return store.uri, link_to_runs(store, experiment_id, saved), saved
 

@@ -6,6 +6,8 @@ from typing import Literal
 Points = dict[int, float]  # a value for each step, in the order of the steps
 Operation = Literal["all_reduce", "all_gather", "reduce_scatter", "alltoall", "broadcast", "reduce"]
 
+IMPORT_EXPERIMENT = "imported"  # where `raydp import` stores runs by default
+
 
 @dataclass(frozen=True)
 class CollectiveTiming:

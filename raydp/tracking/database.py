@@ -57,7 +57,7 @@ def _outdated_revision(path: Path) -> str | None:
 
 def _upgrade(path: Path, backup: Path) -> None:
     logger.warning(f"An older MLflow made {path}, so it is being upgraded. {backup} keeps it as it was.")
-    upgraded = up_to_date(path)
+    upgraded = _upgraded_copy(path)
     write_atomically(backup, path.read_bytes(), durable=True)
     write_atomically(path, upgraded.read_bytes(), durable=True)
 
@@ -106,8 +106,10 @@ def readable(path: Path) -> Path:
 
 def up_to_date(path: Path) -> Path:
     """Returns `path`, or else an upgraded temporary copy if it is raydp's own and an older MLflow made it."""
-    if not _outdated_revision(path):
-        return path
+    return _upgraded_copy(path) if _outdated_revision(path) else path
+
+
+def _upgraded_copy(path: Path) -> Path:
     _copy(path, copy := _folder_until_exit() / path.name)
     schema.upgrade(sqlite_uri(copy))
     return copy
