@@ -1,10 +1,15 @@
 """Real signals, on real replicas."""
 
 import contextlib
+import os
+import subprocess
+import sys
 
 import pytest
 import ray
 
+from raydp.core.formats import decode
+from raydp.core.records import TrialRecord
 from tests.support.helpers import TOY, history
 from tests.support.nodes import Nodes
 from tests.support.servers import Running
@@ -143,8 +148,13 @@ def test_eight_replicas_on_four_nodes_follow_one(client):
 
 
 @pytest.mark.slow
-def test_concurrent_trials_take_separate_nodes():
+def test_concurrent_trials_take_separate_nodes(tmp_path):
+    """As in the `warm` fixture, waiting for a core is excused, so only a trial on the same node can add a caveat."""
+    code = "import raydp.analysis.speed as s, raydp.cli; s.MAX_LOST_SECONDS = float('inf'); raydp.cli.main()"
+    words = [f"workload={TOY}", "batch_size=16", "devices=1", "max_concurrent=2", "args.slow_forward=0.2"]
     with contextlib.closing(Nodes(2, cpus=2)) as nodes:
-        words = [f"workload={TOY}", "batch_size=16", "devices=1", "max_concurrent=2", "args.slow_forward=0.2"]
-        trials = Running("sweep", "lenet", *words, RAY_ADDRESS=nodes.address).result()["trials"]
-        assert [(trial["status"], trial["caveats"]) for trial in trials] == [("finished", [])] * 2
+        variables = os.environ | {"RAY_ADDRESS": nodes.address, "RAYDP_HOME": str(tmp_path)}
+        subprocess.run([sys.executable, "-c", code, "sweep", "lenet", *words], env=variables, check=True)
+    records = [decode(path.read_bytes(), TrialRecord) for path in tmp_path.rglob("trial.json")]
+    assert [(record.status, record.caveats) for record in records] == [("finished", ())] * 2
+    assert {record.ranks[0].node_id for record in records} == set(nodes.ids)
