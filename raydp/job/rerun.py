@@ -32,19 +32,14 @@ def rerun_command(words: Sequence[str], keys: Mapping[str, Any], axes: Iterable[
 def torchrun_command(settings: Settings, ranks: Sequence[RankInfo], folder: str) -> str:
     """Returns the shell command that runs a script's trial without raydp. With several nodes, each of them runs it."""
     per_node = Counter(rank.node_id for rank in ranks)
-    flags = ["--nproc-per-node", str(max(per_node.values()))]
+    flags = f"--nproc-per-node {max(per_node.values())}"
     if len(per_node) > 1:
-        flags += [
-            "--nnodes",
-            str(len(per_node)),
-            "--rdzv-backend",
-            "c10d",
-            "--rdzv-endpoint",
-            f"{ranks[0].address}:29400",
-        ]
+        # The trial's first node may have gone since, with its SLURM job or its cloud's cluster.
+        host = f"${{MASTER_ADDR:-{shlex.quote(ranks[0].address)}}}"
+        flags += f" --nnodes {len(per_node)} --rdzv-backend c10d --rdzv-endpoint {host}:29400"
     variables = {"OMP_NUM_THREADS": str(settings.script_threads)} if settings.script_threads else {}
     prefix = "".join(f"{name}={shlex.quote(value)} " for name, value in (variables | settings.env).items())
-    line = prefix + shlex.join(["torchrun", *flags, *settings.command_words(len(per_node), "output")])
+    line = f"{prefix}torchrun {flags} {shlex.join(settings.command_words(len(per_node), 'output'))}"
     if len(set(per_node.values())) > 1:
         line += f"  # with --nproc-per-node {', '.join(map(str, per_node.values()))} on the nodes in turn"
     return line if folder == "." else f"cd {shlex.quote(folder)} && {line}"

@@ -2,14 +2,17 @@
 
 import contextlib
 import shutil
+import subprocess
 
 import pytest
 
 import raydp
 from raydp.core.command import shown_command
+from raydp.core.events import RankInfo
 from raydp.core.settings import Settings
 from raydp.driver.resolved_job import resolve_job
 from raydp.job.job import as_spec, load_job
+from raydp.job.rerun import torchrun_command
 from raydp.workloads import script_folder
 from raydp.workloads.working_copy import WorkingCopy
 
@@ -143,3 +146,14 @@ def test_a_large_folder_is_refused_with_what_makes_it_so(project):
 def test_a_scripts_metric_is_no_setting_that_would_change_its_stored_keys():
     (settings,) = as_spec(raydp.Job(command="train.py", metric="odd", higher_is_better=True)).grid
     assert settings == Settings(command="train.py")
+
+
+@pytest.mark.parametrize(("variables", "host"), [({}, "first"), ({"MASTER_ADDR": "another"}, "another")])
+def test_the_torchrun_line_of_several_nodes_can_be_run_on_others(variables, host):
+    names = ("first", "second")
+    ranks = [RankInfo(host=name, address=name, node_id=name, device="d", threads=1, cores=2) for name in names]
+    line = torchrun_command(Settings(command="train.py '$HOME'", devices=2), ranks, ".")
+    printed = subprocess.check_output(
+        ["/bin/sh", "-c", f'torchrun() {{ echo "$@"; }}; {line}'], env=variables, text=True
+    )
+    assert printed == f"--nproc-per-node 1 --nnodes 2 --rdzv-backend c10d --rdzv-endpoint {host}:29400 train.py $HOME\n"
