@@ -19,6 +19,8 @@ from raydp.tracking.ownership import HEARTBEAT_TAG, HOME_TAG
 from tests.support.helpers import ROOT, TOY, command, history, until
 from tests.support.servers import Running
 
+OWN_SESSION = ["env", "--default-signal=HUP", "setsid"]  # which gets SIGHUP even if the tests run under nohup
+
 
 @pytest.fixture
 def job(tmp_path, request):
@@ -152,7 +154,7 @@ def test_a_signal_that_reaches_the_private_ray_too(job, client, tmp_path, reques
         "import signal\nfrom tests.support.models.toy import build\n"
         "assert signal.SIGTERM not in signal.pthread_sigmask(signal.SIG_BLOCK, [])"
     )
-    running = Running("sweep", job(epochs=500, workload="probe.py:build"), wrapper=["setsid"])
+    running = Running("sweep", job(epochs=500, workload="probe.py:build"), wrapper=OWN_SESSION)
     running.until(lambda: steps_taken(tmp_path) > 15)
     family = psutil.Process(running.process.pid).children(recursive=True)
     os.killpg(running.process.pid, number)
@@ -167,7 +169,7 @@ def test_a_signal_that_reaches_the_private_ray_too(job, client, tmp_path, reques
 @pytest.mark.slow
 def test_a_terminal_that_closes_and_a_sweep_under_nohup(job, cluster, client, tmp_path, request):
     ours, theirs = pty.openpty()
-    words = ["setsid", "--ctty", *command("sweep", job(epochs=500), "--address", cluster)]
+    words = [*OWN_SESSION, "--ctty", *command("sweep", job(epochs=500), "--address", cluster)]
     with subprocess.Popen(words, stdin=theirs, stdout=theirs, stderr=theirs) as process:
         os.close(theirs)
         while steps_taken(tmp_path) < 15:
