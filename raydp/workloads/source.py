@@ -146,8 +146,9 @@ def _imports(file: SourceFile, strict: bool = True) -> Iterator[str]:
     """Yields the absolute imports in a file. A syntax error is reported only if `strict`."""
     try:
         tree = ast.parse(file.text, file.path)
-    except SyntaxError as error:
+    except (SyntaxError, ValueError) as raised:  # before Python 3.11.4, a null byte gives the latter
         if strict:
+            error = raised if isinstance(raised, SyntaxError) else SyntaxError(str(raised))
             place = f"{file.path}:{error.lineno}" if error.lineno else file.path
             raise InputError(f"{place}: {error.msg}\n    {(error.text or '').strip()}".rstrip()) from None
         return
