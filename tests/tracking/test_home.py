@@ -7,7 +7,6 @@ import shutil
 import sqlite3
 import subprocess
 import sys
-import tarfile
 
 import pytest
 import sqlalchemy
@@ -20,7 +19,7 @@ from raydp.tracking.outbox import Outbox
 from raydp.tracking.recovery import recover
 from raydp.tracking.relocation import update_artifact_locations
 from raydp.tracking.store import Store
-from tests.release.conftest import EXPECTED, RELEASE
+from tests.release.conftest import EXPECTED, RELEASE, unpack_home
 from tests.support.helpers import command
 from tests.support.scripted import ScriptedExecutor
 
@@ -39,8 +38,7 @@ as_root = pytest.mark.skipif(os.geteuid() != 0, reason="mounts a folder")
 @pytest.fixture
 def copied(new_home):
     """A home from another machine, with a sweep whose driver was killed before it had delivered anything."""
-    with tarfile.open(RELEASE / "home.tar.xz") as archive:
-        archive.extractall(new_home, filter="data")
+    unpack_home(new_home)
     return new_home
 
 
