@@ -52,7 +52,12 @@ def cluster(home):
     with loopback_only(), lean_nodes():
         resources = {"TPU": int(os.environ.get("RAYDP_TEST_TPUS", 0))}
         context = ray.init(
-            "local", num_cpus=12, num_gpus=0, resources=resources, _system_config=dict(PRIVATE_RAY_CONFIG)
+            "local",
+            num_cpus=12,
+            num_gpus=0,
+            resources=resources,
+            runtime_env={"worker_process_setup_hook": "tests.support.crowded.spin_briefly"},
+            _system_config=dict(PRIVATE_RAY_CONFIG),
         )
         yield context.address_info["gcs_address"]
         ray.shutdown()
