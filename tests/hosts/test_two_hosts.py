@@ -44,7 +44,7 @@ def laptop(tmp_path_factory):
     with contextlib.closing(laptop.lab):
         laptop.ray("up", "-y", laptop.file)
         tunnel = psutil.Popen(
-            ["ray", "dashboard", laptop.file], cwd=ROOT, env=laptop.environment, stdin=subprocess.PIPE
+            ["ray", "dashboard", laptop.file], cwd=laptop.checkout, env=laptop.environment, stdin=subprocess.PIPE
         )
         until(lambda: any(each.laddr.port == 8265 and each.status == "LISTEN" for each in psutil.net_connections()))
         yield laptop
@@ -131,6 +131,7 @@ def test_the_checkout_is_a_small_upload_and_the_status_follows_the_exit_code(lap
     assert done.returncode != 0 and "failed" in done.stdout and "lr: 'fast'" in done.stdout
     uploads = list((laptop.lab.folder / "host0/tmp").glob("ray/session_2*/runtime_resources/working_dir_files/*"))
     assert uploads and sum(file.stat().st_size for each in uploads for file in each.rglob("*")) < 5 * 2**20
+    assert {path.name for path in laptop.lab.folder.glob("host0/home/raydp-src/.*")} == {".ci", ".gitignore"}
 
 
 def test_ray_job_stop_closes_the_runs(laptop, monkeypatch):

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -24,6 +25,9 @@ class Laptop:
         }
         self.file.write_text(re.sub("|".join(filled), lambda found: str(filled[found[0]]), text))
         self.project.mkdir()
+        # `ray up` hashes all of the checkout, whatever it uploads, and the real environments have many gigabytes.
+        self.checkout = shutil.copytree(ROOT, folder / "checkout", ignore=shutil.ignore_patterns(".venv*", ".*cache"))
+        (self.checkout / ".venv").mkdir()
         (folder / "user").mkdir()
         self.environment = {
             name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "RAYDP_HOME")
@@ -31,10 +35,10 @@ class Laptop:
         self.environment |= {"HOME": str(folder / "user"), "RAY_TMPDIR": str(folder), "TMPDIR": str(folder)}
         self.environment["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
 
-    def ray(self, *words, cwd=ROOT, check=True):
+    def ray(self, *words, cwd=None, check=True):
         done = subprocess.run(
             ["ray", *map(str, words)],
-            cwd=cwd,
+            cwd=cwd or self.checkout,
             env=self.environment,
             text=True,
             stdin=subprocess.DEVNULL,
