@@ -26,7 +26,8 @@ class Laptop:
         self.file.write_text(re.sub("|".join(filled), lambda found: str(filled[found[0]]), text))
         self.project.mkdir()
         # `ray up` hashes all of the checkout, whatever it uploads, and the real environments have many gigabytes.
-        self.checkout = shutil.copytree(ROOT, folder / "checkout", ignore=shutil.ignore_patterns(".venv*", ".*cache"))
+        generated = shutil.ignore_patterns(".venv*", ".git", ".*_cache", ".hypothesis", "__pycache__")
+        self.checkout = shutil.copytree(ROOT, folder / "checkout", ignore=generated)
         (self.checkout / ".venv").mkdir()
         (folder / "user").mkdir()
         self.environment = {
