@@ -8,10 +8,11 @@ PYTEST := -m pytest --timeout 900
 install: .venv/installed
 
 # Each of these installs more than the one before: raydp alone, the tools of `make test`, and those of the slow tier.
+# An environment keeps the Python that made it, as making it again with another would mix the two.
 define install
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("raydp needs Python 3.11 or later: make PYTHON=python3.11")'
 	@echo 'Installing into .venv. PyTorch is large, so the first time takes a few minutes.'
-	$(PYTHON) -m venv .venv
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install -c constraints.txt -e '$(1)'
 	.ci/unpack-data .venv
 endef
@@ -59,7 +60,7 @@ test-xla: .venv-xla/installed
 	.venv-xla/bin/python $(PYTEST) -m 'xla or not (slow or gpu or cluster)' tests/xla tests/training
 
 .venv-xla/installed: pyproject.toml constraints-xla.txt
-	$(PYTHON) -m venv .venv-xla
+	test -x .venv-xla/bin/pip || $(PYTHON) -m venv .venv-xla
 	.venv-xla/bin/pip install -c constraints-xla.txt -e '.[xla,test]'
 	.ci/unpack-data .venv-xla
 	touch $@
