@@ -131,7 +131,7 @@ def test_the_checkout_is_a_small_upload_and_the_status_follows_the_exit_code(lap
     assert done.returncode != 0 and "failed" in done.stdout and "lr: 'fast'" in done.stdout
     uploads = list((laptop.lab.folder / "host0/tmp").glob("ray/session_2*/runtime_resources/working_dir_files/*"))
     assert uploads and sum(file.stat().st_size for each in uploads for file in each.rglob("*")) < 5 * 2**20
-    assert ".venv" not in {path.name for path in (laptop.lab.folder / "host0/home/raydp-src").iterdir()}
+    assert not {".venv", ".git"} & {path.name for path in (laptop.lab.folder / "host0/home/raydp-src").iterdir()}
 
 
 def test_ray_job_stop_closes_the_runs(laptop, monkeypatch):

@@ -2,18 +2,12 @@
 
 import json
 import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
 
 RELEASE = Path(__file__).with_name("fd5a75a")
 EXPECTED = json.loads((RELEASE / "expected.json").read_text())
-
-
-def unpack_home(folder):
-    folder.mkdir()
-    subprocess.run(["tar", "--no-same-owner", "-xf", RELEASE / "home.tar.xz", "-C", folder], check=True)
 
 
 @pytest.fixture
@@ -27,6 +21,6 @@ def project(tmp_path, monkeypatch):
 @pytest.fixture
 def old_home(tmp_path, monkeypatch):
     """A copy of the release's RAYDP_HOME, in use for this test."""
-    unpack_home(tmp_path / "home")
+    shutil.unpack_archive(RELEASE / "home.tar.xz", tmp_path / "home")
     monkeypatch.setenv("RAYDP_HOME", str(tmp_path / "home"))
     return tmp_path / "home"

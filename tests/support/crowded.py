@@ -1,4 +1,4 @@
-"""Prepares the workers of the tests' shared Ray, which has more replicas than cores."""
+"""Prepares the replicas that pytest's own process starts, which outnumber the cores."""
 
 from raydp.collectives import waiting
 

@@ -28,7 +28,8 @@ class Laptop:
         # `ray up` hashes all of the checkout, whatever it uploads, and the real environments have many gigabytes.
         generated = shutil.ignore_patterns(".venv*", ".git", ".*_cache", ".hypothesis", "__pycache__")
         self.checkout = shutil.copytree(ROOT, folder / "checkout", ignore=generated)
-        (self.checkout / ".venv").mkdir()
+        for name in (".venv", ".git"):
+            (self.checkout / name).mkdir()
         (folder / "user").mkdir()
         self.environment = {
             name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "RAYDP_HOME")

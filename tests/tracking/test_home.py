@@ -19,7 +19,7 @@ from raydp.tracking.outbox import Outbox
 from raydp.tracking.recovery import recover
 from raydp.tracking.relocation import update_artifact_locations
 from raydp.tracking.store import Store
-from tests.release.conftest import EXPECTED, RELEASE, unpack_home
+from tests.release.conftest import EXPECTED, RELEASE
 from tests.support.helpers import command
 from tests.support.scripted import ScriptedExecutor
 
@@ -38,7 +38,7 @@ as_root = pytest.mark.skipif(os.geteuid() != 0, reason="mounts a folder")
 @pytest.fixture
 def copied(new_home):
     """A home from another machine, with a sweep whose driver was killed before it had delivered anything."""
-    unpack_home(new_home)
+    shutil.unpack_archive(RELEASE / "home.tar.xz", new_home)
     return new_home
 
 
