@@ -4,7 +4,19 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 Points = dict[int, float]  # a value for each step, in the order of the steps
-Operation = Literal["all_reduce", "all_gather", "reduce_scatter", "alltoall", "broadcast", "reduce"]
+Operation = Literal[  # the programs of nccl-tests
+    "all_reduce",
+    "all_gather",
+    "reduce_scatter",
+    "alltoall",
+    "alltoallv",
+    "broadcast",
+    "reduce",
+    "gather",
+    "scatter",
+    "sendrecv",
+    "hypercube",
+]
 
 IMPORT_EXPERIMENT = "imported"  # where `raydp import` stores runs by default
 

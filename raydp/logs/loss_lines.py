@@ -59,7 +59,7 @@ class PatternReader(Reader):
     kind = "pattern"
 
     def __init__(self, pattern: str) -> None:
-        super().__init__()
+        super().__init__("")
         try:
             self._pattern = re.compile(pattern)
         except (re.error, RecursionError, OverflowError) as error:

@@ -41,8 +41,8 @@ class NcclTestsReader(Reader):
 
     kind = "nccl-tests"
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, file_name: str) -> None:
+        super().__init__(file_name)
         self._tables: list[_Table] = []
         self._title = ""
         self._program: Operation | None = None

@@ -13,9 +13,10 @@ class Reader(abc.ABC):
 
     kind: str  # the format's name, which is stored with its runs
     description = ""  # how messages list the format, where `kind` does not say enough
+    cues: tuple[str, ...] = ("",)  # to save time, the reader is offered no line until one of these texts is near
 
-    def __init__(self) -> None:
-        self.collector = Collector()
+    def __init__(self, file_name: str) -> None:
+        self.file_name, self.collector = file_name, Collector()
 
     @abc.abstractmethod
     def read(self, line: Line) -> bool:

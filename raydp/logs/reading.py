@@ -28,7 +28,7 @@ def read_log(path: Path, pattern: str | None = None, ranks: int | None = None) -
     `pattern` is a regular expression to use in place of the known formats. `ranks` is the number of devices that ran,
     for a log that does not say.
     """
-    readers: list[Reader] = [loss_lines.PatternReader(pattern)] if pattern else [reader() for reader in READERS]
+    readers: list[Reader] = [loss_lines.PatternReader(pattern)] if pattern else [each(path.name) for each in READERS]
     try:
         skipped = _feed(readers, path)
         runs = [_with_ranks(run, ranks) for reader in readers for run in reader.runs()]

@@ -49,8 +49,8 @@ def _find_columns(names: tuple[str, ...]) -> _Columns | None:
 class _TableReader(Reader):
     """Reads rows of named values, which may come in any order."""
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, file_name: str) -> None:
+        super().__init__(file_name)
         self.collector.in_order = False
 
     def _add_row(self, names: tuple[str, ...], values: list[str], delimiter: str = ",") -> bool:

@@ -49,8 +49,8 @@ class TorchXlaReader(Reader):
 
     kind = "torch_xla"
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, file_name: str) -> None:
+        super().__init__(file_name)
         self._states: dict[Steps, _RunState] = {}
 
     def _state(self) -> _RunState:

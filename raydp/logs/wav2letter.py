@@ -20,8 +20,8 @@ class Wav2LetterReader(Reader):
 
     kind = "wav2letter"
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, file_name: str) -> None:
+        super().__init__(file_name)
         self._runs: list[list[dict[str, float]]] = []
 
     def read(self, line: Line) -> bool:
