@@ -1,13 +1,14 @@
 """Finds where the warm-up ends in a series of rates, and estimates the throughput after it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from raydp.core.comparable import Points
+from raydp.core.comparable import ComparableRun, Points
 
 MIN_POINTS = 10  # with fewer steady points, there is no interval
 BLOCKS = 10
+MIN_RATE = 1e-100  # anything lower counts as zero, as its inverse could overflow
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,27 +17,40 @@ class Steady:
 
     rate: float  # the harmonic mean, which is the total work divided by the total time
     first_step: int
+    extremes: tuple[float, float]  # the lowest and the highest of the rates
     variance: float | None = None  # of the logarithm of `rate`
     degrees: float = 0.0  # of freedom
     block_rates: tuple[float, ...] = ()  # the rate in each of `BLOCKS` consecutive blocks
 
 
-def steady_state(rates: Points, warm: bool = False) -> Steady | None:
-    """Returns the steady state of `rates`, or None if they never settle. With `warm`, they hold no warm-up."""
+def steady_speed(run: ComparableRun) -> Steady | None:
+    """Returns the steady state of a run's rates, or None if they never settle."""
+    return steady_state(run.rates, run.warm, run.rate_weights)
+
+
+def steady_state(rates: Points, warm: bool = False, weights: Points | None = None) -> Steady | None:
+    """Returns the steady state of `rates`, or None if they never settle.
+
+    With `warm`, no warm-up is sought in them. `weights` has the number of steps that each rate covers, if that varies.
+    """
     values = np.nan_to_num(np.array(list(rates.values())), nan=0, posinf=0)
-    if len(values) < 2:
+    fewest = 1 if warm else 2
+    if len(values) < fewest:
         return None
     start = 0 if warm else _end_of_warmup(values)
     values = values[start:]
-    if len(values) < 2 or values.min() <= 0 or (not warm and _is_unsettled(values)):
+    if len(values) < fewest or values.min() < MIN_RATE or (not warm and _is_unsettled(values)):
         return None
-    times = 1 / values
-    rate, first_step = float(1 / times.mean()), list(rates)[start]
+    steps = np.array([weights[step] for step in rates][start:]) if weights else np.ones(len(values))
+    times, mean = 1 / values, np.average(1 / values, weights=steps)
+    extremes = float(values.min()), float(values.max())
+    steady = Steady(rate=float(1 / mean), first_step=list(rates)[start], extremes=extremes)
     if len(times) < MIN_POINTS:
-        return Steady(rate=rate, first_step=first_step)
-    variance, degrees = _variance_of_mean(times / times.mean())
-    block_rates = tuple(float(1 / block.mean()) for block in np.array_split(times, BLOCKS))
-    return Steady(rate=rate, first_step=first_step, variance=variance, degrees=degrees, block_rates=block_rates)
+        return steady
+    variance, degrees = _variance_of_mean((times / mean - 1) * steps / steps.mean())
+    blocks = zip(np.array_split(times, BLOCKS), np.array_split(steps, BLOCKS), strict=True)
+    block_rates = tuple(float(1 / np.average(block, weights=counts)) for block, counts in blocks)
+    return replace(steady, variance=variance, degrees=degrees, block_rates=block_rates)
 
 
 def _end_of_warmup(values: np.ndarray) -> int:
@@ -50,9 +64,13 @@ def _end_of_warmup(values: np.ndarray) -> int:
 
 
 def _is_unsettled(values: np.ndarray) -> bool:
-    """Returns whether a few rates differ by over 3%, or many rise by over 2% from each fifth to the next."""
+    """Returns whether many rates rise by over 2% from each fifth to the next, or a few are too far apart to trust.
+
+    A few may differ by 3%, or by 10% if there are at least five and they do not simply rise.
+    """
     if len(values) < MIN_POINTS:
-        return bool(values.max() > 1.03 * values.min())
+        scatters = len(values) >= 5 and (values[1:] < values[:-1]).any()
+        return bool(values.max() > (1.1 if scatters else 1.03) * values.min())
     fifths = np.array([np.median(part) for part in np.array_split(values, 5)])
     return bool((fifths[1:] > 1.02 * fifths[:-1]).all())
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 Points = dict[int, float]  # a value for each step, in the order of the steps
+Axis = Literal["step", "epoch", "report"]  # what the positions of a curve count; reports are numbered from 1
 Operation = Literal[  # the programs of nccl-tests
     "all_reduce",
     "all_gather",
@@ -19,6 +20,15 @@ Operation = Literal[  # the programs of nccl-tests
 ]
 
 IMPORT_EXPERIMENT = "imported"  # where `raydp import` stores runs by default
+
+PER_DEVICE = " per device"  # ends the unit of a rate that is one device's
+RATE_METRICS = {  # the metric that has the steady throughput, by its unit
+    "samples/s": "samples_per_sec",
+    "tokens/s": "tokens_per_sec",
+    "steps/s": "steps_per_sec",
+    f"samples/s{PER_DEVICE}": "samples_per_sec_per_device",
+    f"tokens/s{PER_DEVICE}": "tokens_per_sec_per_device",
+}
 
 
 @dataclass(frozen=True)
@@ -51,9 +61,11 @@ class ComparableRun:
     kind: str  # the format that it was read from, or raydp
     ranks: int | None = None
     losses: Points = field(default_factory=dict)
+    axis: Axis = "step"  # of the losses
     epoch_starts: dict[int, int] = field(default_factory=dict)  # what was added to each epoch's steps, if anything
-    rates: Points = field(default_factory=dict)  # throughput over all devices, warm-up included
-    rate_unit: str = "samples/s"
+    rates: Points = field(default_factory=dict)  # the throughput, warm-up included
+    rate_weights: Points = field(default_factory=dict)  # the number of steps that each rate covers, if that varies
+    rate_unit: str = "samples/s"  # of all devices together, unless it says otherwise
     warm: bool = False  # the rates are known to hold no warm-up
     rows: tuple[CollectiveResult, ...] = ()  # of a collective's benchmark
     operation: Operation | None = None
