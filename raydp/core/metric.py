@@ -1,11 +1,12 @@
 """The names of metrics, and how the one that judges a script's trials is found in what the script prints."""
 
 import functools
-import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
+
+from raydp.core.fields import COLOURS, NUMBER, PROGRESS_BAR, field_after, fields_in, to_number
 
 HELD_OUT = ("validation", "test")  # the first that a workload has judges its trials
 
@@ -15,16 +16,6 @@ _HIGHER_IS_BETTER = re.compile(
     r"|mrr|pearson|spearman|correlation|exact match|top ?\d)\b"
 )
 
-_COLOURS = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
-_PROGRESS_BAR = re.compile(r"%\||it/s|s/it")
-_NUMBER = r"[-+]?(?:\d{1,3}(?:,\d{3})+(?:\.\d+)?(?!\d)|(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan|inf)"
-# What follows a name: a colon or a space, any quote or `tensor(`, and a number, a percentage or a fraction.
-_VALUE = (
-    r"""(?:['"\])]?\s*(?P<aside>\([^()]{1,30}\)|\[[^][]{1,30}\])?\s*[:=│┃]\s*['"\[(]?|\s*\|\s*|\s+(?:is\s+)?)"""
-    rf"(?:[a-z][\w.]{{1,20}}\(\[?)?(?P<number>(?>{_NUMBER}))"
-    r"(?:(?P<percent> ?%(?!\|))|/(?P<whole>\d+)\b)?(?![\w%]|[.,]\d)"
-)
-_ANY_NAME = re.compile(rf"(?<![\w/@.-])(?P<name>(?:[a-z][\w/@.-]{{0,40}} ){{0,2}}?[a-z][\w/@.-]{{0,40}}){_VALUE}", re.I)
 _WORD_BEFORE = re.compile(r"(?<![\w/@.-])([a-z][\w@-]*) +$", re.IGNORECASE)
 # Before a name, these change nothing, and those make it the name of another figure.
 _FILLERS = re.compile("final|last|avg|average|mean|the|and|with|info|debug|warning")
@@ -51,10 +42,11 @@ class Metric:
     def find(self, line: str) -> Found | None:
         """Returns the metric's first value in a line of output, or None. One under exactly its name comes first."""
         if self.pattern:
-            matches = (each for each in re.finditer(self.pattern, line) if re.fullmatch(_NUMBER, each[1] or "", re.I))
-            values = (_number(each[1], line[each.end(1) :].lstrip().startswith("%")) for each in matches)
+            matches = (each for each in re.finditer(self.pattern, line) if re.fullmatch(NUMBER, each[1] or "", re.I))
+            values = (to_number(each[1], line[each.end(1) :].lstrip().startswith("%")) for each in matches)
             return next((Found(value, "") for value in values), None)
-        found = (Found(_value(each), _word_before(line, each.start())) for each in _by_name(self.name).finditer(line))
+        fields = ((name.start(), field_after(line, name.end())) for name in _by_name(self.name).finditer(line))
+        found = (Found(field.value, _word_before(line, start)) for start, field in fields if field)
         ours = (each for each in found if not _QUALIFIERS.fullmatch(each.word_before))
         return min(ours, key=lambda each: bool(each.word_before), default=None)
 
@@ -72,37 +64,25 @@ def direction_of(name: str) -> bool | None:
 
 def lines_of(output: str) -> list[str]:
     """Returns the lines of some output without colours. Each redraw of a progress bar is a line of its own."""
-    return [line for line in _COLOURS.sub("", output).splitlines() if line.strip()]
+    return [line for line in COLOURS.sub("", output).splitlines() if line.strip()]
 
 
 def is_progress_bar(line: str) -> bool:
     """Returns whether a line is a progress bar, which shows an old value again each time that it is drawn."""
-    return bool(_PROGRESS_BAR.search(line))
+    return bool(PROGRESS_BAR.search(line))
 
 
 def names_in(line: str) -> Iterator[str]:
     """Yields the names in a line that are followed by a number."""
-    return (found["name"] for found in _ANY_NAME.finditer(line))
+    return (" ".join(field.name.split()[-3:]) for field in fields_in(line))
 
 
 @functools.cache
 def _by_name(name: str) -> re.Pattern[str]:
     words = r"(?:[\s_/@.-]+|\s*\()".join(map(re.escape, name.split("_")))
-    return re.compile(rf"(?<![\w/@])(?<!\w[.-]){words}{_VALUE}", re.IGNORECASE)
+    return re.compile(rf"(?<![\w/@])(?<!\w[.-]){words}", re.IGNORECASE)
 
 
 def _word_before(line: str, start: int) -> str:
     word = _WORD_BEFORE.search(line, max(0, start - 40), start)
     return "" if not word or _FILLERS.fullmatch(word[1].lower()) else word[1].lower()
-
-
-def _value(match: re.Match[str]) -> float:
-    value = _number(match["number"], bool(match["percent"]) or match["aside"] in ("(%)", "[%]"))
-    if match["whole"] is None:
-        return value
-    return value / int(match["whole"]) if int(match["whole"]) else math.nan
-
-
-def _number(text: str, percent: bool) -> float:
-    value = float(text.replace(",", ""))
-    return float(f"{value / 100:.12g}") if percent else value  # or 87.3% would be 0.8729999999999999
