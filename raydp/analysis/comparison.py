@@ -9,12 +9,14 @@ from typing import Literal
 import numpy as np
 
 from raydp.analysis.scaling import margin
-from raydp.analysis.steady import MIN_POINTS, Steady, steady_state
+from raydp.analysis.steady import MIN_POINTS, Steady, steady_speed
 from raydp.core.comparable import ComparableRun, Points
 from raydp.core.errors import InputError
 
+ALL_STEPS = range(2**62)
 MIN_LOSS_CHANGE = 5  # losses match only if they have moved by this many times the tolerance
 MIN_PAIRS = 4  # from this many repeats on each side, they are compared in pairs
+CLEAR_LEAD = 1.2  # with no interval, a side is faster only if each of its rates is this many times any of the other's
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,8 +46,13 @@ class SpeedComparison:
     ratio: float | None = None  # B's throughput divided by A's
     interval: tuple[float, float] | None = None  # the 95% interval of that ratio
     rates: tuple[float, float] | None = None
+    unit: str | None = None  # of those rates
     warmup_steps: tuple[int | None, int | None] = (None, None)  # the first steady step, where it had to be found
     moved: tuple[str, float, float] | None = None  # the part of the step that changed most, and its ms on each side
+
+
+class NoCommonStep(InputError):
+    """Two runs have losses, but none that can be set against each other."""
 
 
 def compare_losses(one: Points, other: Points, tolerance: float, steps: range) -> LossComparison:
@@ -79,8 +86,8 @@ def _relative_differences(one: Points, other: Points, steps: range) -> Points:
     common = [step for step in one if step in other and step in steps]
     if not common:
         spans = " and ".join(f"{min(each):,}–{max(each):,}" for each in (one, other))
-        within = " within --steps" if steps != range(2**62) else ""
-        raise InputError(f"The losses have no step in common{within}: they are at {spans}.")
+        within = " within --steps" if steps != ALL_STEPS else ""
+        raise NoCommonStep(f"The losses have no step in common{within}: they are at {spans}.")
     first, second = (np.array([each[step] for step in common]) for each in (one, other))
     finite = np.isfinite(first) & np.isfinite(second)
     floor = max(1e-3 * float(np.median(np.abs(first[finite]))) if finite.any() else 0, 1e-300)
@@ -95,7 +102,8 @@ def compare_speeds(ones: Sequence[ComparableRun], others: Sequence[ComparableRun
     result = SpeedComparison(threshold=threshold, repeats=(len(ones), len(others)))
     if len(units := {run.rate_unit for run in (*ones, *others)}) > 1:
         return replace(result, reason=f"the units differ: {' and '.join(sorted(units))}")
-    first, second = ([each for run in side if (each := steady_state(run.rates, run.warm))] for side in (ones, others))
+    result = replace(result, unit=units.pop())
+    first, second = ([each for run in side if (each := steady_speed(run))] for side in (ones, others))
     if (len(first), len(second)) != result.repeats:
         return replace(result, reason="a run never reaches a steady rate")
 
@@ -104,6 +112,9 @@ def compare_speeds(ones: Sequence[ComparableRun], others: Sequence[ComparableRun
     ratio, moved = after / before, _most_changed_part(ones, others)
     result = replace(result, ratio=ratio, rates=(before, after), warmup_steps=warmups, moved=moved)
     if any(len(side) == 1 and side[0].variance is None for side in (first, second)):
+        lead = max(CLEAR_LEAD, 1 + threshold, 1 / (1 - threshold))
+        if _leads(second, first, lead) or _leads(first, second, lead):
+            return replace(result, verdict="faster" if ratio > 1 else "slower")
         return replace(result, reason=f"a run has fewer than {MIN_POINTS} steady points")
 
     factor = _interval_factor(first, second)
@@ -116,6 +127,11 @@ def compare_speeds(ones: Sequence[ComparableRun], others: Sequence[ComparableRun
     if ratio > 1 + threshold and low > 1:
         return replace(result, verdict="faster")
     return replace(result, reason="the timings are too noisy for this threshold")
+
+
+def _leads(one: list[Steady], other: list[Steady], factor: float) -> bool:
+    """Returns whether the lowest rate of one side is at least `factor` times the highest of the other."""
+    return min(each.extremes[0] for each in one) >= factor * max(each.extremes[1] for each in other)
 
 
 def _ends_slower(first: list[Steady], second: list[Steady], threshold: float) -> bool:

@@ -1,7 +1,7 @@
 """Holds predictions for device counts that did not run, and makes them from a table of throughputs."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from raydp.analysis.step_model import USUAL_NODES, Bounds, Scenario
@@ -55,6 +55,16 @@ class HeldOut:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Measured:
+    """Holds a measured throughput, and how it compares with that at the smallest device count."""
+
+    devices: int
+    samples_per_sec: float
+    speedup: float
+    scaling_efficiency: float
+
+
+@dataclass(frozen=True, kw_only=True)
 class Forecast:
     """Holds the predictions, with the checks and the assumptions that say how far to trust them."""
 
@@ -64,6 +74,8 @@ class Forecast:
     assumptions: list[str]
     hardware: str | None = None  # what one device is, if that is known
     price: float | None = None  # of one such device, for an hour
+    measured: Sequence[Measured] = ()  # where no sweep's own table has them
+    unit: str = "samples"  # or tokens, which then stand for the samples in every figure
 
 
 def from_throughputs(rates: Mapping[int, float], scenario: Scenario) -> Forecast:
@@ -84,6 +96,15 @@ def from_throughputs(rates: Mapping[int, float], scenario: Scenario) -> Forecast
         held_out=held_out,
         assumptions=assumptions,
         price=scenario.price,
+        measured=[
+            Measured(
+                devices=count,
+                samples_per_sec=rate,
+                speedup=rate / rates[fewest],
+                scaling_efficiency=rate / count / baseline,
+            )
+            for count, rate in sorted(rates.items())
+        ],
     )
 
 

@@ -66,11 +66,12 @@ def _end_of_warmup(values: np.ndarray) -> int:
 def _is_unsettled(values: np.ndarray) -> bool:
     """Returns whether many rates rise by over 2% from each fifth to the next, or a few are too far apart to trust.
 
-    A few may differ by 3%, or by 10% if there are at least five and they do not simply rise.
+    A few have to be within 3%, unless there are five or more that scatter so little that their mean is as precise.
     """
     if len(values) < MIN_POINTS:
         scatters = len(values) >= 5 and (values[1:] < values[:-1]).any()
-        return bool(values.max() > (1.1 if scatters else 1.03) * values.min())
+        error = np.std(values / values.max(), ddof=1) / np.sqrt(len(values))
+        return bool(values.max() > 1.03 * values.min() and not (scatters and error < 0.03))
     fifths = np.array([np.median(part) for part in np.array_split(values, 5)])
     return bool((fifths[1:] > 1.02 * fifths[:-1]).all())
 

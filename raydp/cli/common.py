@@ -23,7 +23,7 @@ Address = Annotated[
     typer.Option(help="A Ray head's HOST:PORT, auto, or slurm. Default: RAY_ADDRESS, or a private Ray."),
 ]
 PatternOption = Annotated[
-    str | None, typer.Option(help="For other logs: a regular expression with the groups step, and loss or rate.")
+    str | None, typer.Option(help="For other logs: a regular expression with the group loss or rate, and perhaps step.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document, and nothing else, on stdout.")]
 

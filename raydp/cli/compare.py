@@ -30,8 +30,9 @@ def compare(
         if plot and (plot.suffix not in (".png", ".svg", ".pdf") or not plot.absolute().parent.is_dir()):
             raise InputError(f"--plot: {plot} is not a .png, .svg or .pdf in a folder that exists.")
         from raydp.commands import compare as command
+        from raydp.commands.loading import load_sides
 
-        result = command.compare(command.load_sides(sides, pattern), *limits)
+        result = command.compare(load_sides(sides, pattern), *limits)
         if plot:
             result.plot(plot)
     show(as_json, result.as_json(), result.lines(markdown))

@@ -10,9 +10,15 @@ from raydp.core.comparable import IMPORT_EXPERIMENT
 
 
 def import_logs(
-    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="Logs of nccl-tests, torch_xla and others.")],
+    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="Logs of trainers, or of nccl-tests.")],
     pattern: PatternOption = None,
-    ranks: Annotated[int | None, typer.Option(min=1, help="How many devices ran, where the log does not say.")] = None,
+    ranks: Annotated[
+        int | None, typer.Option(min=1, max=10**7, help="How many devices ran, where the log does not say.")
+    ] = None,
+    batch_size: Annotated[
+        int | None,
+        typer.Option(min=1, max=2**40, help="The samples of a step on all devices, for a log of step times."),
+    ] = None,
     name: Annotated[str, typer.Option(help="The MLflow experiment.")] = IMPORT_EXPERIMENT,
     as_json: AsJson = False,
 ) -> None:
@@ -21,7 +27,7 @@ def import_logs(
         from raydp.commands.import_logs import run_as_json, run_import, run_in_words
         from raydp.tracking.links import how_to_open
 
-        uri, link, saved = run_import(files, pattern, ranks, name)
+        uri, link, saved = run_import(files, pattern, ranks, batch_size, name)
     lines = [*(line for each in saved for line in run_in_words(*each)), *how_to_open(uri, link)]
     show(as_json, {"tracking_uri": uri, "runs": [run_as_json(*each) for each in saved]}, lines)
     raise typer.Exit(int(any(run.failure for _, run in saved)))

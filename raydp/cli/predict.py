@@ -17,10 +17,15 @@ _SECONDS_PER_UNIT = {"us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1.0}
 
 
 def predict(
-    source: Annotated[
-        str, typer.Argument(metavar="SWEEP", help="A sweep or trial id, a job name, or a devices,samples_per_sec CSV.")
+    sources: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="SOURCE...",
+            help="A sweep or trial id, a job name or a devices,samples_per_sec CSV. Or several logs or imported runs.",
+        ),
     ],
     devices: Annotated[str, typer.Option(help="The device counts to predict, such as 8,16.")],
+    ranks: Annotated[str | None, typer.Option(help="The devices that each log ran on, in order, such as 8,16.")] = None,
     network: Annotated[str | None, typer.Option(help="An allreduce curve: a run's id, or an nccl-tests log.")] = None,
     bandwidth: Annotated[str | None, typer.Option(help="Or a link's bandwidth, such as 25Gbit or 3GB/s.")] = None,
     latency: Annotated[str | None, typer.Option(help="With --bandwidth, one hop's latency. Default: 50us.")] = None,
@@ -35,8 +40,7 @@ def predict(
 ) -> None:
     """Predict throughput, efficiency and cost on device counts that did not run."""
     with working():
-        if not re.fullmatch(r"[1-9]\d{0,5}(, ?[1-9]\d{0,5})*", devices, re.ASCII):
-            raise InputError(f"--devices: {devices!r} is not a list of counts from 1, such as 8,16.")
+        counts, logged = sorted(set(_counts("--devices", devices))), [] if ranks is None else _counts("--ranks", ranks)
         if (network and bandwidth) or (latency and not bandwidth):
             raise InputError("Give the network as --network, or as --bandwidth with an optional --latency.")
         if price is not None and not 0 < price <= 1e6:
@@ -53,13 +57,18 @@ def predict(
                 raise InputError("--bandwidth: it has to be above 0.")
             link = Network.stated(rate, hop)
             stated = [f"The link carries {rate / 1e9:g} GB/s, with {hop * 1e6:g} µs a hop."]
-        counts = sorted({int(count) for count in devices.split(",")})
         scenario = Scenario(
             counts=counts, devices_per_node=devices_per_node, price=price, batch_per_device=batch_per_device
         )
-        forecast = run_predict(source, scenario, link or network)
+        forecast = run_predict(sources, logged, scenario, link or network)
         forecast.assumptions.extend(stated)
     show(as_json, forecast_as_json(forecast), forecast_lines(forecast))
+
+
+def _counts(flag: str, text: str) -> list[int]:
+    if not re.fullmatch(r"[1-9]\d{0,5}(, ?[1-9]\d{0,5})*", text, re.ASCII):
+        raise InputError(f"{flag}: {text!r} is not a list of counts from 1, such as 8,16.")
+    return [int(count) for count in text.split(",")]
 
 
 def _quantity(flag: str, text: str, units: dict[str, float], example: str) -> float:

@@ -1,19 +1,22 @@
 """Runs `raydp compare`, which compares whatever two sides both have. Comparing files needs no Ray, torch or store."""
 
-import dataclasses
 import itertools
-import os
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from raydp.analysis.bandwidth import by_size, crossover, fit_curve
-from raydp.analysis.comparison import LossComparison, SpeedComparison, compare_losses, compare_speeds
+from raydp.analysis.bandwidth import by_size, crossover
+from raydp.analysis.comparison import (
+    ALL_STEPS,
+    LossComparison,
+    NoCommonStep,
+    SpeedComparison,
+    compare_losses,
+    compare_speeds,
+)
 from raydp.analysis.pairing import Runs, align_steps, differences, pair_by, varied_settings
-from raydp.commands.import_logs import read_runs
-from raydp.core.comparable import ComparableRun
+from raydp.core.comparable import PER_DEVICE, RATE_METRICS, ComparableRun
 from raydp.core.errors import InputError
 from raydp.core.formats import pick
 from raydp.core.identity import CANNOT_AFFECT_SPEED
@@ -22,7 +25,12 @@ from raydp.report.table import Rows, in_bytes, markdown_table, markdown_text, si
 
 _WORST_FIRST = ("differ", "slower", "inconclusive", "same", "match", "faster")
 _LOSS_KEYS = "verdict steps max_rel_diff max_step median_rel_diff drift first_step_over"
-_SPEED_KEYS = "verdict ratio interval repeats moved"
+_SPEED_KEYS = "verdict ratio interval repeats moved rates unit reason"
+_PER_DEVICE_NOTE = "These are the speeds of one device. For those of all, import the logs with --ranks."
+_UNIT_NOTES = {
+    "steps/s": "Steps per second compare the throughput only if A and B have the same global batch.",
+    **{unit: _PER_DEVICE_NOTE for unit in RATE_METRICS if unit.endswith(PER_DEVICE)},
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,10 +47,17 @@ class Comparison:
     """Sums up how the sides compare, as JSON, as text and as a plot. The sides are called A, B and so on."""
 
     def __init__(
-        self, sides: Sequence[Runs], *, losses: list[LossPair], speeds: dict[str, SpeedComparison], unpaired: int
+        self,
+        sides: Sequence[Runs],
+        *,
+        losses: list[LossPair],
+        speeds: dict[str, SpeedComparison],
+        unpaired: int,
+        gaps: Sequence[str] = (),
     ) -> None:
         self.sides = {chr(ord("A") + index) if index < 26 else str(index + 1): side for index, side in enumerate(sides)}
         self.losses, self.speeds, self.unpaired = losses, speeds, unpaired
+        self.gaps = gaps  # sentences on what could not be compared
         self.differences = differences(sides[0], sides[1])
         self.runs = [run for side in sides for run in side]
         self.curves = self.runs if all(run.rows for run in self.runs) else []
@@ -67,7 +82,7 @@ class Comparison:
             "speed": pick(self.worst_speed, _SPEED_KEYS) if self.worst_speed else None,
             "allreduce": {"curves": curves, "crossover_bytes": self.crossover} if curves else None,
             "differences": self.differences,
-            "notes": list(self._notes()),
+            "notes": [*self.gaps, *self._notes()],
         }
 
     def lines(self, markdown: bool = False) -> list[str]:
@@ -86,7 +101,7 @@ class Comparison:
             plot_curves(self.curves, path)
         elif pair := self.worst_loss:
             losses = {f"A: {pair.one.name}": pair.one.losses, f"B: {pair.other.name}": pair.other.losses}
-            plot_losses(losses, pair.result.differences, pair.result.tolerance, path)
+            plot_losses(losses, pair.result.differences, pair.result.tolerance, path, pair.one.axis)
         else:
             raise InputError("--plot: there are neither losses nor allreduce curves to draw.")
 
@@ -100,6 +115,7 @@ class Comparison:
             yield f"Loss{f' ({pair.label}{among})' if pair.label else among}: {_describe_losses(pair)}"
         for label, speed in self.speeds.items():
             yield f"Speed{f' ({label})' if label else ''}: {_describe_speeds(speed)}"
+        yield from self.gaps
         if self.curves:
             yield from self._curve_blocks()
         if self.differences and len(self.sides) == 2:
@@ -131,8 +147,13 @@ class Comparison:
 
     def _notes(self) -> Iterator[str]:
         """Yields the failures of runs, and the reasons to read the verdicts with care."""
-        if any(speed.ratio and 1 in speed.repeats for speed in self.speeds.values()):
+        if any(speed.interval and 1 in speed.repeats for speed in self.speeds.values()):
             yield "A or B has one run, so the interval leaves out the noise between runs. Give repeats: A1,A2 B1,B2."
+        yield from (
+            _UNIT_NOTES[unit] for unit in _UNIT_NOTES if any(each.unit == unit for each in self.speeds.values())
+        )
+        if self.speeds and len({run.rate_unit for run in self.runs if run.rates}) > 1:
+            yield "To bring speeds to one unit, import the logs with --ranks or --batch-size, and compare their ids."
         if self.unpaired:
             yield f"{self.unpaired} trials have no partner with the same settings."
         for name, side in self.sides.items():
@@ -142,51 +163,6 @@ class Comparison:
             yield from dict.fromkeys(f"{name}: {note}" for run in side for note in run.notes if "--ranks" not in note)
         if any(run.kind == "torch_xla" for run in self.runs) and "ranks" in self.differences:
             yield "Throughput counts the devices that print in each log. If others took part, import it with --ranks."
-
-
-def load_sides(references: Sequence[str], pattern: str | None) -> list[list[ComparableRun]]:
-    """Returns the runs of each side. A reference names a file, a run or a sweep, or several repeats joined by commas.
-
-    Each allreduce curve is a side of its own, and so is each run of a single reference that holds two.
-    """
-    sides = []
-    for reference in references:
-        parts = [reference] if os.path.exists(reference) else reference.split(",")
-        if len(set(parts)) < len(parts):
-            raise InputError(f"{reference} names a run twice, which is no repeat.")
-        loaded = {part: load_runs(part, pattern) for part in parts}
-        for part, runs in loaded.items():
-            if len(references) > 1 and len(runs) > 1 and os.path.exists(part) and not all(run.rows for run in runs):
-                remedy = f"Choose with {part}#1, or list repeats: {part}#1,{part}#2."
-                raise InputError(f"{part} holds {len(runs)} runs. {remedy}")
-        sides.append([run for runs in loaded.values() for run in runs])
-    runs = [run for side in sides for run in side]
-    if all(run.rows for run in runs) or (len(sides) == 1 and len(runs) == 2):
-        sides = [[run] for run in runs]
-    if len(sides) == 1 or (len(sides) > 2 and not all(run.rows for run in runs)):
-        found = f"{references[0]} holds {len(runs)}" if len(references) == 1 else f"{len(sides)} were given"
-        raise InputError(f"compare needs two runs, or any number of allreduce curves, and {found}.")
-    return sides
-
-
-def load_runs(reference: str, pattern: str | None) -> list[ComparableRun]:
-    """Returns the runs in a log file, the one that `FILE#NUMBER` picks, or those of a stored run's or sweep's id."""
-    if os.path.exists(reference):
-        return read_runs(Path(reference), pattern)
-    name, _, number = reference.rpartition("#")
-    if number.isdecimal() and os.path.exists(name):
-        runs = read_runs(Path(name), pattern)
-        if not 1 <= int(number) <= len(runs):
-            raise InputError(f"{reference}: {name} holds {len(runs)} runs, counted from 1.")
-        return [runs[int(number) - 1]]
-    if not re.fullmatch(r"[0-9a-f]{32}", reference):
-        raise InputError(f"{reference} is neither a file nor the id of a run or a sweep.")
-    from raydp.tracking.comparable_runs import load_runs_by_id
-    from raydp.tracking.store import Store
-
-    runs = load_runs_by_id(Store(read_only=True), reference)
-    # A curve that an earlier release stored was fitted to other timings than those that are shown.
-    return [dataclasses.replace(run, metrics=run.metrics | fit_curve(run)) for run in runs]
 
 
 def compare(sides: Sequence[Runs], tolerance: float, threshold: float, steps: range) -> Comparison:
@@ -202,37 +178,62 @@ def compare(sides: Sequence[Runs], tolerance: float, threshold: float, steps: ra
         return Comparison(sides, losses=[], speeds={}, unpaired=0)
 
     varied = varied_settings(ones, others)
-    pairs, losses = pair_by(varied, ones, others), []
+    pairs = pair_by(varied, ones, others)
+    timed = ([run for run in side if run.rates] for side in (ones, others))
+    timings = pair_by([name for name in varied if name not in CANNOT_AFFECT_SPEED], *timed)
+    speeds = {label: compare_speeds(first, second, threshold) for label, (first, second) in timings.items()}
+    try:
+        losses = list(_loss_pairs(pairs, tolerance, steps))
+        gaps = _missing("Loss", "training loss", [any(run.losses for run in side) for side in (ones, others)])
+    except NoCommonStep as error:
+        if not speeds or steps != ALL_STEPS:
+            raise
+        losses, gaps = [], [f"Loss: no verdict. {error}"]
+    gaps += _missing("Speed", "throughput or step time", [any(run.rates for run in side) for side in (ones, others)])
+    if not losses and not speeds and not any(run.failure for run in runs):
+        if not pairs:
+            raise InputError(f"No trial of A has the same {', '.join(varied)} as a trial of B.")
+        raise InputError(
+            " ".join(["A and B have nothing in common to compare: no losses, rates or allreduce curve.", *gaps])
+        )
+    unpaired = len(ones) + len(others) - sum(len(first) + len(second) for first, second in pairs.values())
+    return Comparison(sides, losses=losses, speeds=speeds, unpaired=unpaired, gaps=gaps)
+
+
+def _loss_pairs(pairs: Mapping[str, tuple[Runs, Runs]], tolerance: float, steps: range) -> Iterator[LossPair]:
+    """Yields how the losses compare in each pair of runs that both have some."""
     for label, (first, second) in pairs.items():
         for one, other in itertools.zip_longest(first, second):  # a run with no partner gets the other side's first
             one = one or first[0]
             other = align_steps(one, other or second[0])
             if one.losses and other.losses:
+                if one.axis != other.axis:
+                    raise NoCommonStep(f"A's losses are by {one.axis}, and B's by {other.axis}.")
                 result = compare_losses(one.losses, other.losses, tolerance, steps)
-                losses.append(LossPair(label=label, one=one, other=other, result=result))
-    timed = ([run for run in side if run.rates] for side in (ones, others))
-    timings = pair_by([name for name in varied if name not in CANNOT_AFFECT_SPEED], *timed)
-    speeds = {label: compare_speeds(first, second, threshold) for label, (first, second) in timings.items()}
-    if not losses and not speeds and not any(run.failure for run in runs):
-        if not pairs:
-            raise InputError(f"No trial of A has the same {', '.join(varied)} as a trial of B.")
-        raise InputError("A and B have nothing in common to compare: no losses, rates or allreduce curve.")
-    unpaired = len(ones) + len(others) - sum(len(first) + len(second) for first, second in pairs.values())
-    return Comparison(sides, losses=losses, speeds=speeds, unpaired=unpaired)
+                yield LossPair(label=label, one=one, other=other, result=result)
+
+
+def _missing(title: str, figure: str, has_it: Sequence[bool]) -> list[str]:
+    """Returns a sentence on why there is no verdict, if a side lacks the figure."""
+    if all(has_it):
+        return []
+    lacks = "Neither side has a" if not any(has_it) else f"{'AB'[has_it.index(False)]} has no"
+    return [f"{title}: no verdict. {lacks} {figure}."]
 
 
 def _describe_losses(pair: LossPair) -> str:
     loss, last_steps = pair.result, (max(pair.one.losses), max(pair.other.losses))
+    axis = pair.one.axis
     text = (
-        f"{loss.verdict}. Over {loss.steps:,} steps the relative difference peaks at {loss.max_rel_diff:.2e}, at step "
-        f"{loss.max_step:,}; the median is {loss.median_rel_diff:.2e}, and the drift {loss.drift:+.1e}."
+        f"{loss.verdict}. Over {loss.steps:,} {axis}s the relative difference peaks at {loss.max_rel_diff:.2e}, at "
+        f"{axis} {loss.max_step:,}; the median is {loss.median_rel_diff:.2e}, and the drift {loss.drift:+.1e}."
     )
     if max(last_steps) > 1.1 * min(last_steps):
-        text += " A ends at step {:,}, and B at {:,}.".format(*last_steps)
+        text += " A ends at {} {:,}, and B at {:,}.".format(axis, *last_steps)
     if loss.not_finite:
         return f"{text} {loss.not_finite:,} losses are not finite."
     if loss.first_step_over is not None:
-        return f"{text} It first passes {loss.tolerance:g} at step {loss.first_step_over:,}."
+        return f"{text} It first passes {loss.tolerance:g} at {axis} {loss.first_step_over:,}."
     return text + (" The loss has hardly moved, so agreeing proves nothing." if loss.verdict == "inconclusive" else "")
 
 
@@ -241,7 +242,8 @@ def _describe_speeds(speed: SpeedComparison) -> str:
     if speed.ratio and speed.rates:
         interval = " ({:.3f}–{:.3f})".format(*speed.interval) if speed.interval else ""
         rates = " against ".join(significant(rate, 4) for rate in reversed(speed.rates))
-        text += f" B's throughput is {speed.ratio:.3f}{interval} of A's: {rates}. Threshold: {speed.threshold:.1%}."
+        text += f" B's throughput is {speed.ratio:.3f}{interval} of A's: {rates} {speed.unit}."
+        text += f" Threshold: {speed.threshold:.1%}."
     first_steps = zip("AB", speed.warmup_steps, strict=True)
     if warmups := [f"{side} at step {step:,}" for side, step in first_steps if step is not None]:
         text += f" Warm-up is left out: it ends for {' and for '.join(warmups)}."

@@ -7,23 +7,24 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from raydp.commands.loading import read_runs
 from raydp.core.comparable import IMPORT_EXPERIMENT, ComparableRun
 from raydp.core.formats import to_json
-from raydp.core.messages import counted, logger
-from raydp.logs.reading import read_log
+from raydp.core.messages import counted
 from raydp.report.plots import curve_files
 
 StoredRun = tuple[str, ComparableRun]  # with its id in MLflow
 
 
 def run_import(
-    files: Sequence[Path], pattern: str | None, ranks: int | None, name: str
+    files: Sequence[Path], pattern: str | None, ranks: int | None, batch_size: int | None, name: str
 ) -> tuple[str, str | None, list[StoredRun]]:
     """Stores the runs in `files` in the experiment `name`, and returns the store's URI, a link and the runs.
 
     MLflow's environment variables take the place of the default name alone.
     """
-    runs = [run for file in files for run in read_runs(file, pattern, ranks)]  # first, so a bad file stores nothing
+    # All are read first, so that a bad file stores nothing.
+    runs = [run for file in files for run in read_runs(file, pattern, ranks, batch_size)]
     from raydp.tracking.comparable_runs import link_to_runs, save_run
     from raydp.tracking.experiments import chosen_experiment, named_experiment
     from raydp.tracking.store import Store
@@ -34,24 +35,25 @@ def run_import(
     return store.uri, link_to_runs(store, experiment_id, saved), saved
 
 
-def read_runs(file: Path, pattern: str | None, ranks: int | None = None) -> list[ComparableRun]:
-    """Returns the runs in a log, and reports which lines were skipped."""
-    runs, skipped = read_log(file, pattern, ranks)
-    for note in skipped:
-        logger.info(f"{file}: {note}")
-    return runs
-
-
 def run_in_words(run_id: str, run: ComparableRun) -> list[str]:
     """Returns the lines that describe a stored run."""
-    facts: list[object] = [run.kind, run.operation, run.ranks and counted(run.ranks, "rank")]
-    facts += [run.rows and f"{len(run.rows)} rows", run.losses and f"{len(run.losses):,} losses", *run.caveats]
+    facts: list[object] = [run.facts.get("trainer", run.kind), run.operation, run.ranks and counted(run.ranks, "rank")]
+    facts += [run.rows and f"{len(run.rows)} rows", *run.caveats]
     return [
         f"{run.name}: {', '.join(map(str, filter(None, facts)))}. Run {run_id}",
+        *_losses_in_words(run),
         *(f"  {name}: {value:,.6g}" for name, value in run.metrics.items()),
         *(f"  {note}" for note in run.notes),
         *([f"  FAILED: {run.failure}"] if run.failure else []),
     ]
+
+
+def _losses_in_words(run: ComparableRun) -> list[str]:
+    """Returns a line with the first and the last loss, so that the user can check them against the log."""
+    if not run.losses:
+        return []
+    ends = [f"{run.losses[at]:.6g} at {run.axis} {at:,}" for at in dict.fromkeys((min(run.losses), max(run.losses)))]
+    return [f"  train_loss: {counted(len(run.losses), 'value')}, {'from ' * (len(ends) - 1)}{' to '.join(ends)}"]
 
 
 def run_as_json(run_id: str, run: ComparableRun) -> dict[str, Any]:

@@ -1,10 +1,10 @@
-"""Runs `raydp predict`: it loads the measurements and the network, and words the forecast. A CSV needs no store."""
+"""Runs `raydp predict`: it loads the measurements and the network, and words the forecast. Files need no store."""
 
 import dataclasses
 import math
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,8 @@ from raydp.analysis.network import Network
 from raydp.analysis.prediction import Forecast, Prediction, from_throughputs
 from raydp.analysis.step_model import Scenario
 from raydp.analysis.sweep_prediction import from_sweep
-from raydp.commands.compare import load_runs
+from raydp.commands.loading import load_runs
+from raydp.commands.logged_throughputs import logged_throughputs
 from raydp.core.errors import InputError
 from raydp.core.formats import pick
 from raydp.core.messages import counted
@@ -22,25 +23,45 @@ from raydp.report.table import money, significant, table
 SURE = 1.5  # a time or a cost is printed as one figure only if the ends of its range are within this factor
 
 
-def run_predict(source: str, scenario: Scenario, network: str | Network | None) -> Forecast:
-    """Returns the forecast from `source`, which is a CSV file, the id of a sweep or a trial, or the name of a job.
+def run_predict(
+    sources: Sequence[str], ranks: Sequence[int], scenario: Scenario, network: str | Network | None
+) -> Forecast:
+    """Returns the forecast from several logs or imported runs, or from one CSV file, sweep, trial or job's name.
 
-    `network` may name a run or a log that holds an allreduce curve.
+    `ranks` has the device count of each log, or is empty. `network` may name a run or a log with an allreduce curve.
     """
+    source, *others = sources
     if source.lower().endswith((".yaml", ".yml")):
         raise InputError(f"{source}: this is a job file. Give the job's name, or the id of one of its sweeps.")
-    if source.lower().endswith((".csv", ".tsv")) or (os.path.exists(source) and not os.path.isdir(source)):
-        if network:
-            raise InputError("A CSV has no compute time or gradient size for a network. Give a sweep, or no network.")
-        if scenario.batch_per_device:
-            raise InputError("--batch-per-device: a CSV does not say how the batch changes the speed. Give a sweep.")
+    if ranks and not others:
+        raise InputError("--ranks: it gives the devices of logs, and a trend needs two logs or more.")
+    is_file = source.lower().endswith((".csv", ".tsv")) or (os.path.exists(source) and not os.path.isdir(source))
+    if not (others or is_file):
+        return _from_stored_sweep(source, scenario, network)
+    what = "log" if others else "CSV"
+    if network:
+        raise InputError(f"A {what} has no compute time or gradient size for a network. Give a sweep, or no network.")
+    if scenario.batch_per_device:
+        raise InputError(f"--batch-per-device: a {what} does not say how the batch changes the speed. Give a sweep.")
+    if not others:
         return from_throughputs(read_throughputs(Path(source)), scenario)
+    logged = logged_throughputs(sources, ranks)
+    forecast = from_throughputs(logged.rates, scenario)
+    return dataclasses.replace(forecast, unit=logged.unit, assumptions=[*forecast.assumptions, *logged.notes])
+
+
+def _from_stored_sweep(source: str, scenario: Scenario, network: str | Network | None) -> Forecast:
     from raydp.commands.report import stored_findings
-    from raydp.tracking.store import PARENT_TAG, Store
+    from raydp.tracking.store import KIND_TAG, PARENT_TAG, Store
 
     network, notes = _measured_network(network) if isinstance(network, str) else (network, [])
     store = Store(read_only=True)
-    parent = store.find_run(source).data.tags.get(PARENT_TAG) if re.fullmatch(r"[0-9a-f]{32}", source) else None
+    tags = store.find_run(source).data.tags if re.fullmatch(r"[0-9a-f]{32}", source) else {}
+    if tags.get(KIND_TAG) == "observed":
+        raise InputError(
+            f"Run {source} is no sweep or trial. For a trend, give imported runs at two device counts or more."
+        )
+    parent = tags.get(PARENT_TAG)
     findings, run_ids = stored_findings(store, store.named_sweep(parent or source))
     record = findings.recommended
     if parent:
@@ -74,22 +95,24 @@ def forecast_as_json(forecast: Forecast) -> dict[str, Any]:
         "held_out": [pick(each, "devices measured predicted error") for each in forecast.held_out],
         "assumptions": forecast.assumptions,
         "hardware": forecast.hardware,
+        "measured": [pick(each, "devices samples_per_sec speedup scaling_efficiency") for each in forecast.measured],
+        "unit": forecast.unit,
     }
 
 
 def forecast_lines(forecast: Forecast) -> list[str]:
-    """Returns the forecast as text: the predictions, the checks on held-out points, and the assumptions."""
+    """Returns the forecast as text: any measurements, the predictions, the checks on them, and the assumptions."""
     rows = [
         {
             "devices": str(each.devices),
             "batch": str(each.batch_size or ""),
             "per device": str(math.ceil(each.batch_size / each.devices)) if each.batch_size else "",
             "lr": f"{each.lr:g}" if each.lr else "",
-            "predicted samples/s": f"~{significant(each.samples_per_sec)}",
+            f"predicted {forecast.unit}/s": f"~{significant(each.samples_per_sec)}",
             "range": "–".join(map(significant, each.interval)),
             "efficiency": f"~{each.scaling_efficiency:.2f}",
             "relative cost": f"~{1 / each.scaling_efficiency:.2f}×",
-            "cost/1M samples": _estimate(each.cost_per_million_samples, each, _rough),
+            f"cost/1M {forecast.unit}": _estimate(each.cost_per_million_samples, each, _rough),
             "sec/epoch": f"~{significant(each.sec_per_epoch)}" if each.sec_per_epoch else "",
             "sec to target": _estimate(each.time_to_target, each, significant, each.target_spread),
             "cost to target": _estimate(each.cost_to_target, each, _rough, each.target_spread),
@@ -99,16 +122,27 @@ def forecast_lines(forecast: Forecast) -> list[str]:
     checks = [
         {
             "devices": str(each.devices),
-            "measured samples/s": significant(each.measured),
+            f"measured {forecast.unit}/s": significant(each.measured),
             "predicted": f"~{significant(each.predicted)}",
             "error": f"{each.error:+.1%}",
         }
         for each in forecast.held_out
     ]
+    measured = [
+        {
+            "devices": str(each.devices),
+            f"{forecast.unit}/s": significant(each.samples_per_sec, 4),
+            "speedup": f"{each.speedup:.2f}×",
+            "efficiency": f"{each.scaling_efficiency:.2f}",
+            "relative cost": f"{1 / each.scaling_efficiency:.2f}×",
+        }
+        for each in forecast.measured
+    ]
     tested = ["As a check, each measured device count is predicted from the others:", *table(checks)] if checks else []
-    device = forecast.hardware or "whatever the file's throughputs were measured on"
+    device = forecast.hardware or "whatever the throughputs were measured on"
     price = f", at {money(forecast.price)} an hour" if forecast.price else ""
     return [
+        *(["Measured:", *table(measured), ""] if measured else []),
         f"Predicted, not measured, where a device is {device}{price}.",
         f"Efficiency and relative cost are against {counted(forecast.baseline_devices, 'device')}.",
         *table(rows),

@@ -9,6 +9,7 @@ from raydp.core.errors import InputError
 from raydp.logs.text import NUMBER, SkipLine
 
 _MISSING = {"", "-", "na", "n/a", "#n/a", "null", "none"}
+_PLAIN_NUMBER = re.compile(NUMBER).fullmatch
 AMBIGUOUS_NUMBER = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")  # the mark could be decimal, or could group thousands
 
 
@@ -25,6 +26,8 @@ class Header:
         Unless it is `strict`, it tolerates stray quotes, and delimiters that end only the header or only the row.
         """
         values = _split(text, self.delimiter, strict)
+        if len(values) == len(self.names) and self.names[-1]:
+            return values
         width = len(self.names) if strict else max(index for index, name in enumerate(self.names, 1) if name)
         if len(values) < width or any(values[width:]):
             raise SkipLine("a row with more or fewer values than the header")
@@ -39,12 +42,9 @@ def find_header(text: str, accept: Callable[[tuple[str, ...]], object]) -> Heade
     return None
 
 
-def name_in_words(name: str) -> str:
-    """Returns a column's name as lower-case words, so that `samplesPerSec` and `Samples_per_sec` are the same."""
-    return " ".join(re.findall(r"[a-z\d]+", re.sub(r"([a-z])([A-Z])", r"\1 \2", name).lower()))
-
-
 def _split(text: str, delimiter: str, strict: bool = False) -> list[str]:
+    if '"' not in text:
+        return list(map(str.strip, text.split(delimiter)))
     rows = csv.reader([text], delimiter=delimiter, skipinitialspace=strict or delimiter != "\t", strict=strict)
     try:
         return [each.strip() for each in next(rows)]
@@ -58,6 +58,10 @@ def parse_number(value: str, delimiter: str, whole: bool = False) -> float | Non
     Raises `InputError` for a number such as `1,234`, unless the context decides it: commas are decimal in a table
     with semicolons, and elsewhere they group thousands in a number that has to be `whole`.
     """
+    if not whole and _PLAIN_NUMBER(value):
+        return float(value)
+    if not value:
+        return None
     text = re.sub(r"(?<=\d)[\s'’](?=\d{3})", "", value)
     if text.lower() in _MISSING:
         return None
@@ -70,6 +74,6 @@ def parse_number(value: str, delimiter: str, whole: bool = False) -> float | Non
     if len(marks) > 1 and re.fullmatch(r"-?\d{1,3}(?:[.,]\d{3})+(?:[.,]\d+)?", text):
         text = text.replace(marks[0], "")
     text = text.replace(",", ".")
-    if not re.fullmatch(NUMBER, text):
+    if not _PLAIN_NUMBER(text):
         raise SkipLine("a value that should be a number is not")
     return float(text)

@@ -5,15 +5,17 @@ from collections.abc import Iterator
 
 from raydp.core.comparable import ComparableRun
 from raydp.logs.collector import Collector
+from raydp.logs.runs import as_run, is_stray
 from raydp.logs.text import Line
 
 
 class Reader(abc.ABC):
-    """Reads one format from one file. Most subclasses only add each step's `loss` or `rate` to `self.collector`."""
+    """Reads one format from one file. Most subclasses only add each step's figures to `self.collector`."""
 
     kind: str  # the format's name, which is stored with its runs
     description = ""  # how messages list the format, where `kind` does not say enough
     cues: tuple[str, ...] = ("",)  # to save time, the reader is offered no line until one of these texts is near
+    shows_one_host = False  # its logs may have only one host's share of the devices, and of their throughput
 
     def __init__(self, file_name: str) -> None:
         self.file_name, self.collector = file_name, Collector()
@@ -24,9 +26,11 @@ class Reader(abc.ABC):
 
     def runs(self) -> Iterator[ComparableRun]:
         """Yields the runs that were found, once every line has been read."""
-        for name, steps in self.collector.runs:
-            # A log does not say whether the rate that a rank prints is its own or that of all ranks.
-            unit = "samples/s" if len(steps.sources) == 1 else "samples/s as one rank prints it"
-            run = steps.as_run(name=name, kind=self.kind, rate_unit=unit)
-            if run.losses or run.rates:
+        for records in self.collector.runs:
+            run = as_run(records, self.kind)
+            if (run.losses or run.rates or run.curves) and not is_stray(records):
                 yield run
+
+    def near_miss(self) -> str:
+        """Returns a sentence on what was missing from a file that came close to this format, or an empty text."""
+        return ""

@@ -1,49 +1,25 @@
-"""Reads CSV and JSON Lines that have a column for the step, and one for a loss or a rate."""
+"""Reads CSV and JSON records that have a loss, a held-out metric or a speed."""
 
-import functools
+import contextlib
 import json
 import re
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
-from raydp.logs.csv_format import Header, find_header, name_in_words, parse_number
+from raydp.core.errors import InputError
+from raydp.logs import vocabulary
+from raydp.logs.columns import Columns, columns_of
+from raydp.logs.csv_format import Header, find_header, parse_number
+from raydp.logs.figures import Figure
+from raydp.logs.layouts import split_numbers
 from raydp.logs.reader import Reader
 from raydp.logs.text import Line, SkipLine
 
-_NAMES_BY_ROLE = {
-    "step": r"(?:trainer |global |train )*(?:step|iter|iteration)",
-    "rate": r"rate|throughput|(?:train )?(?:samples|images|imgs?) (?:per )?s(?:ec|econd)?",
-    "epoch": r"epoch",
-    "rank": r"rank",
-    "run": r"run(?: id| name)?|device",
-    "split": r"split|phase|mode|stage",
-}
-_LOSS = re.compile(r"(?:train(?:ing)? )?loss(?: step)?")
-_OTHER_LOSS = re.compile(r"(?!.*\b(?:val|valid|validation|eval|test|dev|scale|min|max|epoch)\b).*\bloss\b")
-_JSON = re.compile(r'^\{|\{"')
-
-
-class _Columns(NamedTuple):
-    """The indices of the columns that are read: by their role, and for the losses by the name of their run."""
-
-    roles: dict[str, int]
-    losses: dict[str, int]
-
-
-@functools.lru_cache(maxsize=64)
-def _find_columns(names: tuple[str, ...]) -> _Columns | None:
-    """Returns what to read from a table with these column names, or None if it is not a training log.
-
-    If no column is plainly the loss, each column such as `gpu_loss` is a run of its own.
-    """
-    words = [name_in_words(name) for name in names]
-    roles = {}
-    for role, pattern in _NAMES_BY_ROLE.items():
-        if found := [index for index, word in enumerate(words) if re.fullmatch(pattern, word)]:
-            roles[role] = max(found, key=lambda index: "global" in words[index])
-    others = {names[index].strip(): index for index, word in enumerate(words) if _OTHER_LOSS.match(word)}
-    plain = [index for index, word in enumerate(words) if _LOSS.fullmatch(word)]
-    losses = {f"column {index + 1}" if len(plain) > 1 else "": index for index in plain} or others
-    return _Columns(roles, losses) if "step" in roles and (losses or "rate" in roles) else None
+_TENSORBOARD = ("Wall time", "Step", "Value")
+_DECIMALS = re.compile(r"\d(?<![\w.@-].)\d*(?:\.\d|e-\d)")
+_COUNTER_CELL = re.compile(r'(?i)(?:step|iter|iteration|epoch)"?\s*(?:[,;\t|](?!\s*\d)|$)')
+_MAY_BE_READ = re.compile("loss|val|test|dev|sample|image|img|tok|rate|throughput|time|ms|sec|dt")
+_decode = json.JSONDecoder().raw_decode
 
 
 class _TableReader(Reader):
@@ -52,64 +28,166 @@ class _TableReader(Reader):
     def __init__(self, file_name: str) -> None:
         super().__init__(file_name)
         self.collector.in_order = False
+        self._names: tuple[str, ...] = ()  # of the first table that had nothing to read
 
-    def _add_row(self, names: tuple[str, ...], values: list[str], delimiter: str = ",") -> bool:
-        """Records one row, and returns whether its columns are those of a training log."""
-        columns = _find_columns(names)
-        if columns is None or not any(values):
-            return columns is not None
-        row = dict.fromkeys(_NAMES_BY_ROLE, "") | {role: values[index] for role, index in columns.roles.items()}
-        if re.match(r"val|eval|test|dev", row["split"].lower()):
-            raise SkipLine("not of training")
-        step, rate = parse_number(row["step"], delimiter, whole=True), parse_number(row["rate"], delimiter)
-        if step is None or not step.is_integer() or step < 0:
-            raise SkipLine("its step is not a whole number")
-        epoch = int(row["epoch"]) if row["epoch"].isdecimal() else 0
-        losses = {name: parse_number(values[index], delimiter) for name, index in columns.losses.items()}
-        for name, loss in (losses or {"": None}).items():
-            if measured := {role: value for role, value in (("loss", loss), ("rate", rate)) if value is not None}:
-                self.collector.add(int(step), measured, epoch, source=row["rank"], name=f"{row['run']} {name}".strip())
-        return True
+    def _add_row(self, columns: Columns, row: Sequence[str], delimiter: str = ",") -> None:
+        """Records one row. Raises `SkipLine` if it is unusable."""
+        step = None if columns.step is None else _step(row[columns.step], delimiter)
+        epoch = None if columns.epoch is None else _epoch(row[columns.epoch], delimiter)
+        source = "" if columns.rank is None else row[columns.rank]
+        prefix = "" if columns.run is None else row[columns.run]
+        split = "" if columns.split is None or not vocabulary.is_held_out(row[columns.split]) else row[columns.split]
+        for name, found in columns.training.items():
+            values = {
+                figure: value for figure, index in found if (value := parse_number(row[index], delimiter)) is not None
+            }
+            name = f"{prefix} {name}".strip() if prefix else name
+            if split:
+                self._add_others(_as_held_out(values, split), step, epoch, source, name)
+            elif values:
+                run = self.collector.add(step, values, epoch, source, name)
+                run.trainer, run.is_sure = run.trainer or columns.trainer, True
+        for name, found in columns.others.items():
+            values = {}
+            for figure, index in found:
+                with contextlib.suppress(SkipLine):  # such a column may hold text, such as the dataset's name
+                    values |= {} if (value := parse_number(row[index], delimiter)) is None else {figure: value}
+            if values:
+                name = f"{prefix} {name}".strip()
+                self._add_others(values, step, epoch, source, name)
+                run = self.collector.current(name)
+                run.trainer = run.trainer or columns.trainer
+
+    def _add_others(
+        self, values: dict[Figure, float], step: int | None, epoch: float | None, source: str, name: str
+    ) -> None:
+        if held_out := {figure: value for figure, value in values.items() if figure.role == "held_out"}:
+            self.collector.add_evaluation(step, held_out, epoch, source, name)
+        self.collector.current(name).totals |= {each: values[each] for each in values if each not in held_out}
+
+    def near_miss(self) -> str:
+        """Returns the names that a table does have, as one of them may be its loss."""
+        listed = ", ".join(name[:40] for name in self._names[:12])
+        return f"Its columns are {listed}, and none of those is known as a loss or a speed." if listed else ""
+
+
+def _are_names(cells: tuple[str, ...]) -> bool:
+    return len(cells) > 1 and all(re.fullmatch(r"[^\s:=]*(?: [^\s:=]+)?", cell) for cell in cells)
+
+
+def _step(text: str, delimiter: str) -> int | None:
+    if text.isdecimal():
+        return int(text)
+    step = parse_number(text, delimiter, whole=True)
+    if step is None or not step.is_integer() or step < 0:
+        raise SkipLine("its step is not a whole number")
+    return int(step)
+
+
+def _epoch(text: str, delimiter: str) -> float | None:
+    """Returns the epoch in a cell, which may also be written as `3/10`, or None if there is none."""
+    try:
+        return parse_number(text.partition("/")[0], delimiter)
+    except SkipLine:
+        return None
+
+
+def _as_held_out(values: dict[Figure, float], split: str) -> dict[Figure, float]:
+    """Returns the losses of a row that is about the held-out `split`, under that split's name."""
+    named = {
+        vocabulary.held_out_metric(f"{split} {each.name}", any_name=True): values[each] for each in values if each.name
+    }
+    return {figure: value for figure, value in named.items() if figure}
 
 
 class CsvReader(_TableReader):
-    """Reads CSV. Each header starts a new table, with runs of its own."""
+    """Reads CSV. A new header starts a new table, with runs of its own, unless it just repeats the one before."""
 
     kind, description = "csv", "CSV"
     _header: Header | None = None
+    _columns: Columns | None = None
+    _next_header: Header | None = None  # which may be a sentence, until a row fits it
 
     def read(self, line: Line) -> bool:
         """Reads a header, or a row below one."""
         text = line.text
-        if _JSON.search(text):
-            return False
-        if re.search("step|iter", text.lower()) and (header := find_header(text, _is_header)):
-            self._header = header
-            self.collector.end_runs()
+        if (text[0] == '"' or not _DECIMALS.search(text)) and (header := self._header_in(text)):
+            self._next_header = None if header == self._header else header
             return True
-        if self._header is None or self._header.delimiter not in text:
+        if self._next_header and self._fits(self._next_header, text):
+            self._header, self._next_header = self._next_header, None
+            self._columns = self._meaning(self._header.names)
+            self.collector.end_runs()
+        if self._header is None or self._columns is None or self._header.delimiter not in text or '{"' in text:
             return False
-        return self._add_row(self._header.names, self._header.row(text), self._header.delimiter)
+        if any(row := self._header.row(text)):
+            self._add_row(self._columns, row, self._header.delimiter)
+        return True
 
+    def _header_in(self, text: str) -> Header | None:
+        """Returns the header that a line may be. Beside numbers, or amid a table, it has to name a step or an epoch."""
+        if text[0].isdecimal() or '{"' in text:
+            return None
+        if (self._header or len(split_numbers(text, 1)) > 1) and not _COUNTER_CELL.search(text):
+            return None
+        if not self._names and (any_header := find_header(text, _are_names)):
+            self._names = any_header.names
+        return find_header(text, self._meaning)
 
-def _is_header(names: tuple[str, ...]) -> bool:
-    """Returns whether these are a training log's column names, and not a line such as `step, loss 2.3`."""
-    return bool(_find_columns(names)) and not any(re.search(r"(?:^|[\s:=])[-+]?\d*\.\d", name) for name in names)
-
-
-class JsonLinesReader(_TableReader):
-    """Reads lines that hold one JSON object each, which may follow a logger's prefix."""
-
-    kind, description = "jsonl", "JSON Lines"
-
-    def read(self, line: Line) -> bool:
-        """Reads an object that has a step, and a loss or a rate."""
-        if not _JSON.search(line.text):
+    def _fits(self, header: Header, text: str) -> bool:
+        """Returns whether a line is a row of that table, with a number in a column that is read."""
+        if header.delimiter not in text or (columns := self._meaning(header.names)) is None:
             return False
         try:
-            record, _ = json.JSONDecoder().raw_decode(line.text, line.text.index("{"))
+            row, found = header.row(text), [*columns.training.values(), *columns.others.values()]
+        except SkipLine:
+            return False
+        return any(re.match(r"(?i)[-+.\d]|nan|inf", row[index]) for each in found for _, index in each)
+
+    def _meaning(self, names: tuple[str, ...]) -> Columns | None:
+        """Returns what the columns mean. TensorBoard names the metric only in the name of its export."""
+        if names[:3] != _TENSORBOARD:
+            return columns_of(names) if _MAY_BE_READ.search(" ".join(names).lower()) else None
+        run, _, tag = re.sub(r"(?i)( ?\(\d+\))?(\.(csv|txt|gz))*$", "", self.file_name).rpartition("tag-")
+        is_validation = re.search(r"[-_](validation|eval)[-_]$", run) and not vocabulary.is_held_out(tag)
+        if columns := columns_of((*names[:2], f"validation {tag}" if is_validation else tag)):
+            return columns
+        raise InputError(
+            "this is TensorBoard's export, which names its metric only in the file's name, and that names no loss, "
+            "held-out metric or speed. Rename it after the metric, as in run1-tag-train_loss.csv."
+        )
+
+
+class JsonReader(_TableReader):
+    """Reads lines that hold one JSON object each, which may follow a logger's prefix."""
+
+    kind, description = "jsonl", "JSON records"
+    cues = ('{"', "{ ", "{\t")
+
+    def read(self, line: Line) -> bool:
+        """Reads an object that has a loss, a held-out metric or a speed."""
+        text = line.text
+        if (start := 0 if text[0] == "{" else text.find('{"')) < 0 or text.startswith("{'"):
+            return False
+        try:
+            record, _ = _decode(text, start)
+            if dict in map(type, record.values()):
+                record = _flattened(record)
         except (ValueError, RecursionError):
-            if self.collector.runs and line.text.startswith("{"):
+            if self.collector.runs and start == 0:
                 raise SkipLine("a JSON record that is cut off or not valid") from None
             return False
-        return self._add_row(tuple(record), ["" if each is None else str(each).strip() for each in record.values()])
+        if (columns := columns_of(tuple(record))) is None:
+            self._names = self._names or tuple(record)
+            return False
+        self._add_row(columns, ["" if each is None else str(each).strip() for each in record.values()])
+        return True
+
+
+def _flattened(record: dict[str, Any]) -> dict[str, Any]:
+    """Returns a record without nested ones, in which `{"train": {"loss": 1}}` is `{"train/loss": 1}`."""
+    flat = {}
+    for key, value in record.items():
+        inner = _flattened(value) if isinstance(value, dict) else None
+        flat |= {key: value} if inner is None else {f"{key}/{name}": each for name, each in inner.items()}
+    return flat

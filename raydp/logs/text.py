@@ -4,32 +4,35 @@ import gzip
 import io
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple, cast
+from typing import cast
 
 import webencodings
 
 from raydp.core.errors import InputError
+from raydp.core.fields import COLOURS
+from raydp.logs.json_arrays import DamagedArray, with_records_as_lines
 
 MAX_LINE = 65_536
-NUMBER = r"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?|(?i:nan|inf(?:inity)?))"
-NUMBER_ENDS = r"(?![\w%]|[.,'’]\d)"  # so that `2,5` and `2.5k` are not read as 2 and 2.5
+NUMBER = r"[-+]?(?:(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?|(?i:nan|inf(?:inity)?))"
 
-_COLOURS = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
-_TO_ASCII = str.maketrans({"\xa0": " ", "\u2007": " ", "\u202f": " ", "\u2212": "-", "\ufeff": None, "\u200b": None})
+_BLOCK_BYTES = 2**16
+_TO_ASCII = {"\xa0": " ", "\u2007": " ", "\u202f": " ", "\u2212": "-", "\ufeff": "", "\u200b": ""}
 _TIMESTAMP = r"\d{4}-\d\d-\d\dT[\d:.]+Z "  # from kubectl and CI services
 _PROCESS = r"\[\d+,\d+\]<std\w+>:|\[(?:rank|default)\d+\]:?|\(\w+ pid=\d+[^)]*\) | *\d+: (?=.*[^\d\s.])"
 _PREFIX = re.compile(rf"(?:{_TIMESTAMP})?({_PROCESS}|)")
+_MAY_BE_ADDED = re.compile(r"[\[(|]| *\d+(?:: |-)")  # at the start of a line
 _LAST_NUMBER = re.compile(r"(\d*)(\.?\d*(?:[eE][-+]?\d*)?)$")
 
 
-class Line(NamedTuple):
-    """One line of a log, without its launcher's prefix."""
+class Line:
+    """One line of a log, without its launcher's prefix. `source` is the process that this names, if any."""
 
-    number: int
-    source: str  # the process that printed it, if mpirun, torchrun, Ray or srun named one
-    text: str
+    __slots__ = ("number", "source", "text")  # a log has millions, and a named tuple is slower to make
+
+    def __init__(self, number: int, source: str, text: str) -> None:
+        self.number, self.source, self.text = number, source, text
 
 
 class SkipLine(Exception):
@@ -55,40 +58,77 @@ class SkippedLines:
         ]
 
 
-def read_lines(path: Path, skipped: SkippedLines) -> Iterator[Line]:
-    """Yields the lines of a file that are not blank. Those that cannot be trusted are added to `skipped` instead."""
-    number, previous = 0, ""
+def read_blocks(
+    path: Path, skipped: SkippedLines, on_progress: Callable[[int], object]
+) -> Iterator[tuple[str, list[Line]]]:
+    """Yields a file's text in blocks, each with its lines that are not blank.
+
+    Lines that cannot be trusted are added to `skipped` instead. One that is longer than `MAX_LINE` may lose its middle
+    on the way, so that memory stays bounded.
+    """
+    count, rest, previous = 0, "", ""
     try:
-        for number, (raw, has_newline) in enumerate(_raw_lines(path), 1):
-            text = _COLOURS.sub("", raw if raw.isascii() else raw.translate(_TO_ASCII)).rstrip("\0\x1a ")
-            if text.startswith("|") and text.endswith("|"):  # copied from a table on a web page
-                text = text.strip("| ")
-            if len(raw) >= MAX_LINE:
-                skipped.add(number, f"over {MAX_LINE:,} characters long")
-            elif raw and not has_newline and not raw.endswith("|") and _looks_cut(text, previous):
-                skipped.add(number, "it ends the file, and looks cut off")
-            elif text.strip() and (prefix := _PREFIX.match(text)):
-                previous = text
-                yield Line(number=number, source=prefix[1].strip(), text=text[prefix.end() :])
-    except (EOFError, zlib.error, gzip.BadGzipFile):
-        skipped.add(number + 1, "the gzip data ends or is damaged there, so all after it is lost")
+        for chunk in with_records_as_lines(_chunks(path, skipped, on_progress)):
+            text, newline, rest = (rest[:MAX_LINE] + chunk).rpartition("\n")
+            if newline:
+                raw_lines = text.split("\n")
+                for index in (index for index, raw in enumerate(raw_lines) if len(raw) >= MAX_LINE):
+                    skipped.add(count + index + 1, f"over {MAX_LINE:,} characters long")
+                    raw_lines[index] = ""
+                text = _cleaned("\n".join(raw_lines))
+                lines = _lines(text, count + 1)
+                count, previous = count + len(raw_lines), lines[-1].text if lines else previous
+                yield text, lines
+    except DamagedArray:
+        skipped.add(count + 1, "the JSON ends or is damaged there, so all after it is lost")
     except OSError as error:
         raise InputError(f"cannot be read: {error.strerror or error}.") from None
+    if len(rest) >= MAX_LINE:
+        skipped.add(count + 1, f"over {MAX_LINE:,} characters long")
+    elif last := _lines(rest := _cleaned(rest), count + 1):
+        if rest.endswith("|") or not _looks_cut(last[0].text, previous):
+            yield rest, last
+        else:
+            skipped.add(count + 1, "it ends the file, and looks cut off")
 
 
-def _raw_lines(path: Path) -> Iterator[tuple[str, bool]]:
-    """Yields each line of a plain or gzipped file, and whether a newline ends it.
-
-    A line longer than `MAX_LINE` may lose its middle, so that memory stays bounded.
-    """
-    newlines, rest = io.IncrementalNewlineDecoder(None, translate=True), ""
+def _chunks(path: Path, skipped: SkippedLines, on_progress: Callable[[int], object]) -> Iterator[str]:
+    """Yields the text of a plain or gzipped file, with `\\n` for every kind of line end."""
+    newlines, count = io.IncrementalNewlineDecoder(None, translate=True), 0
     with path.open("rb") as file:
         stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
-        chunks, _ = webencodings.iter_decode(iter(stream.read1, b""), "utf-8", errors="replace")
-        for chunk in cast(Iterator[str], chunks):
-            *lines, rest = (rest[:MAX_LINE] + newlines.decode(chunk)).split("\n")
-            yield from ((line, True) for line in lines)
-    yield rest, newlines.decode("", final=True) == "\n"
+        try:
+            chunks, _ = webencodings.iter_decode(iter(lambda: stream.read1(_BLOCK_BYTES), b""), "utf-8", "replace")
+            for chunk in cast(Iterator[str], chunks):
+                on_progress(file.tell() if file.seekable() else 0)
+                count += (text := newlines.decode(chunk)).count("\n")
+                yield text
+        except (EOFError, zlib.error, gzip.BadGzipFile):
+            skipped.add(count + 1, "the gzip data ends or is damaged there, so all after it is lost")
+    yield newlines.decode("", final=True)
+
+
+def _cleaned(text: str) -> str:
+    """Returns text without colours, and with the spaces and minus signs of web pages as plain ones."""
+    text = COLOURS.sub("", text) if "\x1b" in text else text
+    for fancy, plain in () if text.isascii() else _TO_ASCII.items():
+        text = text.replace(fancy, plain)
+    return text
+
+
+def _lines(text: str, first_number: int) -> list[Line]:
+    """Returns the lines of `text` that are not blank, without what launchers and web pages have added."""
+    lines = []
+    for number, raw in enumerate(text.split("\n"), first_number):
+        source, line = "", raw.rstrip("\0\x1a ")
+        if _MAY_BE_ADDED.match(line):
+            if line.startswith("|") and line.endswith("|"):  # copied from a table on a web page
+                line = line.strip("| ")
+            if prefix := _PREFIX.match(line):
+                source, line = prefix[1].strip(), line[prefix.end() :]
+        if line and not line.isspace():
+            lines.append(Line(number, source, line))
+    return lines
 
 
 def _looks_cut(text: str, previous: str) -> bool:

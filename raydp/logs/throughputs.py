@@ -6,8 +6,9 @@ from pathlib import Path
 
 from raydp.core.errors import InputError
 from raydp.core.text_files import read_small_text
-from raydp.logs.csv_format import AMBIGUOUS_NUMBER, Header, find_header, name_in_words, parse_number
+from raydp.logs.csv_format import AMBIGUOUS_NUMBER, Header, find_header, parse_number
 from raydp.logs.text import SkipLine
+from raydp.logs.vocabulary import in_words
 
 COLUMNS = ("devices", "samples_per_sec")
 MAX_BYTES = 2**20
@@ -37,7 +38,9 @@ def read_throughputs(path: Path) -> dict[int, float]:
             problem = f"{rate:g} is too far from the other value at {devices} to be a repeat"
             raise InputError(f"{path}:{number}: {problem}. Keep only the rows of one model and one batch setting.")
     if header is None:
-        raise InputError(f"{path}: its header has to name the columns devices and samples_per_sec, once each.")
+        raise InputError(
+            f"{path}: its header has to name the columns devices and samples_per_sec, once each. For logs, give two or more."
+        )
     if len(rates) < 2:
         raise InputError(f"{path}: a trend needs throughputs at two device counts or more, and this has {len(rates)}.")
     return {devices: statistics.fmean(values) for devices, values in sorted(rates.items())}
@@ -52,7 +55,7 @@ def _names_both_columns(names: tuple[str, ...]) -> bool:
 def _indices(names: tuple[str, ...], column: str) -> list[int]:
     """Returns the positions of the columns with that name, or else of those with the same words."""
     exact = [index for index, name in enumerate(names) if name.lower() == column]
-    return exact or [index for index, name in enumerate(names) if name_in_words(name) == name_in_words(column)]
+    return exact or [index for index, name in enumerate(names) if in_words(name) == in_words(column)]
 
 
 def _read_row(header: Header, text: str) -> tuple[int, float]:

@@ -3,13 +3,15 @@
 import re
 import statistics
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from raydp.analysis.steady import steady_state
 from raydp.core.comparable import ComparableRun, Points
 from raydp.core.messages import counted
-from raydp.logs.collector import Steps, check_epoch_count
+from raydp.logs import figures
+from raydp.logs.collector import Records, check_epoch_count
 from raydp.logs.reader import Reader
+from raydp.logs.runs import as_run, epoch_times
 from raydp.logs.text import NUMBER, Line, SkipLine
 
 DAY = 86_400
@@ -22,6 +24,7 @@ _BEFORE_STEP = re.compile(r"(?=Training Device=|\[xla:\d+\]\()")
 _EPOCH = re.compile(r"Epoch (\d+) (train begin|train end|test end)\b(.*)")
 _ACCURACY = re.compile(rf"Accuracy=({NUMBER})")
 _FINISHED = re.compile(rf"Finished (training|test) epoch (\d+)(?: ({NUMBER}))?")
+_DEVICE_RATE, _TIME = figures.Figure("detail", "rate"), figures.Figure("detail", "time")
 _CLOCK = re.compile(r"(\d\d):(\d\d):(\d\d)")
 
 
@@ -48,10 +51,12 @@ class TorchXlaReader(Reader):
     """Reads the loss and the rate of each device, and the times at which epochs begin and end."""
 
     kind = "torch_xla"
+    cues = ("Device=", "[xla:", " train begin", " train end", " test end")
+    shows_one_host = True
 
     def __init__(self, file_name: str) -> None:
         super().__init__(file_name)
-        self._states: dict[Steps, _RunState] = {}
+        self._states: dict[Records, _RunState] = {}
 
     def _state(self) -> _RunState:
         return self._states.setdefault(self.collector.current(), _RunState())
@@ -80,14 +85,14 @@ class TorchXlaReader(Reader):
     def _add_step(self, found: re.Match[str], source: str) -> None:
         step, device = int(found["step"] or found["count"]), found["device"] or found["core"]
         epoch = int(found["epoch"]) if found["epoch"] else self._state().epoch
-        values = {"loss": float(found["loss"]), "rate": float(found["rate"])}
+        values = {figures.LOSS: float(found["loss"]), _DEVICE_RATE: float(found["rate"])}
         if (now := self._state().clock(found["time"])) is not None:
-            values["clock"] = now
+            values[_TIME] = now
         self.collector.add(step, values, epoch, f"{source}{device}")
         self._state().global_rate = float(found["global_rate"])
 
     def _add_event(self, epoch: int, event: str, rest: str) -> None:
-        last_epochs = (last for last, _ in self.collector.current().sources.values())
+        last_epochs = (last for last, _ in self.collector.current().counters[""].sources.values())
         if event == "train begin" and epoch <= max(last_epochs, default=-1):
             self.collector.end_runs()
         state = self._state()
@@ -100,43 +105,41 @@ class TorchXlaReader(Reader):
 
     def runs(self) -> Iterator[ComparableRun]:
         """Yields the runs that have at least one step."""
-        return (_as_run(steps, self._states[steps]) for _, steps in self.collector.runs if steps.sums)
+        return (_as_run(each, self._states[each]) for each in self.collector.runs if each.curves())
 
 
-def _as_run(steps: Steps, state: _RunState) -> ComparableRun:
+def _as_run(records: Records, state: _RunState) -> ComparableRun:
     """Returns the run with its throughput over all devices, and the durations that its clock times give.
 
     `sec_per_epoch` leaves out the first epoch, which includes compilation. If there is no other, that epoch's warm-up
     steps are counted at the steady speed, as in raydp's own runs.
     """
-    devices = statistics.median_high(sums["rate"][1] for sums in steps.sums.values())  # each prints a line per step
-    rates = {step: rate * devices for step, rate in steps.points("rate").items()}
+    devices = statistics.median_high(lines for _, lines in records.of("step", _DEVICE_RATE).sums.values())  # one each
+    rates = {step: rate * devices for step, rate in records.points("step", _DEVICE_RATE).items()}
     begins, ends, tested = (state.times.get(event, {}) for event in ("train begin", "train end", "test end"))
     seconds = {epoch: float(ends[epoch] - begins[epoch]) for epoch in begins if epoch in ends}
     metrics = {"global_rate_per_device": state.global_rate} if state.global_rate is not None else {}
-    if seconds:
-        metrics["train_seconds"] = sum(seconds.values())
+    metrics |= epoch_times(seconds)
     if begins and tested:
         metrics["wall_seconds"] = float(max(*tested.values(), *ends.values(), 0) - min(begins.values()))
     caveats: tuple[str, ...] = ()
-    if later := [each for epoch, each in seconds.items() if epoch > min(begins)]:
-        metrics["sec_per_epoch"] = statistics.fmean(later)
     if begins and (steady := steady_state(rates)):
-        clock = {step: now for step, now in steps.points("clock").items() if now <= min(ends.values(), default=now)}
+        times = records.points("step", _TIME)
+        clock = {step: now for step, now in times.items() if now <= min(ends.values(), default=now)}
         first, last = steady.first_step, max(clock, default=0)
         if first in clock and last - first >= last / 2 > 0:
             metrics["warmup_seconds"] = clock[first] - min(begins.values())
-            if seconds and not later:
+            if len(seconds) == 1:
                 per_step = (clock[last] - clock[first]) / (last - first)
                 metrics["sec_per_epoch"] = metrics["train_seconds"] - metrics["warmup_seconds"] + per_step * (first + 1)
                 caveats = ("derived",)
-    return steps.as_run(
-        name="",
-        kind=TorchXlaReader.kind,
+    run = as_run(records, TorchXlaReader.kind)
+    return replace(
+        run,
         ranks=devices,
         rates=rates,
         curves={"test_accuracy": state.accuracy, "epoch_seconds": seconds},
         metrics=metrics,
         caveats=caveats,
-        notes=(f"This log shows {counted(devices, 'device')}. If other hosts took part, give --ranks.",),
+        notes=(*run.notes, f"This log shows {counted(devices, 'device')}. If other hosts took part, give --ranks."),
     )

@@ -54,7 +54,7 @@ def plot_curves(runs: Sequence[ComparableRun], path: Path | io.BytesIO) -> None:
     figure.savefig(path)
 
 
-def plot_losses(losses: Mapping[str, Points], differences: Points, tolerance: float, path: Path) -> None:
+def plot_losses(losses: Mapping[str, Points], differences: Points, tolerance: float, path: Path, axis: str) -> None:
     """Draws two runs' losses, which are given by name, and below them their relative difference."""
     figure, (upper, lower) = _figure(2, 1, (8, 5.5), sharex=True)
     for points, style in zip(losses.values(), ("-", "--"), strict=True):
@@ -64,6 +64,6 @@ def plot_losses(losses: Mapping[str, Points], differences: Points, tolerance: fl
     lower.plot(list(differences), list(map(abs, differences.values())), ".", color="C2")
     lower.axhline(tolerance, color="C3", linewidth=1)
     lower.set_yscale("symlog", linthresh=tolerance / 1000)
-    lower.set(xlabel="step", ylabel="relative difference", ylim=(0, 3 * max(tolerance, min(lower.get_ylim()[1], 1e6))))
+    lower.set(xlabel=axis, ylabel="relative difference", ylim=(0, 3 * max(tolerance, min(lower.get_ylim()[1], 1e6))))
     _legend(lower, ["|B − A| / |A|", "tolerance"])
     figure.savefig(path)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from mlflow.entities import Metric, Param, Run
 
-from raydp.core.comparable import ComparableRun
+from raydp.core.comparable import RATE_METRICS, ComparableRun
 from raydp.core.errors import InputError
 from raydp.core.formats import VERSIONS, decode, encode
 from raydp.core.records import TrialRecord
@@ -19,6 +19,7 @@ from raydp.tracking.store import FORMAT_TAG, KIND_TAG, RECORD_FILE, Store
 from raydp.tracking.writer import metric
 
 OBSERVED_FILE = "observed.json"
+_BY_STEP = "/by_step"
 
 
 def save_run(store: Store, experiment_id: str, run: ComparableRun, files: Mapping[str, bytes]) -> str:
@@ -56,18 +57,18 @@ def link_to_runs(store: Store, experiment_id: str, runs: Sequence[tuple[str, Com
 
 
 def _metric_name(name: str) -> str:
-    return safe_name(name, keep="/" if name.startswith(("step_ms/", "samples_per_sec/")) else "")
+    return safe_name(name, keep="/" if name.startswith("step_ms/") or name.endswith(_BY_STEP) else "")
 
 
 def _metrics(run: ComparableRun, time_ms: int) -> Iterator[Metric]:
     """Yields the run's curves and single values as MLflow metrics. In an allreduce curve, the step is the size."""
     curves = {"train_loss": run.losses, **run.curves}
-    if run.rate_unit == "samples/s":
-        curves["samples_per_sec/by_step"] = run.rates
+    if name := RATE_METRICS.get(run.rate_unit):
+        curves[f"{name}{_BY_STEP}"] = run.rates
     if run.rows:
         for name in ("time_us", "algbw", "busbw"):
             curves[name] = {row.bytes: getattr(row.out_of_place, name) for row in run.rows}
-    curves |= {name: {0: value} for name, value in run.metrics.items()}
+    curves |= {name: {0: value} for name, value in run.metrics.items() if name not in curves}
     for name, points in curves.items():
         yield from (metric(_metric_name(name), value, step, time_ms) for step, value in points.items())
 

@@ -110,7 +110,7 @@ def test_import_and_compare_with_the_stored_run(run_command, client, tmp_path):
 
 def test_curves_cross_and_plot_together(run_command, tmp_path):
     (tmp_path / "$a|<b>").write_text(samples.nccl(latency=10, algbw=1))
-    (tmp_path / "b").write_text(samples.nccl(latency=100, algbw=10, ranks=8))
+    (tmp_path / "b").write_text(samples.nccl(latency=100, algbw=10, ranks=8, factor=1.75))
     result = run_command("compare", "$a|<b>", "b", "--json")
     assert result["allreduce"]["crossover_bytes"] == 2**18 and result["differences"]["ranks"] == ["4", "8"]
     assert r"&#36;a\|&#60;b\>" in run_command("compare", "$a|<b>", "b", "b", "--markdown", "--plot", "c.svg")

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from raydp.core.errors import InputError
-from raydp.logs import collector, reading
+from raydp.logs import collector, figures, reading
 from raydp.logs.reader import Reader
 from raydp.logs.reading import read_log
 from raydp.logs.throughputs import read_throughputs
@@ -196,7 +196,7 @@ def test_a_pattern():
     assert only("it 3 L=0.5 r=9\n", pattern=r"it (?P<step>\d+) L=(?P<loss>\S+)").losses == {3: 0.5}
     for pattern, message in (
         ("(", "not a regular"),
-        (r"(?P<loss>\d)", "needs the group step"),
+        (r"(?P<step>\d)", "needs the group loss or rate"),
         ("(?P<step>x)(?P<loss>y)", "matches no line"),
     ):
         with pytest.raises(InputError, match=message):
@@ -257,7 +257,7 @@ class ToyReader(Reader):
     def read(self, line):
         step, found, loss = line.text.partition(" => ")
         if found:
-            self.collector.add(int(step), {"loss": float(loss)}, source=line.source)
+            self.collector.add(int(step), {figures.LOSS: float(loss)}, source=line.source)
         return bool(found)
 
 
