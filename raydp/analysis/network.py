@@ -7,9 +7,26 @@ from dataclasses import dataclass
 import numpy as np
 
 from raydp.analysis.bandwidth import by_size, fit_curve
-from raydp.core.comparable import ComparableRun
+from raydp.core.comparable import CollectiveResult, ComparableRun
 from raydp.core.errors import InputError
 from raydp.core.events import Bucket
+
+ANY_RANKS = range(1, 2**31)
+
+
+def busbw_ratio(rows: Sequence[CollectiveResult]) -> tuple[float, float]:
+    """Returns the least and the most that busbw / algbw can be, given how nccl-tests rounds both."""
+    timing = max((row.out_of_place for row in rows), key=lambda timing: timing.algbw)
+    largest = max(timing.algbw, timing.busbw)
+    error = 0.0051 if largest < 1000 else 0.051 if largest < 10_000 else 0.51
+    most = (timing.busbw + error) / (timing.algbw - error) if timing.algbw > error else math.inf
+    return max(0.0, timing.busbw - error) / (timing.algbw + error), most
+
+
+def ranks_at_ratio(rows: Sequence[CollectiveResult], passes: int) -> range:
+    """Returns each number of ranks n for which busbw / algbw could be `passes` × (n−1)/n. An allreduce has 2 passes."""
+    least, most = (passes / (passes - ratio) if ratio < passes else ANY_RANKS.stop for ratio in busbw_ratio(rows))
+    return range(math.ceil(least), min(math.floor(most) + 1, ANY_RANKS.stop))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,11 +47,14 @@ class Network:
     def measured(cls, run: ComparableRun) -> "Network":
         """Returns the network that an allreduce benchmark measured. Raises `InputError` if the run cannot show one."""
         ranks = run.ranks or 0
+        reduces = any(row.redop not in (None, "none") for row in run.rows)
+        possible_ranks = ranks_at_ratio(run.rows, passes=2) if run.rows else ANY_RANKS
         problems = {
-            "is not an allreduce curve": not run.rows or run.operation not in ("all_reduce", None),
+            "is not an allreduce curve": not reduces or run.operation not in ("all_reduce", None),
             f"failed: {run.failure}": run.failure,
             "has no size large enough to show a bandwidth. Give --bandwidth": "peak_busbw" not in run.metrics,
             "does not state two or more ranks. Use `raydp import --ranks`, and give that run's id": ranks < 2,
+            f"is not an allreduce curve of {ranks} ranks, to judge by its busbw / algbw": ranks not in possible_ranks,
         }
         if problem := next((problem for problem, applies in problems.items() if applies), None):
             raise InputError(f"--network: {run.name} {problem}.")
