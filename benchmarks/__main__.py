@@ -11,6 +11,7 @@ from benchmarks import (
     factored,
     hosts,
     huggingface,
+    logs,
     planning,
     planning_trained,
     probe,
@@ -47,6 +48,7 @@ PARTS = {  # its columns, how it is run, and its turns, if it takes any
     "trials": (("trials", "wall time each", "driver CPU each", "driver memory"), scale.trials, None),
     "data": (("replicas", "memory at 1×", "at 10×", "copies of what was added"), scale.data, None),
     "nodes": (("replicas", "nodes", "a trial, outside its steps"), scale.nodes, None),
+    "logs": (("100 MB of", "lines", "`raydp import`", "peak memory", "at 300 MB"), logs.main, None),
     "ranks": (("ranks", "CPU, at once", "CPU a step, at the real pace", "of a core"), scale.ranks, None),
 }
 ON_CPUS = ("steps", "hosts", "tune", "start", "answers", "allreduce")
@@ -69,7 +71,7 @@ def main() -> None:
     names = options.parts or (PUBLISHED if options.published else ON_GPUS if accelerator(1) == "cuda" else ON_CPUS)
     if set(names) & set(PUBLISHED) and not (options.published and (options.published / "scaling.json").exists()):
         parser.error("--published has to be the folder with scaling.json, grids and replay; see docs/benchmarks.md")
-    if set(names) - {*ON_GPUS, *PUBLISHED}:
+    if set(names) - {*ON_GPUS, *PUBLISHED, "logs"}:
         fetch_data()
     for name in names:
         if missing := [library for library in NEEDS.get(name, ()) if not find_spec(library)]:

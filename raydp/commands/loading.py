@@ -46,7 +46,7 @@ def load_runs(reference: str, pattern: str | None) -> list[ComparableRun]:
 
 
 def load_sides(references: Sequence[str], pattern: str | None) -> list[list[ComparableRun]]:
-    """Returns the runs of a comparison's sides. A reference names a file, a run or a sweep, or repeats joined by commas.
+    """Returns the runs of a comparison's sides. A reference names a file, run or sweep, or repeats joined by commas.
 
     Each allreduce curve is a side of its own, and so is each run of a single reference that holds two.
     """

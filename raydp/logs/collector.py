@@ -10,10 +10,12 @@ from raydp.logs import figures
 from raydp.logs.figures import Figure
 from raydp.logs.text import SkipLine
 
-MAX_STEPS = 200_000  # in one series; a file's series may have three times as many together
+MAX_STEPS = 200_000  # in a series that is kept whole; a file's series may have three times as many together
+MAX_SAMPLED_STEPS = 50_000  # in one that is longer
 MAX_RUNS = 1000
 MAX_SOURCES = 100_000
 MAX_FIGURES = 300  # in one run
+_SCATTER = 0x9E3779B97F4A7C15
 _CHECK_EVERY = 10_000  # values
 
 Values = Mapping[Figure, float]
@@ -36,6 +38,10 @@ class Series:
             total, count = self.sums.get(position, (0.0, 0))
             self.sums[position] = total + value, count + 1
 
+    def is_too_long(self) -> bool:
+        """Returns whether the series has more positions than may be kept."""
+        return len(self.sums) > (MAX_STEPS if self.kept_one_in == 1 else MAX_SAMPLED_STEPS)
+
     def downsample(self) -> None:
         """Drops about half of the positions that are kept, both now and from here on."""
         self.kept_one_in *= 2
@@ -48,7 +54,7 @@ class Series:
 
 def _hash(position: int) -> int:
     """Scatters the positions, so that two long logs keep the same steps however often they print."""
-    return position * 0x9E3779B97F4A7C15 >> 32
+    return position * _SCATTER >> 32
 
 
 class StepCounter:
@@ -152,20 +158,39 @@ class Collector:
         elif now < last and (self.in_order or any(step in run.of("step", each).sums for each in values)):
             del self._current[name]
             return self.add(step, values, epoch, source, name, counter)
-        count.sources[source] = now
         if (offset := count.offsets.get(now[0])) is None:
             offset = count.begin_epoch(*now, values.get(figures.EPOCH_LENGTH))
+        count.sources[source] = now
         step += offset
         if step > count.highest:
             count.highest, count.stride = step, step - max(count.highest, 0)
-        run.step, run.epoch, by_step, hashed = step, epoch, run.series["step"], _hash(step)
+        run.step, run.epoch, by_step = step, epoch, run.series["step"]
         for figure, value in values.items():
             if (series := by_step.get(figure)) is None:
                 series, run.counter_of[figure] = run.of("step", figure), count
-            if hashed % series.kept_one_in == 0:  # which saves a call for most lines of a long log
-                series.add(step, value)
-                self._count_values(1)
+            series.add(step, value)
+        self._count_values(len(values))
         return run
+
+    def passes_over(self, step: int, epoch: float | None, source: str, name: str, counter: str, figure: Figure) -> bool:
+        """Returns whether a long log drops `figure` at a step that simply follows the last, and if so notes the step.
+
+        That holds for most lines of such a log, and saves reading their values.
+        """
+        run = self._current.get(name)
+        if run is None or (series := run.series["step"].get(figure)) is None or series.kept_one_in == 1:
+            return False
+        count = run.counters[counter]
+        last = count.sources.get(source)
+        if last is None or not last[1] < step < 2**62 or (epoch is not None and epoch // 1 != last[0]):
+            return False
+        position = step + count.offsets[last[0]]
+        if (position * _SCATTER >> 32) % series.kept_one_in == 0:
+            return False
+        count.sources[source], run.step, run.epoch = (last[0], step), position, epoch
+        if position > count.highest:
+            count.highest, count.stride = position, position - count.highest
+        return True
 
     def add_evaluation(
         self,
@@ -247,10 +272,14 @@ class Collector:
             return
         self._unchecked = 0
         every = [series for run in self.runs for by_figure in run.series.values() for series in by_figure.values()]
-        while (longest := max(sizes := [len(each.sums) for each in every])) > MAX_STEPS or sum(sizes) > 3 * MAX_STEPS:
-            if longest <= 2:
+        while True:
+            sizes = [len(each.sums) for each in every]
+            crowding = 0.75 * max(sizes) if sum(sizes) > 3 * MAX_STEPS else math.inf
+            if crowding < 2:
                 raise InputError("has too many metrics in too many runs. Split the file, or give a --pattern.")
-            for series in (each for each in every if len(each.sums) > 0.75 * longest):
+            if not (too_long := [each for each in every if each.is_too_long() or len(each.sums) > crowding]):
+                return
+            for series in too_long:
                 series.downsample()
 
     def current(self, name: str = "") -> Records:

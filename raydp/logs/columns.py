@@ -10,7 +10,7 @@ from raydp.logs.figures import PART, Figure, Speed, speed
 
 SPLIT, RUN = Figure("detail", "split"), Figure("detail", "run")
 _WALL_TIME = "Its speed comes from the time stamps, so it includes evaluation and any pause."
-_COLUMN_NAMES: dict[str, Figure | None] = {
+_COLUMN_NAMES: vocabulary.Names = {
     "rate|throughput": figures.RATE,
     "wall time": speed(5, Speed("steps", seconds=1, covers="run so far", note=_WALL_TIME)),
     "run( id| name)?|device": RUN,

@@ -44,7 +44,7 @@ def find_header(text: str, accept: Callable[[tuple[str, ...]], object]) -> Heade
 
 def _split(text: str, delimiter: str, strict: bool = False) -> list[str]:
     if '"' not in text:
-        return list(map(str.strip, text.split(delimiter)))
+        return list(map(str.strip, text.split(delimiter))) if " " in text else text.split(delimiter)
     rows = csv.reader([text], delimiter=delimiter, skipinitialspace=strict or delimiter != "\t", strict=strict)
     try:
         return [each.strip() for each in next(rows)]
@@ -58,10 +58,8 @@ def parse_number(value: str, delimiter: str, whole: bool = False) -> float | Non
     Raises `InputError` for a number such as `1,234`, unless the context decides it: commas are decimal in a table
     with semicolons, and elsewhere they group thousands in a number that has to be `whole`.
     """
-    if not whole and _PLAIN_NUMBER(value):
-        return float(value)
-    if not value:
-        return None
+    if not value or (not whole and _PLAIN_NUMBER(value)):
+        return float(value) if value else None
     text = re.sub(r"(?<=\d)[\s'’](?=\d{3})", "", value)
     if text.lower() in _MISSING:
         return None

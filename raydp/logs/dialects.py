@@ -5,11 +5,11 @@ Each row follows the code that prints the line. A cue sees every number of the l
 
 import functools
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from raydp.logs import figures
 from raydp.logs.figures import DOUBTFUL, PART, Figure, Speed, speed
+from raydp.logs.vocabulary import Names
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,7 +18,7 @@ class Dialect:
 
     trainer: str = ""  # empty for a wording that many scripts share
     cue: str  # a regular expression that finds such a line; its named groups are the numbers that have no name there
-    names: Mapping[str, Figure | None] = field(default_factory=dict)  # by a pattern for a name; None ignores it
+    names: Names = field(default_factory=dict)  # what its names and its own groups mean
     held_out: str = ""  # the split that the line is about, if it does not say
     placeholder: float | None = None  # what is printed in place of a loss by a rank that has none
 

@@ -36,13 +36,19 @@ class FieldLineReader(Reader):
         if layout.is_progress_bar:
             raise SkipLine("a progress bar without a step, which repeats old values")
         parts += layout.constants
+        source = line.source if layout.rank is None else parts[layout.rank]
         try:
             step = None if layout.step is None else int(parts[layout.step])
             epoch = None if layout.epoch is None else float(parts[layout.epoch])
+            if (
+                step
+                and layout.main
+                and self.collector.passes_over(step, epoch, source, "", layout.counter, layout.main)
+            ):
+                return True
             values = {figure: float(parts[index]) for figure, index in layout.training}
         except ValueError:
             step, epoch, values = _with_grouped_digits(layout, parts)
-        source = line.source if layout.rank is None else parts[layout.rank]
         if layout.placeholder is not None and values.get(figures.LOSS) == layout.placeholder:
             del values[figures.LOSS]
         if step is not None and figures.EPOCH_LENGTH in values:

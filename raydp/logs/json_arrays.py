@@ -41,7 +41,7 @@ def with_records_as_lines(chunks: Iterator[str]) -> Iterator[str]:
 def _records(text: str, chunks: Iterator[str]) -> Generator[str, None, str]:
     """Yields the records up to the end of the array, and returns the text after it. Each keeps its line's number."""
     for chunk in itertools.chain([""], chunks):
-        text, position, lines = text + chunk, 0, []
+        text, position, lines = text + chunk, 0, list[str]()
         while True:
             start = _BETWEEN.match(text, position).end()  # type: ignore[union-attr]
             if text.startswith("]", start):

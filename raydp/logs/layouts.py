@@ -17,7 +17,7 @@ from raydp.logs.dialects import GROUPS, Dialect, dialects_in
 from raydp.logs.figures import Figure
 
 # Digits that are joined to a word, as in `top1` and `Acc@5`, stay in the text.
-split_numbers = re.compile(r"([-\d](?<![\w@.-].)(?<![tT]op .)[\d.,]*(?<=\d)(?:[eE][-+]?\d+)?)").split
+split_numbers = re.compile(r"([-0-9](?<![\w@.-].)(?<![tT]op .)[0-9.,]*(?<=[0-9])(?:[eE][-+]?[0-9]+)?)").split
 
 _MAY_MATTER = re.compile(r"loss|val|test|dev|acc|time|/s|tok|sec|ms|step|world.size|mesh|process")
 _SPLIT = re.compile(rf"(?<![\w/.-])(train|training|(?:{vocabulary.HELD_OUT})(?::? \(?EMA\)?)?)(?![\w/.=-])", re.I)
@@ -47,6 +47,7 @@ class Layout:
     rank: int | None
     training: list[tuple[Figure, int]]  # the losses and speeds, and the details of their step
     others: list[Slot]
+    main: Figure | None  # its first loss or speed, if the line has nothing that a long log keeps at every step
     placeholder: float | None
     batches: tuple[int, ...]  # the evaluation's batches that are done and that there are, if the line counts them
     is_progress_bar: bool
@@ -93,6 +94,7 @@ def layout_of(texts: tuple[str, ...]) -> Layout | None:
         rank=slots[figures.RANK][0] if figures.RANK in slots else None,
         training=training,
         others=[] if step == _BATCH and not training else others,
+        main=training[0][0] if training and not others else None,
         placeholder=next((dialect.placeholder for dialect, _ in dialects if dialect.placeholder), None),
         batches=(*places.indices(counter.span(1)), *places.indices(counter.span(2))) if counter else (),
         is_progress_bar="%|" in line and not step,
@@ -160,7 +162,7 @@ def _named_step(figure: Figure, text: str) -> Figure:
     return (vocabulary.listed_meaning([word[0]], [vocabulary.USUAL_NAMES]) or [_BATCH])[0] or figure if word else figure
 
 
-def _meaning(field: Field, split: str, names: list[dict[str, Figure | None]], any_name: bool) -> Figure | None:
+def _meaning(field: Field, split: str, names: Sequence[vocabulary.Names], any_name: bool) -> Figure | None:
     """Returns what a field means. `split` is the held-out split that the line speaks of there, if any."""
     *before, last = field.name.split()
     suffix = "" if re.search(r"\d", field.aside) else f" {field.aside}".rstrip()

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -44,10 +45,10 @@ class MlperfReader(Reader):
 
     def __init__(self, file_name: str) -> None:
         super().__init__(file_name)
-        self._states: dict[Records, _RunState] = {}
+        self._states: dict[Records, _RunState] = defaultdict(_RunState)
 
     def _state(self) -> _RunState:
-        return self._states.setdefault(self.collector.current(), _RunState())
+        return self._states[self.collector.current()]
 
     def read(self, line: Line) -> bool:
         """Reads one event."""
@@ -90,7 +91,7 @@ class MlperfReader(Reader):
 
     def runs(self) -> Iterator[ComparableRun]:
         """Yields the runs that measured anything."""
-        runs = (_as_run(records, self._states.get(records, _RunState())) for records in self.collector.runs)
+        runs = (_as_run(records, self._states[records]) for records in self.collector.runs)
         return (run for run in runs if run.losses or run.rates or run.curves)
 
 

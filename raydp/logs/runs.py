@@ -24,7 +24,7 @@ def as_run(records: Records, kind: str) -> ComparableRun:
             f"The losses have no steps. Their epochs and the run's length show that there is one every {steps.step}."
         )
 
-    curves, metrics, axes = {}, {}, {"train_loss": axis} if losses else {}
+    curves, metrics, axes = dict[str, Points](), dict[str, float](), {"train_loss": axis} if losses else {}
     for each_axis, figure in records.curves():
         name = _curve_name(records, each_axis, figure, chosen)
         if name and name not in curves:

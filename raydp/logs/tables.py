@@ -1,6 +1,5 @@
 """Reads CSV and JSON records that have a loss, a held-out metric or a speed."""
 
-import contextlib
 import json
 import re
 from collections.abc import Sequence
@@ -16,7 +15,7 @@ from raydp.logs.reader import Reader
 from raydp.logs.text import Line, SkipLine
 
 _TENSORBOARD = ("Wall time", "Step", "Value")
-_DECIMALS = re.compile(r"\d(?<![\w.@-].)\d*(?:\.\d|e-\d)")
+_DECIMALS = re.compile(r"\.(?<![@_][0-9]\.)[0-9]")  # other than in a name such as mAP@0.5
 _COUNTER_CELL = re.compile(r'(?i)(?:step|iter|iteration|epoch)"?\s*(?:[,;\t|](?!\s*\d)|$)')
 _MAY_BE_READ = re.compile("loss|val|test|dev|sample|image|img|tok|rate|throughput|time|ms|sec|dt")
 _decode = json.JSONDecoder().raw_decode
@@ -30,40 +29,46 @@ class _TableReader(Reader):
         self.collector.in_order = False
         self._names: tuple[str, ...] = ()  # of the first table that had nothing to read
 
-    def _add_row(self, columns: Columns, row: Sequence[str], delimiter: str = ",") -> None:
-        """Records one row. Raises `SkipLine` if it is unusable."""
+    def _add_row(self, columns: Columns, row: Sequence[Any], delimiter: str = ",") -> None:
+        """Records one row of text, or of JSON's values. Raises `SkipLine` if it is unusable."""
         step = None if columns.step is None else _step(row[columns.step], delimiter)
         epoch = None if columns.epoch is None else _epoch(row[columns.epoch], delimiter)
-        source = "" if columns.rank is None else row[columns.rank]
-        prefix = "" if columns.run is None else row[columns.run]
-        split = "" if columns.split is None or not vocabulary.is_held_out(row[columns.split]) else row[columns.split]
+        source = "" if columns.rank is None else str(row[columns.rank])
+        prefix = "" if columns.run is None else str(row[columns.run] or "")
+        split = "" if columns.split is None else str(row[columns.split])
         for name, found in columns.training.items():
-            values = {
-                figure: value for figure, index in found if (value := parse_number(row[index], delimiter)) is not None
-            }
             name = f"{prefix} {name}".strip() if prefix else name
-            if split:
-                self._add_others(_as_held_out(values, split), step, epoch, source, name)
-            elif values:
+            main = found[0][0] if row[found[0][1]] != "" else _first_filled(found, row)
+            if split and vocabulary.is_held_out(split):
+                self._add_others(
+                    columns, _as_held_out(_values(found, row, delimiter), split), step, epoch, source, name
+                )
+            elif main is None or (step and self.collector.passes_over(step, epoch, source, name, "", main)):
+                continue
+            elif values := _values(found, row, delimiter):
                 run = self.collector.add(step, values, epoch, source, name)
                 run.trainer, run.is_sure = run.trainer or columns.trainer, True
         for name, found in columns.others.items():
-            values = {}
             for figure, index in found:
-                with contextlib.suppress(SkipLine):  # such a column may hold text, such as the dataset's name
-                    values |= {} if (value := parse_number(row[index], delimiter)) is None else {figure: value}
-            if values:
-                name = f"{prefix} {name}".strip()
-                self._add_others(values, step, epoch, source, name)
-                run = self.collector.current(name)
-                run.trainer = run.trainer or columns.trainer
+                if row[index] != "" and (value := _number_or_none(row[index], delimiter)) is not None:
+                    self._add_others(columns, {figure: value}, step, epoch, source, f"{prefix} {name}".strip())
 
     def _add_others(
-        self, values: dict[Figure, float], step: int | None, epoch: float | None, source: str, name: str
+        self,
+        columns: Columns,
+        values: dict[Figure, float],
+        step: int | None,
+        epoch: float | None,
+        source: str,
+        name: str,
     ) -> None:
-        if held_out := {figure: value for figure, value in values.items() if figure.role == "held_out"}:
-            self.collector.add_evaluation(step, held_out, epoch, source, name)
-        self.collector.current(name).totals |= {each: values[each] for each in values if each not in held_out}
+        run = self.collector.current(name)
+        run.trainer, run.is_sure = run.trainer or columns.trainer, True
+        for figure, value in values.items():
+            if figure.role == "held_out":
+                self.collector.add_evaluation(step, {figure: value}, epoch, source, name)
+            else:
+                run.totals[figure] = value
 
     def near_miss(self) -> str:
         """Returns the names that a table does have, as one of them may be its loss."""
@@ -75,21 +80,43 @@ def _are_names(cells: tuple[str, ...]) -> bool:
     return len(cells) > 1 and all(re.fullmatch(r"[^\s:=]*(?: [^\s:=]+)?", cell) for cell in cells)
 
 
-def _step(text: str, delimiter: str) -> int | None:
-    if text.isdecimal():
-        return int(text)
-    step = parse_number(text, delimiter, whole=True)
-    if step is None or not step.is_integer() or step < 0:
+def _number(cell: Any, delimiter: str, whole: bool = False) -> float | None:
+    """Returns the number in a cell, or None if it is missing. Raises `SkipLine` if it has anything else."""
+    if type(cell) in (int, float):
+        return float(cell)
+    return None if cell is None else parse_number(str(cell).strip(), delimiter, whole)
+
+
+def _number_or_none(cell: Any, delimiter: str) -> float | None:
+    """Returns the number in a cell of a column that may also hold text, such as the name of a dataset."""
+    try:
+        return _number(cell, delimiter)
+    except SkipLine:
+        return None
+
+
+def _first_filled(found: list[tuple[Figure, int]], row: Sequence[Any]) -> Figure | None:
+    return next((figure for figure, index in found if row[index] != ""), None)
+
+
+def _values(found: list[tuple[Figure, int]], row: Sequence[Any], delimiter: str) -> dict[Figure, float]:
+    return {figure: value for figure, index in found if (value := _number(row[index], delimiter)) is not None}
+
+
+def _step(cell: Any, delimiter: str) -> int:
+    if type(cell) is int or (type(cell) is str and cell.isdecimal()):
+        return int(cell)
+    step = _number(cell, delimiter, whole=True)
+    if step is None or not step.is_integer():
         raise SkipLine("its step is not a whole number")
     return int(step)
 
 
-def _epoch(text: str, delimiter: str) -> float | None:
+def _epoch(cell: Any, delimiter: str) -> float | None:
     """Returns the epoch in a cell, which may also be written as `3/10`, or None if there is none."""
-    try:
-        return parse_number(text.partition("/")[0], delimiter)
-    except SkipLine:
-        return None
+    if type(cell) is not str:
+        return _number_or_none(cell, delimiter)
+    return float(cell) if cell.isdecimal() else _number_or_none(cell.partition("/")[0], delimiter)
 
 
 def _as_held_out(values: dict[Figure, float], split: str) -> dict[Figure, float]:
@@ -162,7 +189,7 @@ class JsonReader(_TableReader):
     """Reads lines that hold one JSON object each, which may follow a logger's prefix."""
 
     kind, description = "jsonl", "JSON records"
-    cues = ('{"', "{ ", "{\t")
+    cues = ("{",)
 
     def read(self, line: Line) -> bool:
         """Reads an object that has a loss, a held-out metric or a speed."""
@@ -180,13 +207,13 @@ class JsonReader(_TableReader):
         if (columns := columns_of(tuple(record))) is None:
             self._names = self._names or tuple(record)
             return False
-        self._add_row(columns, ["" if each is None else str(each).strip() for each in record.values()])
+        self._add_row(columns, list(record.values()))
         return True
 
 
 def _flattened(record: dict[str, Any]) -> dict[str, Any]:
     """Returns a record without nested ones, in which `{"train": {"loss": 1}}` is `{"train/loss": 1}`."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in record.items():
         inner = _flattened(value) if isinstance(value, dict) else None
         flat |= {key: value} if inner is None else {f"{key}/{name}": each for name, each in inner.items()}

@@ -1,6 +1,5 @@
 """Reads lines such as `LOSS @ 10 tensor(2.3, device='cuda:0')`, in which several runs may stand side by side."""
 
-import itertools
 import re
 
 from raydp.logs import figures
@@ -16,7 +15,7 @@ class TensorLineReader(Reader):
     """Reads each entry of a line as a step of a run of its own, which is named after its device."""
 
     kind, description = "loss", "lines such as LOSS @ 10 tensor(2.3)"
-    cues = tuple(map("".join, itertools.product(("oss", "OSS"), ("@", " @", "  ", "\t"))))
+    cues = ("@",)
 
     def read(self, line: Line) -> bool:
         """Reads the training losses in a line."""

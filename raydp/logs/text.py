@@ -15,14 +15,14 @@ from raydp.core.fields import COLOURS
 from raydp.logs.json_arrays import DamagedArray, with_records_as_lines
 
 MAX_LINE = 65_536
-NUMBER = r"[-+]?(?:(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?|(?i:nan|inf(?:inity)?))"
+NUMBER = r"[-+]?(?:(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?|(?i:nan|inf(?:inity)?))"
 
 _BLOCK_BYTES = 2**16
 _TO_ASCII = {"\xa0": " ", "\u2007": " ", "\u202f": " ", "\u2212": "-", "\ufeff": "", "\u200b": ""}
 _TIMESTAMP = r"\d{4}-\d\d-\d\dT[\d:.]+Z "  # from kubectl and CI services
 _PROCESS = r"\[\d+,\d+\]<std\w+>:|\[(?:rank|default)\d+\]:?|\(\w+ pid=\d+[^)]*\) | *\d+: (?=.*[^\d\s.])"
 _PREFIX = re.compile(rf"(?:{_TIMESTAMP})?({_PROCESS}|)")
-_MAY_BE_ADDED = re.compile(r"[\[(|]| *\d+(?:: |-)")  # at the start of a line
+_MAY_BE_ADDED = re.compile(r"\n(?:[\[(|]| *+[0-9]++(?:: |-))")  # at the start of a line
 _LAST_NUMBER = re.compile(r"(\d*)(\.?\d*(?:[eE][-+]?\d*)?)$")
 
 
@@ -72,9 +72,10 @@ def read_blocks(
             text, newline, rest = (rest[:MAX_LINE] + chunk).rpartition("\n")
             if newline:
                 raw_lines = text.split("\n")
-                for index in (index for index, raw in enumerate(raw_lines) if len(raw) >= MAX_LINE):
-                    skipped.add(count + index + 1, f"over {MAX_LINE:,} characters long")
-                    raw_lines[index] = ""
+                for index, raw in enumerate(raw_lines if max(map(len, raw_lines)) >= MAX_LINE else ()):
+                    if len(raw) >= MAX_LINE:
+                        skipped.add(count + index + 1, f"over {MAX_LINE:,} characters long")
+                        raw_lines[index] = ""
                 text = _cleaned("\n".join(raw_lines))
                 lines = _lines(text, count + 1)
                 count, previous = count + len(raw_lines), lines[-1].text if lines else previous
@@ -118,16 +119,15 @@ def _cleaned(text: str) -> str:
 
 def _lines(text: str, first_number: int) -> list[Line]:
     """Returns the lines of `text` that are not blank, without what launchers and web pages have added."""
+    numbered = enumerate([raw.rstrip("\0\x1a ") for raw in text.split("\n")], first_number)
+    if not _MAY_BE_ADDED.search(f"\n{text}"):
+        return [Line(number, "", line) for number, line in numbered if line and not line.isspace()]
     lines = []
-    for number, raw in enumerate(text.split("\n"), first_number):
-        source, line = "", raw.rstrip("\0\x1a ")
-        if _MAY_BE_ADDED.match(line):
-            if line.startswith("|") and line.endswith("|"):  # copied from a table on a web page
-                line = line.strip("| ")
-            if prefix := _PREFIX.match(line):
-                source, line = prefix[1].strip(), line[prefix.end() :]
-        if line and not line.isspace():
-            lines.append(Line(number, source, line))
+    for number, line in numbered:
+        if line.startswith("|") and line.endswith("|"):  # copied from a table on a web page
+            line = line.strip("| ")
+        if (prefix := _PREFIX.match(line)) and (rest := line[prefix.end() :]) and not rest.isspace():
+            lines.append(Line(number, prefix[1].strip(), rest))
     return lines
 
 

@@ -38,9 +38,8 @@ def read_throughputs(path: Path) -> dict[int, float]:
             problem = f"{rate:g} is too far from the other value at {devices} to be a repeat"
             raise InputError(f"{path}:{number}: {problem}. Keep only the rows of one model and one batch setting.")
     if header is None:
-        raise InputError(
-            f"{path}: its header has to name the columns devices and samples_per_sec, once each. For logs, give two or more."
-        )
+        rule = "its header has to name the columns devices and samples_per_sec, once each"
+        raise InputError(f"{path}: {rule}. If it is a log, give two or more.")
     if len(rates) < 2:
         raise InputError(f"{path}: a trend needs throughputs at two device counts or more, and this has {len(rates)}.")
     return {devices: statistics.fmean(values) for devices, values in sorted(rates.items())}

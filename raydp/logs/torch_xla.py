@@ -2,6 +2,7 @@
 
 import re
 import statistics
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
@@ -20,7 +21,7 @@ _STEP = re.compile(
     r"|\[(?P<core>xla:\d+)\]\((?P<count>\d+)\))"
     rf" Loss=(?P<loss>{NUMBER}) Rate=(?P<rate>{NUMBER}) GlobalRate=(?P<global_rate>{NUMBER}) Time=(?P<time>.*)"
 )
-_BEFORE_STEP = re.compile(r"(?=Training Device=|\[xla:\d+\]\()")
+_OLD_STEP_BEGINS = re.compile(r"\[xla:(?=\d+\]\()")
 _EPOCH = re.compile(r"Epoch (\d+) (train begin|train end|test end)\b(.*)")
 _ACCURACY = re.compile(rf"Accuracy=({NUMBER})")
 _FINISHED = re.compile(rf"Finished (training|test) epoch (\d+)(?: ({NUMBER}))?")
@@ -56,17 +57,17 @@ class TorchXlaReader(Reader):
 
     def __init__(self, file_name: str) -> None:
         super().__init__(file_name)
-        self._states: dict[Records, _RunState] = {}
+        self._states: dict[Records, _RunState] = defaultdict(_RunState)
 
     def _state(self) -> _RunState:
-        return self._states.setdefault(self.collector.current(), _RunState())
+        return self._states[self.collector.current()]
 
     def read(self, line: Line) -> bool:
         """Reads a line about a step or an epoch. The output of two devices may have run together in one line."""
         text = line.text
         if "Device=" in text or "[xla:" in text:
-            text = re.sub(r"\s+", " ", text)
-            steps = [_STEP.match(part) for part in _BEFORE_STEP.split(text)[1:]]
+            text = " ".join(text.split())
+            steps = [_STEP.match(part) for part in _before_each_step(text).split("\n")[1:]]
             for step in filter(None, steps):
                 self._add_step(step, line.source)
             if not all(steps):
@@ -106,6 +107,11 @@ class TorchXlaReader(Reader):
     def runs(self) -> Iterator[ComparableRun]:
         """Yields the runs that have at least one step."""
         return (_as_run(each, self._states[each]) for each in self.collector.runs if each.curves())
+
+
+def _before_each_step(text: str) -> str:
+    """Returns a line with a newline before each device's report in it."""
+    return _OLD_STEP_BEGINS.sub("\n[xla:", text.replace("Training Device=", "\nTraining Device="))
 
 
 def _as_run(records: Records, state: _RunState) -> ComparableRun:

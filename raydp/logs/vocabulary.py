@@ -7,6 +7,8 @@ from raydp.core.metric import direction_of, stored_name
 from raydp.logs import figures
 from raydp.logs.figures import DOUBTFUL, PART, PLAIN, Figure, Speed, speed
 
+Names = Mapping[str, Figure | None]  # by a pattern for a name in words; None is for a number that is ignored
+
 HELD_OUT = "val|valid|validate|validation|validating|eval|evaluation|evaluating|test|testing"
 
 _SAMPLES, _TOKENS = "(train )?(samples|images|imgs?|examples)", "(train )?tok(en)?s?"
@@ -14,7 +16,7 @@ _A_SECOND, _A_DEVICE, _A_STEP = "(per )?s(ec|econd)?", "(per )?(gpu|device)", "(
 _STEP_TIME = f"(step|iter|iteration|batch) time|time {_A_STEP}|dt"
 _WHOSE = "((trainer|train|training|micro|local|current|cur|optimizer) )?"
 
-USUAL_NAMES: dict[str, Figure | None] = {
+USUAL_NAMES: Names = {
     f"{_SAMPLES} {_A_SECOND}": figures.RATE,
     f"{_TOKENS} {_A_SECOND}": speed(3, Speed("tokens", "unknown")),
     f"{_SAMPLES} ({_A_SECOND} {_A_DEVICE}|{_A_DEVICE} {_A_SECOND})": speed(2, Speed("samples", "one")),
@@ -45,7 +47,7 @@ def in_words(name: str) -> str:
     return " ".join(re.findall(r"[a-z\d]+", re.sub(r"([a-z])([A-Z])", r"\1 \2", name).lower()))
 
 
-def listed_meaning(names: Iterable[str], tables: Iterable[Mapping[str, Figure | None]]) -> list[Figure | None]:
+def listed_meaning(names: Iterable[str], tables: Iterable[Names]) -> list[Figure | None]:
     """Returns the first entry of `tables` for one of the alternative `names`, or an empty list if there is none."""
     words = [in_words(name) for name in names]
     for table in tables:

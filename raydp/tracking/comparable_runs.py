@@ -1,5 +1,6 @@
 """Stores imported logs and allreduce curves in MLflow, and loads any stored run for `raydp compare`."""
 
+import math
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,6 +20,7 @@ from raydp.tracking.store import FORMAT_TAG, KIND_TAG, RECORD_FILE, Store
 from raydp.tracking.writer import metric
 
 OBSERVED_FILE = "observed.json"
+MAX_POINTS = 10_000  # of all of a run's curves in MLflow, which is slow to take more; `OBSERVED_FILE` has them all
 _BY_STEP = "/by_step"
 
 
@@ -69,8 +71,11 @@ def _metrics(run: ComparableRun, time_ms: int) -> Iterator[Metric]:
         for name in ("time_us", "algbw", "busbw"):
             curves[name] = {row.bytes: getattr(row.out_of_place, name) for row in run.rows}
     curves |= {name: {0: value} for name, value in run.metrics.items() if name not in curves}
+    most = max(100, MAX_POINTS // max(1, sum(len(points) > 100 for points in curves.values())))
     for name, points in curves.items():
-        yield from (metric(_metric_name(name), value, step, time_ms) for step, value in points.items())
+        stored_name, every = _metric_name(name), max(1, math.ceil(len(points) / most))
+        steps = dict.fromkeys([*list(points)[::every], *list(points)[-1:]])
+        yield from (metric(stored_name, points[step], step, time_ms) for step in steps)
 
 
 def load_runs_by_id(store: Store, run_id: str) -> list[ComparableRun]:

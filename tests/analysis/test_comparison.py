@@ -58,7 +58,10 @@ def test_warm_up_is_found_and_left_out():
 
 def test_too_little_or_too_noisy():
     noise = np.random.default_rng(1)
-    assert compare_speeds([series(noise, points=6)], [series(noise, 0.5, points=6)], 0.02).verdict == "inconclusive"
+    assert compare_speeds([series(noise, points=6)], [series(noise, 0.9, points=6)], 0.02).verdict == "inconclusive"
+    for level, verdict in ((0.5, "slower"), (1.94, "faster")):
+        few = compare_speeds([series(noise, points=6)], [series(noise, level, points=6)], 0.02)
+        assert (few.verdict, few.interval) == (verdict, None)
     assert compare_speeds([series(noise, spread=0.2)], [series(noise, spread=0.2)], 0.02).verdict == "inconclusive"
 
 

@@ -220,6 +220,7 @@ def test_cut_gzip_keeps_what_came_before():
 
 def test_long_logs_are_thinned_to_the_same_steps(monkeypatch):
     monkeypatch.setattr(collector, "MAX_STEPS", 2000)
+    monkeypatch.setattr(collector, "MAX_SAMPLED_STEPS", 2000)
     one, other = (
         only("".join(json.dumps({"step": step, "loss": 1}) + "\n" for step in range(0, 300_000, stride)))
         for stride in (10, 20)

@@ -51,3 +51,25 @@ def wav2letter(*epochs):
         f"epoch: {epoch} | {fields} | loss: {9 - index}.5 | a/b-WER: 3.0 | thrpt(sec/sec): 70.0\n"
         for index, epoch in enumerate(epochs)
     )
+
+
+def megatron_line(step, loss, ms=500.0, batch=128):
+    return (
+        f" [2031-01-02 03:04:05] iteration {step:8d}/   90000 | consumed samples: {step * batch:12d} | elapsed time per"
+        f" iteration (ms): {ms:.1f} | learning rate: 3.000000E-04 | global batch size: {batch:5d} | lm loss: {loss:.6E}"
+        " | loss scale: 1.0 | grad norm: 0.731 | number of skipped iterations:   0 | number of nan iterations:   0 |\n"
+    )
+
+
+def megatron(ms=500.0, batch=128, steps=30, ranks=None):
+    """A log whose first step takes three times as long as the others."""
+    header = f"using world size: {ranks}, data-parallel size: 2, tensor-model-parallel size: 4\n" if ranks else ""
+    lines = (megatron_line(step, 10 / step, ms * (3 if step == 1 else 1), batch) for step in range(1, steps + 1))
+    return header + "".join(lines)
+
+
+def torchtitan_line(step, loss, tps=12_345, rank=0):
+    return (
+        f"[rank{rank}]:[titan] 2031-01-02 03:04:05,678 - root - INFO - \x1b[31mstep: {step:2}  \x1b[32mloss: "
+        f"{loss:7.4f}  \x1b[33mmemory: 41.00GiB(51.79%)  \x1b[34mtps: {tps:,}  \x1b[36mtflops: 1,318.36  mfu: 31.86%\n"
+    )
