@@ -91,7 +91,7 @@ def _relative_differences(one: Points, other: Points, steps: range) -> Points:
     first, second = (np.array([each[step] for step in common]) for each in (one, other))
     finite = np.isfinite(first) & np.isfinite(second)
     floor = max(1e-3 * float(np.median(np.abs(first[finite]))) if finite.any() else 0, 1e-300)
-    with np.errstate(invalid="ignore"):
+    with np.errstate(invalid="ignore", over="ignore"):
         differences = np.where(finite, (second - first) / np.maximum(np.abs(first), floor), np.inf)
     differences[~np.isfinite(first) & ~np.isfinite(second)] = 0
     return dict(zip(common, differences.tolist(), strict=True))

@@ -8,7 +8,7 @@ from raydp.core.comparable import ComparableRun, Points
 
 MIN_POINTS = 10  # with fewer steady points, there is no interval
 BLOCKS = 10
-MIN_RATE = 1e-100  # anything lower counts as zero, as its inverse could overflow
+MAX_RATE = 1e50  # a rate beyond this or its inverse counts as zero, as sums of such rates or times could overflow
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,13 +33,13 @@ def steady_state(rates: Points, warm: bool = False, weights: Points | None = Non
 
     With `warm`, no warm-up is sought in them. `weights` has the number of steps that each rate covers, if that varies.
     """
-    values = np.nan_to_num(np.array(list(rates.values())), nan=0, posinf=0)
+    values = np.array([rate if 1 / MAX_RATE < rate < MAX_RATE else 0.0 for rate in rates.values()])
     fewest = 1 if warm else 2
     if len(values) < fewest:
         return None
     start = 0 if warm else _end_of_warmup(values)
     values = values[start:]
-    if len(values) < fewest or values.min() < MIN_RATE or (not warm and _is_unsettled(values)):
+    if len(values) < fewest or values.min() == 0 or (not warm and _is_unsettled(values)):
         return None
     steps = np.array([weights[step] for step in rates][start:]) if weights else np.ones(len(values))
     times, mean = 1 / values, np.average(1 / values, weights=steps)

@@ -166,6 +166,8 @@ class Collector:
             count.highest, count.stride = step, step - max(count.highest, 0)
         run.step, run.epoch, by_step = step, epoch, run.series["step"]
         for figure, value in values.items():
+            if figure.role == "loss" and run.counter_of.get(figure, count) is not count:
+                figure = figure._replace(name=f"{figure.name}_by_{counter}")  # so that `iter` 8 is not `step` 8
             if (series := by_step.get(figure)) is None:
                 series, run.counter_of[figure] = run.of("step", figure), count
             series.add(step, value)

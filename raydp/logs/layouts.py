@@ -23,6 +23,7 @@ _MAY_MATTER = re.compile(r"loss|val|test|dev|acc|time|/s|tok|sec|ms|step|world.s
 _SPLIT = re.compile(rf"(?<![\w/.-])(train|training|(?:{vocabulary.HELD_OUT})(?::? \(?EMA\)?)?)(?![\w/.=-])", re.I)
 _BATCH_COUNTER = re.compile(r"[^\w\[]*(?:\[\d+(?:/\d+)?\] ?)?\[ *(\d+)/(\d+)\]")
 _MEAN_AFTER = re.compile(r"%? ?\( *(\d+)%?\)")
+_CLOCK_GOES_ON = re.compile(r":\d")  # the first number of `0:01:56` is no value
 _BATCH = Figure("step", "batch", 4)
 
 Span = tuple[int, int]
@@ -147,6 +148,8 @@ def _meanings(line: str, dialects: Sequence[tuple[Dialect, re.Match[str]]]) -> I
     names, seen = [dialect.names for dialect, _ in dialects], set[Figure]()
     any_name = any(dialect.trainer for dialect, _ in dialects)
     for field in fields_in(line):
+        if _CLOCK_GOES_ON.match(line, field.span[1]):
+            continue
         split = split_at(field.span[0])
         meaning = _meaning(field, split, names, any_name)
         if meaning in seen and meaning.role == "held_out":  # in `val loss 3 loss 2`, the second is the training's

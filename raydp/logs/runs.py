@@ -125,7 +125,11 @@ def _steps_from_epochs(records: Records, count: int) -> range | None:
     slack = 0 if figures.LAST_STEP in totals else 0.0005 * totals[figures.TRAIN_SECONDS] + 0.001 * length
     # Each report bounds the epochs between two reports, and the summary bounds the epochs in one step.
     bounds = [(_rounded_from(epoch, -1) / report, _rounded_from(epoch, 1) / report) for report, epoch in epochs.items()]
-    if slack >= length or not all(map(math.isfinite, (last_epoch, *epochs.values()))) or last_epoch <= 0.005:
+    if (
+        slack >= length
+        or not all(0 <= epoch < 10**7 for epoch in (last_epoch, *epochs.values()))
+        or last_epoch <= 0.005
+    ):
         return None
     low = max(low for low, _ in bounds) * (length - slack) / _rounded_from(last_epoch, 1)
     high = min(high for _, high in bounds) * (length + slack) / _rounded_from(last_epoch, -1)

@@ -71,6 +71,7 @@ def test_the_raydp_commands(run_command, warm, tmp_path):
             (tmp_path / named[1]).write_text(block)
     files = {"nccl.log": samples.nccl(), "nccl.log.gz": samples.nccl(), "other.log": "it 1 L=2.0\nit 2 L=1.0\n"}
     files["throughputs.csv"] = "devices,samples_per_sec\n1,100\n8,750\n16,1400\n"
+    files |= {"8gpu.log": samples.megatron(970), "16gpu.log": samples.megatron(500)}
     logs = ["train", "gpu", "tpu", *(f"{side}{repeat}" for side in "ab" for repeat in "1234")]
     for name, text in (files | {f"{log}.log": samples.xla([100] * 20) for log in logs}).items():
         (tmp_path / name).write_text(text)

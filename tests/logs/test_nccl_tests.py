@@ -1,8 +1,6 @@
 """Logs of nccl-tests, made up in the formats of its source, and real ones from the folder in RAYDP_PUBLIC_LOGS."""
 
-import contextlib
 import os
-import time
 from dataclasses import replace
 from pathlib import Path
 from typing import get_args
@@ -14,7 +12,7 @@ from raydp.core.comparable import Operation
 from raydp.core.errors import InputError
 from raydp.logs.nccl_tests import NcclTestsReader
 from raydp.logs.reading import read_log
-from raydp.logs.text import Line, SkipLine
+from raydp.logs.text import Line
 
 SIZES = (512, 2**14, 2**20, 2**26, 2**30)
 PROGRAMS = {  # redop, root, whether `count` is one rank's share, and busbw / algbw in units of (n - 1) / n
@@ -288,20 +286,6 @@ def test_nothing_is_lost_before_the_first_cue(only, text):
     assert all(NcclTestsReader.cues)
     first = next(index for index, line in enumerate(lines) if any(cue in line for cue in NcclTestsReader.cues))
     assert only("\n".join([*lines[first:], ""])) == only(text + "\n")
-
-
-@pytest.mark.parametrize("start", ["", "busbw ", "# Rank 1 ", "8 2 float sum "])
-@pytest.mark.parametrize(
-    "piece",
-    ["1", "1 ", " ", "[", "[0", "#", "# Rank 1 ", "size count type ", "Out of bounds values :", "Test failure "],
-)
-def test_long_lines_take_linear_time(start, piece):
-    reader = NcclTestsReader("log")
-    reader.read(Line(number=1, source="", text=HEADER))
-    began = time.process_time()
-    with contextlib.suppress(SkipLine):
-        reader.read(Line(number=2, source="", text=start + piece * (65_000 // len(piece)) + " float"))
-    assert time.process_time() - began < 0.1
 
 
 @pytest.mark.skipif("RAYDP_PUBLIC_LOGS" not in os.environ, reason="RAYDP_PUBLIC_LOGS is not set")

@@ -1,31 +1,16 @@
 import gzip
 import json
-import tempfile
-from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from raydp.core.errors import InputError
 from raydp.logs import collector, figures, reading
 from raydp.logs.reader import Reader
-from raydp.logs.reading import read_log
 from raydp.logs.throughputs import read_throughputs
+from tests.logs.helpers import only, read, seeded
 from tests.support import log_samples as samples
-
-seeded = settings(derandomize=True, max_examples=150, deadline=None, database=None)
-
-
-def read(content, **options):
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "log").write_bytes(content.encode() if isinstance(content, str) else content)
-        return read_log(Path(folder, "log"), **options)
-
-
-def only(content, **options):
-    (run,) = read(content, **options)[0]
-    return run
 
 
 @pytest.mark.parametrize("layout", samples.LAYOUTS)
@@ -192,6 +177,31 @@ def test_numbers_as_spreadsheets_write_them():
     assert run.losses == {2: 2.5} and "line 1" in skipped[0]
 
 
+def test_a_short_first_report_of_wav2letter_is_warm_up_and_the_others_count_by_their_updates():
+    def report(epoch, updates, runtime, backward):
+        times = f"runtime: {runtime} | bch(ms): {backward + 60} | fwd(ms): 50.0 | bwd(ms): {backward}"
+        return f"epoch: {epoch} | nupdates: {updates} | lr: 0.5 | {times} | loss: 9.5 | thrpt(sec/sec): 70.0\n"
+
+    reports = [
+        (1, 4, "00:00:12", 2940),
+        (2, 3004, "00:09:03", 121),
+        (3, 6004, "00:09:03", 121),
+        (4, 6754, "00:03:22", 211),
+    ]
+    run = only("".join(report(*each) for each in reports))
+    assert (run.metrics["sec_per_epoch"], run.curves["epoch_seconds"]) == (543, {3004: 543, 6004: 543})
+    assert run.metrics["step_ms/backward"] == pytest.approx((6000 * 121 + 750 * 211) / 6750)
+
+
+def test_a_pattern_takes_grouped_digits_and_needs_no_step():
+    run = only("made 193,831 L=2\nmade 1,193,831.5 L=1\n", pattern=r"made (?P<rate>\S+) L=(?P<loss>\S+)")
+    assert (run.rates, run.losses, run.axis) == ({1: 193_831, 2: 1_193_831.5}, {1: 2, 2: 1}, "report")
+    assert only("e3 L=2\ne4 L=1\n", pattern=r"e(?P<epoch>\d+) L=(?P<loss>\S+)").losses == {3: 2, 4: 1}
+    assert only("#1,000 L=2\n", pattern=r"#(?P<step>\S+) L=(?P<loss>\S+)").losses == {1000: 2}
+    with pytest.raises(InputError, match=r"not a number.* last matched loss='2,5'"):
+        read("L=2,5\n", pattern=r"L=(?P<loss>\S+)")
+
+
 def test_a_pattern():
     assert only("it 3 L=0.5 r=9\n", pattern=r"it (?P<step>\d+) L=(?P<loss>\S+)").losses == {3: 0.5}
     for pattern, message in (
@@ -207,6 +217,24 @@ def test_a_pattern():
 def test_nothing_to_read(content):
     with pytest.raises(InputError):
         read(content)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("tick 1 cost 2.5\ntick 2 cost 2.4\n", "looks for names such as loss.* called tick, cost, and none"),
+        ("tick,cost\n1,2.5\n", "columns are tick, cost, and none"),
+        ('{"tick": 1, "cost": 2.5}\n', "columns are tick, cost, and none"),
+        ("The final loss: 2.5\n", "one loss or metric, with no step or epoch"),
+        ("hello\n", "No line has a name with a number.* give a --pattern"),
+        ("Wall time,Step,Value\n1.5,0,2.5\n", "TensorBoard's export.* Rename it"),
+        ('{"version":2,"start_time":"2031-01-02 03:04:05","env":["KEY=sesame"]}', "with -J. Give the table"),
+    ],
+)
+def test_a_refusal_says_what_was_looked_for_and_what_is_there(content, message):
+    with pytest.raises(InputError, match=message) as refusal:
+        read(content)
+    assert "sesame" not in str(refusal.value)
 
 
 def test_cut_gzip_keeps_what_came_before():
@@ -243,6 +271,19 @@ def test_long_logs_are_thinned_to_the_same_steps(monkeypatch):
 )
 def test_other_numbers_are_not_taken_for_the_step_or_the_loss(text):
     assert only(text).losses == {100: 2.5}
+
+
+def test_thinning_keeps_restarts_epochs_and_rare_figures(monkeypatch):
+    lines = [f"epoch {epoch} step {step} loss {epoch}.5\n" for epoch in range(3) for step in range(1, 9001)]
+    lines.insert(20_000, "val loss 7.5\n")
+    rows = [f"{step},{'' if step % 5000 else 3.5},{step}.5\n" for step in range(30_000)]
+    logs = "".join(lines) * 2, "step,train_loss_epoch,train_loss_step\n" + "".join(rows)
+    whole = [run for log in logs for run in read(log)[0]]
+    monkeypatch.setattr(collector, "MAX_STEPS", 2000)
+    monkeypatch.setattr(collector, "MAX_SAMPLED_STEPS", 2000)
+    for thinned, run in zip((run for log in logs for run in read(log)[0]), whole, strict=True):
+        assert 500 < len(thinned.losses) < len(run.losses) / 2 and thinned.losses.items() <= run.losses.items()
+        assert (thinned.curves, thinned.epoch_starts) == (run.curves, run.epoch_starts) and run.curves
 
 
 def test_a_run_of_nccl_tests_that_crashed():
