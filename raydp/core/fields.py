@@ -31,6 +31,7 @@ class Field(NamedTuple):
     name: str  # up to five words before the number, which may begin with some of the sentence around them
     aside: str  # the text in brackets between the name and the number, such as `ms`
     unit: str  # of a time, where that follows the number
+    has_suffix: bool  # the unit is joined to the number, as in `5s`
     span: tuple[int, int]
     total_span: tuple[int, int] | None  # of the 1000 in `873/1000`
     value: float  # a percentage or a fraction is divided out
@@ -53,6 +54,7 @@ def field_after(line: str, name_end: int) -> Field | None:
         name=name[0] if name else "",
         aside=aside,
         unit=(found["unit"] or "").strip(),
+        has_suffix=(found["unit"] or "").isalpha(),
         span=found.span("number"),
         total_span=found.span("total") if found["total"] else None,
         value=value,

@@ -46,7 +46,9 @@ class Metric:
             values = (to_number(each[1], line[each.end(1) :].lstrip().startswith("%")) for each in matches)
             return next((Found(value, "") for value in values), None)
         fields = ((name.start(), field_after(line, name.end())) for name in _by_name(self.name).finditer(line))
-        found = (Found(field.value, _word_before(line, start)) for start, field in fields if field)
+        found = (
+            Found(field.value, _word_before(line, start)) for start, field in fields if field and not field.has_suffix
+        )
         ours = (each for each in found if not _QUALIFIERS.fullmatch(each.word_before))
         return min(ours, key=lambda each: bool(each.word_before), default=None)
 
@@ -74,7 +76,7 @@ def is_progress_bar(line: str) -> bool:
 
 def names_in(line: str) -> Iterator[str]:
     """Yields the names in a line that are followed by a number."""
-    return (" ".join(field.name.split()[-3:]) for field in fields_in(line))
+    return (" ".join(field.name.split()[-3:]) for field in fields_in(line) if not field.has_suffix)
 
 
 @functools.cache

@@ -15,7 +15,6 @@ MAX_SAMPLED_STEPS = 50_000  # in one that is longer
 MAX_RUNS = 1000
 MAX_SOURCES = 100_000
 MAX_FIGURES = 300  # in one run
-_SCATTER = 0x9E3779B97F4A7C15
 _CHECK_EVERY = 10_000  # values
 
 Values = Mapping[Figure, float]
@@ -24,13 +23,13 @@ Values = Mapping[Figure, float]
 class Series:
     """One figure's values by position. Those that several devices print for the same position are averaged."""
 
-    __slots__ = ("count", "epochs", "kept_one_in", "sums")
+    __slots__ = ("count", "kept_one_in", "last", "sums")
 
     def __init__(self) -> None:
         self.sums: dict[int, tuple[float, int]] = {}  # the sum and the number of the values
         self.kept_one_in = 1
         self.count = 0  # of the values that are numbered in order
-        self.epochs: dict[str, float] = {}  # the last that each device printed with such a value
+        self.last: dict[str, float] = {}  # by device, the step of its last evaluation, or failing that the last epoch
 
     def add(self, position: int, value: float) -> None:
         """Records a value, unless its position is one that a long series drops."""
@@ -54,7 +53,7 @@ class Series:
 
 def _hash(position: int) -> int:
     """Scatters the positions, so that two long logs keep the same steps however often they print."""
-    return position * _SCATTER >> 32
+    return position * 0x9E3779B97F4A7C15 >> 32
 
 
 class StepCounter:
@@ -76,6 +75,8 @@ class StepCounter:
             offset += int(length) * max(0, epoch - before)
         if step + offset < self.highest or step + offset == self.first_of_epoch:
             offset = self.highest + (0 if step else self.stride or 1)
+        if not step + offset < 2**62:
+            raise SkipLine("its epoch is too large")
         self.offsets[epoch], self.first_of_epoch = offset, step + offset
         return offset
 
@@ -102,6 +103,13 @@ class Records:
                 raise SkipLine(f"only the first {MAX_FIGURES} metrics are kept")
             series[figure] = Series()
         return series[figure]
+
+    def add_total(self, figure: Figure, value: float, step: int | None, epoch: float | None) -> None:
+        """Records a figure for the whole run. One that is its speed also tells how far the run has come."""
+        self.totals[figure] = value
+        for total, position in ((figures.LAST_STEP, step), (figures.LAST_EPOCH, epoch)):
+            if figure.speed and position is not None and 0 <= position < 2**62:
+                self.totals[total] = position
 
     def curves(self) -> list[tuple[Axis, Figure]]:
         """Returns the series that have values. A figure without steps is by epoch if it can be, or else by number."""
@@ -187,7 +195,7 @@ class Collector:
         if last is None or not last[1] < step < 2**62 or (epoch is not None and epoch // 1 != last[0]):
             return False
         position = step + count.offsets[last[0]]
-        if (position * _SCATTER >> 32) % series.kept_one_in == 0:
+        if _hash(position) % series.kept_one_in == 0:
             return False
         count.sources[source], run.step, run.epoch = (last[0], step), position, epoch
         if position > count.highest:
@@ -219,10 +227,10 @@ class Collector:
             series = run.of("step", figure)
             if step in series.sums and step < (run.step or 0) and self.in_order:
                 raise SkipLine("an evaluation of a step that is long past")
-            if series.epochs.get(source) == step:  # the same device has evaluated again, so it is no other's share
+            if series.last.get(source) == step:  # the same device has evaluated again, so it is no other's share
                 series.sums.pop(step, None)
-            _check_source_count(len(series.epochs))
-            series.epochs[source] = step
+            _check_source_count(len(series.last))
+            series.last[source] = step
             series.add(step, value)
         self._count_values(len(values))
         return run
@@ -240,7 +248,7 @@ class Collector:
             self._count_values(len(values))
             return run
         first = loss or next(iter(values))
-        goes_back = epoch is not None and epoch < run.of("report", first).epochs.get(source, -math.inf)
+        goes_back = epoch is not None and epoch < run.of("report", first).last.get(source, -math.inf)
         if goes_back and (self.in_order or epoch in run.of("epoch", first).sums):
             del self._current[run.name]
             run = self.current(run.name)
@@ -258,11 +266,11 @@ class Collector:
             series = run.of("report", figure)
             series.count += 1
             series.add(series.count, value)
-            if not is_whole or series.epochs.get(source) == epoch:
+            if not is_whole or series.last.get(source) == epoch:
                 run.not_by_epoch.add(figure)
             if epoch is not None:
-                _check_source_count(len(series.epochs))
-                series.epochs[source] = epoch
+                _check_source_count(len(series.last))
+                series.last[source] = epoch
                 if figure not in run.not_by_epoch:
                     run.of("epoch", figure).add(int(epoch), value)
         self._count_values(2 * len(values))

@@ -9,12 +9,13 @@ from raydp.logs.dialects import dialects_in
 from raydp.logs.figures import PART, Figure, Speed, speed
 
 SPLIT, RUN = Figure("detail", "split"), Figure("detail", "run")
-_WALL_TIME = "Its speed comes from the time stamps, so it includes evaluation and any pause."
+_PAUSES = "Its speed comes from the time stamps, so it includes evaluation and any pause."
+_WALL_TIME = speed(6, Speed("steps", seconds=1, covers="run so far", note=_PAUSES))
 _COLUMN_NAMES: vocabulary.Names = {
-    "rate|throughput": figures.RATE,
-    "wall time": speed(5, Speed("steps", seconds=1, covers="run so far", note=_WALL_TIME)),
+    "rate|throughput": speed(5, Speed("samples", "unknown", note="Its speed has no unit, and is taken as samples/s.")),
+    "wall time": _WALL_TIME,
     "run( id| name)?|device": RUN,
-    "split|phase|mode|stage": SPLIT,
+    "split|subset|phase|mode|stage|type": SPLIT,
 }
 
 
@@ -49,12 +50,12 @@ def columns_of(names: tuple[str, ...]) -> Columns | None:
     step = min((each for each in shared if each.role == "step"), key=lambda each: each.choice, default=None)
     by_run = _side_by_side(by_run[""], names) if by_run.keys() == {""} else by_run
     training = {
-        run: chosen for run, found in by_run.items() if (chosen := [each for each in found if _trains(each[0])])
+        run: chosen for run, found in by_run.items() if (chosen := [each for each in found if each[0].is_of_a_step])
     }
     others = {
         run: chosen for run, found in by_run.items() if (chosen := [each for each in found if _is_other(each[0])])
     }
-    if not others and all(figure.choice == 5 for found in training.values() for figure, _ in found):
+    if not others and all(figure == _WALL_TIME for found in training.values() for figure, _ in found):
         return None  # time stamps alone could be those of anything
     return Columns(
         trainer=next((dialect.trainer for dialect in dialects if dialect.trainer), ""),
@@ -74,19 +75,15 @@ def _metric(name: str, any_name: bool) -> Figure | None:
     )
 
 
-def _trains(figure: Figure) -> bool:
-    return figure.role == "loss" or bool(figure.speed and figure.speed.covers != "run")
-
-
 def _is_other(figure: Figure) -> bool:
-    return figure.role in ("held_out", "total", "speed") and not _trains(figure)
+    return figure.role in ("held_out", "total", "speed") and not figure.is_of_a_step
 
 
 def _side_by_side(found: list[tuple[Figure, int]], names: tuple[str, ...]) -> dict[str, list[tuple[Figure, int]]]:
     """Returns the columns by run. A loss that comes twice, or each of `gpu_loss` and `tpu_loss`, is its own run."""
     losses = [(figure, index) for figure, index in found if figure.role == "loss"]
     rest = [each for each in found if each not in losses]
-    if len(losses) > 1 and all(figure.choice == PART for figure, _ in losses):
+    if len(losses) > 1 and all(figure.choice == PART and not figure.name.startswith("train") for figure, _ in losses):
         return {names[index].strip(): [(figures.LOSS, index), *rest] for _, index in losses}
     plain = [(figure, index) for figure, index in losses if not figure.choice]
     if len(plain) > len(dict(plain)):

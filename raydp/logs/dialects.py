@@ -7,7 +7,7 @@ import functools
 import re
 from dataclasses import dataclass, field
 
-from raydp.logs import figures
+from raydp.logs import figures, vocabulary
 from raydp.logs.figures import DOUBTFUL, PART, Figure, Speed, speed
 from raydp.logs.vocabulary import Names
 
@@ -20,15 +20,15 @@ class Dialect:
     cue: str  # a regular expression that finds such a line; its named groups are the numbers that have no name there
     names: Names = field(default_factory=dict)  # what its names and its own groups mean
     held_out: str = ""  # the split that the line is about, if it does not say
-    placeholder: float | None = None  # what is printed in place of a loss by a rank that has none
+    negative_loss_is_none: bool = False  # a pipeline stage without a loss prints -1, or the sum of that over ranks
 
 
 GROUPS = {"step": figures.STEP, "epoch": figures.EPOCH, "rank": figures.RANK, "ranks": figures.RANKS}
 GROUPS |= {"length": figures.EPOCH_LENGTH, "tokens": figures.STEP_TOKENS, "duration": figures.EPOCH_SECONDS}
 
 _STEP_OF_EPOCH = r"\[ *(?P<step>\d+)/(?P<length>\d+)"
+_BRACKET = r"(?:\(train\))?(?: *[\[(#] *|)"  # or nothing, as in `step100`
 _EPOCH_MEAN = Figure("loss", "train_loss_epoch", DOUBTFUL)
-_NO_DATA_WAIT = "Its speed leaves out the wait for data."
 _WHOLE_RUN = (
     "Its speed is the mean of the whole run, with warm-up and evaluation. "
     "Older releases of the Trainer overstate it for a run that was resumed."
@@ -44,8 +44,6 @@ DIALECTS = [
             "train runtime": figures.TRAIN_SECONDS,
             "train samples per second": speed(1, Speed("samples", covers="run", note=_WHOLE_RUN)),
             "train steps per second": figures.MEAN_STEP_RATE,
-            "(global )?step": figures.LAST_STEP,
-            "epoch": figures.LAST_EPOCH,
         },
     ),
     Dialect(
@@ -68,7 +66,7 @@ DIALECTS = [
         trainer="torchtitan",
         cue=r"step: +\d+ +loss: .* [tw]ps: ",
         names={"[tw]ps": speed(0, Speed("tokens", "one"))},
-        placeholder=-1,
+        negative_loss_is_none=True,
     ),
     Dialect(cue=r"device mesh with \[[^]]*\], \[(?P<ranks>[\d, ]+)\]"),
     Dialect(cue=r"device mesh with parallelism: (?P<ranks>pp=\d+, dp_replicate=\d+, dp_shard=\d+, cp=\d+, tp=\d+)"),
@@ -99,19 +97,20 @@ DIALECTS = [
         trainer="torchvision",
         cue=rf"Epoch: \[(?P<epoch>\d+)\] +{_STEP_OF_EPOCH}\] +eta:",
         names={
-            "(img|clips) s": speed(0, Speed("samples", "one", note=_NO_DATA_WAIT)),
-            "time": speed(1, Speed("steps", seconds=1)),
+            "(img|clips) s": speed(0, Speed("samples", "one", leaves_out_data=True)),
+            "time": figures.STEP_SECONDS,
+            "data": figures.DATA_SECONDS,
         },
     ),
     Dialect(cue=r"Epoch: \[(?P<epoch>\d+)\] Total time: (?P<duration>\d+:\d+:\d+)"),
     Dialect(cue=r"Epoch: \[\d+\] Avg img/s", names={"avg img s": figures.MEAN_RATE}),
-    Dialect(cue="Averaged stats:", names={".*": None}),
+    Dialect(cue=r"Averaged stats:|^Namespace\(", names={".*": None}),
     Dialect(cue=r"^ ?\* +Acc@1 ", held_out="test"),
     Dialect(cue=r"^Namespace\((?!.*multiprocessing_distributed)(?=.*\bdistributed=True).*\bworld_size=(?P<ranks>\d+)"),
     Dialect(
         trainer="DeepSpeed",
         cue=r"global_step=(?P<step>\d+), RunningAvgSamplesPerSec",
-        names={"curr samples per sec": speed(2, Speed("samples", note=_NO_DATA_WAIT))},
+        names={"curr samples per sec": speed(2, Speed("samples", leaves_out_data=True))},
     ),
     Dialect(cue=r"dist_world_size=(?P<ranks>\d+)"),
     Dialect(
@@ -131,17 +130,11 @@ DIALECTS = [
         names={"mean": speed(1, Speed("steps", seconds=1, covers="epoch so far"))},
     ),
     Dialect(cue=r"^\[(?P<epoch>\d+), +(?P<step>\d+)\] loss"),
-    Dialect(cue=r"(?i)(?<![\w/])(?:step|iter|iteration|batch)(?:\(train\))?(?: *[\[(#] *|)(?P<step>\d+)\b(?!\.\d)"),
-    Dialect(cue=r"(?i)\bepoch(?: *[\[(#] *|)(?P<epoch>\d+)"),
+    Dialect(cue=rf"(?i)(?<![\w/])step{_BRACKET}(?P<number>\d+)\b(?!\.\d)", names={"number": vocabulary.STEP}),
+    Dialect(cue=rf"(?i)(?<![\w/])iter(?:ation)?{_BRACKET}(?P<number>\d+)\b(?!\.\d)", names={"number": vocabulary.ITER}),
+    Dialect(cue=rf"(?i)(?<![\w/])batch{_BRACKET}(?P<number>\d+)\b(?!\.\d)", names={"number": vocabulary.BATCH}),
+    Dialect(cue=rf"(?i)\bepoch{_BRACKET}(?P<epoch>\d+)"),
     Dialect(cue=r"(?i)\brank(?P<rank>\d+)"),
-    Dialect(
-        cue=r"(?P<before>\d+) ?(?:samples|images|imgs?|examples)/s(?:ec)?\b(?!/| per |\s*[:=]|\s+\d)",
-        names={"before": figures.RATE},
-    ),
-    Dialect(
-        cue=r"(?P<before>\d+) ?tok(?:en)?s?/s(?:ec)?\b(?!/| per |\s*[:=]|\s+\d)",
-        names={"before": speed(3, Speed("tokens", "unknown"))},
-    ),
 ]
 
 

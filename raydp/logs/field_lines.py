@@ -49,7 +49,7 @@ class FieldLineReader(Reader):
             values = {figure: float(parts[index]) for figure, index in layout.training}
         except ValueError:
             step, epoch, values = _with_grouped_digits(layout, parts)
-        if layout.placeholder is not None and values.get(figures.LOSS) == layout.placeholder:
+        if layout.negative_loss_is_none and values.get(figures.LOSS, 0) < 0:
             del values[figures.LOSS]
         if step is not None and figures.EPOCH_LENGTH in values:
             values[figures.STEPS_DONE] = step + 1
@@ -76,7 +76,7 @@ class FieldLineReader(Reader):
                 self.collector.add_for_epoch(int(epoch or 0), figure, value)
             elif figure.role != "held_out":
                 run = self.collector.current()
-                run.totals[figure] = value
+                run.add_total(figure, value, step, epoch)
         return run
 
     def near_miss(self) -> str:
@@ -114,6 +114,6 @@ def _value(slot: Slot, parts: list[str]) -> float:
         return math.prod(numbers)
     if slot.figure == figures.EPOCH_SECONDS:
         return functools.reduce(lambda total, part: 60 * total + part, numbers)
-    if rest and not rest[0]:
-        raise SkipLine("a fraction of nothing")
+    if rest and not (rest[0] and all(parts[index].isdecimal() for index in slot.indices)):
+        raise SkipLine("two numbers with a slash that are no fraction")
     return first / rest[0] if rest else first

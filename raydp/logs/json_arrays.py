@@ -12,7 +12,9 @@ from raydp.core.errors import InputError
 
 MAX_RECORD = 2**20
 _HEAD = 2**16  # the array has to begin within this many characters
-_ARRAY_BEGINS = re.compile(r'\s*(?:\{\s*(?=").*?"log_history"\s*:\s*)?\[(?=\s*\{\s*")', re.DOTALL)
+_ARRAY_BEGINS = re.compile(
+    r'\s*(?:(?:```|//|#)[^\n]*\n\s*)?(?:\{\s*(?=").*?"log_history"\s*:\s*)?\[(?=\s*\{\s*")', re.DOTALL
+)
 _NCCL_TESTS = re.compile(r'\{\s*"version":\s*\d+,\s*"start_time":.*"nccl_version"|\{"version":\d+,"start_time":"', re.S)
 _BETWEEN = re.compile(r"[\s,]*")
 _decode = json.JSONDecoder().raw_decode

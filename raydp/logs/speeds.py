@@ -41,11 +41,22 @@ def _with_rates(run: ComparableRun, speed: Speed, points: Points, records: Recor
         points = {step: value for step, value in points.items() if step not in evaluated}
     run = replace(run, notes=(*run.notes, *filter(None, [speed.note])))
     if speed.covers == "run so far":
-        return from_clock(run, {step: value * speed.seconds for step, value in points.items()})
+        return _from_clock(run, {step: value * speed.seconds for step, value in points.items()})
     rates = {at: 1 / value / speed.seconds if speed.seconds else value for at, value in points.items() if value}
+    if speed.leaves_out_data:
+        return _with_data_wait(run, rates, records)
     if speed.covers == "epoch so far":
         return _from_running_mean(run, rates, records.points("step", figures.STEPS_DONE))
     return replace(run, rates=rates, warm=speed.covers == "run")
+
+
+def _with_data_wait(run: ComparableRun, rates: Points, records: Records) -> ComparableRun:
+    """Returns `run` with rates that count the wait for data, or with a note if the log does not show that wait."""
+    times, waits = (records.points("step", each) for each in (figures.STEP_SECONDS, figures.DATA_SECONDS))
+    known = [step for step in rates if 0 <= waits.get(step, -1) < times.get(step, 0)]
+    if not known:
+        return replace(run, rates=rates, notes=(*run.notes, "Its speed leaves out the wait for data."))
+    return replace(run, rates={step: rates[step] * (1 - waits[step] / times[step]) for step in known})
 
 
 def _whole_run(records: Records, rate: float) -> Points:
@@ -55,10 +66,10 @@ def _whole_run(records: Records, rate: float) -> Points:
     )
     if 0 < last < 0.99 * (step_rate - 0.0005) * seconds:
         rate *= last / (step_rate * seconds)
-    return {int(last) if 0 <= last < 2**62 else 0: rate}
+    return {int(last): rate}
 
 
-def from_clock(run: ComparableRun, seconds: Points) -> ComparableRun:
+def _from_clock(run: ComparableRun, seconds: Points) -> ComparableRun:
     """Returns `run` with the steps per second between readings of a clock. A trainer resets it to drop its warm-up."""
     rates: Points = {}
     weights: Points = {}

@@ -68,7 +68,7 @@ class _TableReader(Reader):
             if figure.role == "held_out":
                 self.collector.add_evaluation(step, {figure: value}, epoch, source, name)
             else:
-                run.totals[figure] = value
+                run.add_total(figure, value, step, epoch)
 
     def near_miss(self) -> str:
         """Returns the names that a table does have, as one of them may be its loss."""
@@ -176,8 +176,9 @@ class CsvReader(_TableReader):
         if names[:3] != _TENSORBOARD:
             return columns_of(names) if _MAY_BE_READ.search(" ".join(names).lower()) else None
         run, _, tag = re.sub(r"(?i)( ?\(\d+\))?(\.(csv|txt|gz))*$", "", self.file_name).rpartition("tag-")
-        is_validation = re.search(r"[-_](validation|eval)[-_]$", run) and not vocabulary.is_held_out(tag)
-        if columns := columns_of((*names[:2], f"validation {tag}" if is_validation else tag)):
+        split = vocabulary.in_words(run).rpartition(" ")[2]  # Keras, for one, makes a run of each split
+        name = f"{split} {tag}" if vocabulary.is_held_out(split) and not vocabulary.is_held_out(tag) else tag
+        if columns := columns_of((*names[:2], name)):
             return columns
         raise InputError(
             "this is TensorBoard's export, which names its metric only in the file's name, and that names no loss, "

@@ -15,7 +15,7 @@ from raydp.core.fields import COLOURS
 from raydp.logs.json_arrays import DamagedArray, with_records_as_lines
 
 MAX_LINE = 65_536
-NUMBER = r"[-+]?(?:(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?|(?i:nan|inf(?:inity)?))"
+NUMBER = r"[-+]?(?:(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?|(?i:nan|inf(?:inity)?))"
 
 _BLOCK_BYTES = 2**16
 _TO_ASCII = {"\xa0": " ", "\u2007": " ", "\u202f": " ", "\u2212": "-", "\ufeff": "", "\u200b": ""}

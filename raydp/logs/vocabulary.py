@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from typing import Literal
 
 from raydp.core.metric import direction_of, stored_name
 from raydp.logs import figures
@@ -11,31 +12,45 @@ Names = Mapping[str, Figure | None]  # by a pattern for a name in words; None is
 
 HELD_OUT = "val|valid|validate|validation|validating|eval|evaluation|evaluating|test|testing"
 
-_SAMPLES, _TOKENS = "(train )?(samples|images|imgs?|examples)", "(train )?tok(en)?s?"
-_A_SECOND, _A_DEVICE, _A_STEP = "(per )?s(ec|econd)?", "(per )?(gpu|device)", "(per )?(step|iter|iteration|batch)"
+STEP, ITER, BATCH = Figure("step", "step", 2), Figure("step", "iter", 3), Figure("step", "batch", 4)
+
+_A_SECOND, _A_DEVICE, _A_STEP = "(per )?s(ec|econd)?", "(per )?(gpu|device|rank)", "(per )?(step|iter|iteration|batch)"
 _STEP_TIME = f"(step|iter|iteration|batch) time|time {_A_STEP}|dt"
 _WHOSE = "((trainer|train|training|micro|local|current|cur|optimizer) )?"
 
+
+def _rates(things: str, counts: Literal["samples", "tokens"]) -> Names:
+    """Returns the names for so many `things` a second. Those that say whose rate it is are preferred."""
+    things = f"(train )?({things})"
+    rate, everyone = f"{things} {_A_SECOND}", "(total|global|overall)"
+    return {
+        f"{everyone} {rate}|{rate} {everyone}": speed(2, Speed(counts)),
+        f"({_A_DEVICE}|local) {rate}|{rate} {_A_DEVICE}|{things} {_A_DEVICE} {_A_SECOND}": speed(
+            3, Speed(counts, "one")
+        ),
+        rate: speed(4, Speed(counts, "unknown")),
+        f"(data|loader|dataloader|loading) {rate}": None,
+    }
+
+
 USUAL_NAMES: Names = {
-    f"{_SAMPLES} {_A_SECOND}": figures.RATE,
-    f"{_TOKENS} {_A_SECOND}": speed(3, Speed("tokens", "unknown")),
-    f"{_SAMPLES} ({_A_SECOND} {_A_DEVICE}|{_A_DEVICE} {_A_SECOND})": speed(2, Speed("samples", "one")),
-    f"{_TOKENS} ({_A_SECOND} {_A_DEVICE}|{_A_DEVICE} {_A_SECOND})": speed(2, Speed("tokens", "one")),
-    f"ms {_A_STEP}|({_STEP_TIME}) ms|step ms": speed(4, Speed("steps", seconds=1e-3)),
-    f"sec {_A_STEP}|({_STEP_TIME}) (s|sec|seconds)": speed(4, Speed("steps", seconds=1)),
+    **_rates("samples|images|imgs?|examples", "samples"),
+    **_rates("tok(en)?s?", "tokens"),
+    f"ms {_A_STEP}|({_STEP_TIME}) ms|step ms": speed(5, Speed("steps", seconds=1e-3)),
+    f"s(ec)? {_A_STEP}|({_STEP_TIME}) (s|sec|seconds)": speed(5, Speed("steps", seconds=1)),
     "(per|best|max|total|warmup|start) (step|iter|iteration|batch|epoch)": None,
     rf"{_WHOSE}global step|(\w+ )?num updates": Figure("step", "global step", 1),
-    f"{_WHOSE}step": Figure("step", "step", 2),
-    f"{_WHOSE}iter(ation)?": Figure("step", "iter", 3),
+    f"{_WHOSE}step": STEP,
+    f"{_WHOSE}iter(ation)?": ITER,
     "((train|current) )?epoch": figures.EPOCH,
     "rank": figures.RANK,
 }
 
-_HAS_HELD_OUT = re.compile(rf"\b({HELD_OUT}|dev)\b")
+_HAS_HELD_OUT = re.compile(rf"\b({HELD_OUT}|dev|v(?= loss))\b")
 _NO_SCORE = re.compile(  # settings, timings and records so far
-    r"\b(scale|scaler|weights?|coeff?|factor|lambda|threshold|window|min|max|best|lowest|prev|previous|target|std"
+    r"\b(scale|scaler|weights?|coeff?|factor|lambda|threshold|window|min|max|best|lowest|highest|prev|previous|target|std"
     r"|runtime|time|seconds?|sec|ms|steps|iters|epochs|samples|size|len|num|n|batch|batches|interval|every|freq|split"
-    r"|ratio|lr|wps|wpb|bsz|throughput|memory)\b"
+    r"|ratio|lr|wps|wpb|bsz|throughput|memory|type)\b"
 )
 _PLAIN_LOSS = re.compile(r"((train|training|total|lm) )*loss( train| step| value)*")
 _EPOCH_LOSS = re.compile(r"((train|training|epoch|avg|average|mean|running) )*loss( train| epoch| avg)*")
@@ -67,7 +82,7 @@ def held_out_metric(name: str, any_name: bool) -> Figure | None:
     words = in_words(name)
     is_usual = direction_of(words) is not None
     # Lightning gives a metric that ends in `_step` for each batch of an evaluation, under a step count of its own.
-    if _NO_SCORE.search(words) or words.endswith(" step") or not (any_name or is_usual):
+    if _NO_SCORE.search(words) or re.search(" step$|^train ", words) or not (any_name or is_usual):
         return None
     return Figure("held_out", stored_name(name))
 

@@ -39,7 +39,7 @@ FACTS = {  # the number of losses, some of them, and some metrics
     "torchvision/resnet50-8cards.log": (
         6,
         {0: 7.1621, 330: 6.8106},
-        {"samples_per_sec": 5540, "mean_samples_per_sec": 5060.2, "train_seconds": 278, "test_acc_1": 0.112},
+        {"mean_samples_per_sec": 5060.2, "train_seconds": 278, "test_acc_1": 0.112},
     ),
     "deepspeed/chat-sft-timer.log": (0, {}, {"samples_per_sec": 171.8}),
     "deepspeed/chat-rlhf.log": (0, {}, {"mean_samples_per_sec": 16.12}),
@@ -73,6 +73,8 @@ def test_the_other_facts():
     state, titan = run("hf-trainer/trainer_state-checkpoint.json"), run("torchtitan/llama-one-rank.log")
     assert (len(state.curves["eval_loss"]), state.rates) == (3, {})
     assert (titan.rates[22], titan.rate_unit) == (193_831, "tokens/s per device")
+    steady = run("torchvision/resnet50-8cards.log").metrics["samples_per_sec"]
+    assert steady == pytest.approx(5540 * (1 - 0.002 / 0.7), rel=2e-3)  # with the wait for data
     char = run("nanogpt/gpt2-char.log")
     assert char.curves["estimated_train_loss"][200] == 2.4314
     assert 1000 / statistics.median(char.rates.values()) == pytest.approx(227.25, abs=0.01)

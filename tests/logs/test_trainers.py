@@ -3,6 +3,7 @@
 import json
 import math
 
+import pandas
 import pytest
 
 from raydp.core.errors import InputError
@@ -45,11 +46,23 @@ TRAINER_LOSSES = {step: 100 / step for step in range(20, 121, 20)}
         json.dumps({"log_history": trainer_history()}),
         json.dumps(trainer_history(), indent=4),
         "\n".join(map(json.dumps, trainer_history())) + "\n",
+        "```json\n" + json.dumps({"log_history": trainer_history()}, indent=2) + "\n```\n",
+        pandas.DataFrame(trainer_history()).to_csv(),
         trainer_console(trainer_history()),
         trainer_console(trainer_history(), as_text=True),
         trainer_console(trainer_history(), bar="\r 5%|▌    | 6/120 [00:01<00:19,  4.00it/s]"),
     ],
-    ids=["state", "on one line", "array", "JSON Lines", "console", "console of version 5", "after a bar"],
+    ids=[
+        "state",
+        "on one line",
+        "array",
+        "JSON Lines",
+        "pasted",
+        "CSV",
+        "console",
+        "console of version 5",
+        "after a bar",
+    ],
 )
 def test_the_trainers_closing_mean_is_no_loss_and_its_evaluation_is_no_speed(text):
     run = only(text)
@@ -132,7 +145,7 @@ def test_deepspeeds_timer_counts_other_steps_than_the_script_does():
 )
 def test_torchtitans_speed_is_one_devices_and_a_pipeline_stage_has_no_loss(mesh):
     stages = [
-        samples.torchtitan_line(step, loss, rank=rank) for step in (1, 2, 3) for rank, loss in ((0, -1), (7, 2.5))
+        samples.torchtitan_line(step, loss, rank=rank) for step in (1, 2, 3) for rank, loss in ((0, -step), (7, 2.5))
     ]
     validation = "[rank7]:[titan] INFO - validate step:  3  loss:  7.5000  memory:  1.41GiB(1.79%)  tps: 99,999\n"
     run = only("".join(stages) + validation)
@@ -205,11 +218,11 @@ def test_timms_summary_goes_on_after_a_second_header():
     assert (run.axis, run.losses, run.curves["eval_top1"]) == ("epoch", {0: 2.5, 1: 2}, {0: 10, 1: 20})
 
 
-def test_torchvisions_rate_is_one_devices():
+def test_torchvisions_rate_is_one_devices_and_gets_the_wait_for_data():
     text = ""
     for epoch, total in enumerate(("0:05:00", "0:04:10")):
         for step in range(0, 100, 10):
-            values = "lr: 0.1  img/s: 700.0  loss: 2.5000 (9.0000)  acc1: 0.0000 (0.1326)  time: 0.7000  data: 0.0019"
+            values = "lr: 0.1  img/s: 800.0  loss: 2.5000 (9.0000)  acc1: 0.0000 (0.1326)  time: 0.8000  data: 0.1000"
             text += f"Epoch: [{epoch}]  [{step:3}/100]  eta: 0:06:47  {values}  max mem: 9000\n"
         text += (
             f"Epoch: [{epoch}] Total time: {total}\nTest:   [ 0/14]  eta: 0:00:03  loss: 6.9 (6.9)  acc1: 1.0 (1.0)\n"
@@ -259,6 +272,7 @@ def test_mlperfs_epochs_give_a_speed_only_if_they_are_whole_epochs(stride, rates
     [
         ("run-version_0-tag-train_loss (1).csv", {10: 2.5, 20: 2, 30: 1.5}, []),
         ("run-validation-tag-epoch_loss.csv", {}, ["validation_epoch_loss"]),
+        ("run-Loss_val-tag-Loss.csv", {}, ["val_loss"]),
         ("run_.-tag-Accuracy_test.csv", {}, ["accuracy_test"]),
     ],
 )
@@ -320,9 +334,38 @@ def test_lines_that_people_print_themselves(text, axis, losses):
     assert (run.axis, run.losses) == (axis, losses)
 
 
+@pytest.mark.parametrize(
+    ("text", "curves"),
+    [
+        ("step 1 loss 2.5 img/s (avg): 4096\n", {}),
+        ("step 1 loss 2.5\nstep 1 train/val loss: 2.0/4.0\nval acc 2.5/5.5\n", {}),
+        ("step 1 loss 2.5\nval Acc: 0.7\nBest val Acc: 0.9\n", {"val_acc": {1: 0.7}}),
+        (
+            "step 1 loss 2.5\nTest set: Average loss: 7.5, Accuracy: 98/100 (98%)\n",
+            {"test_loss": {1: 7.5}, "test_accuracy": {1: 0.98}},
+        ),
+        ("step 1 loss 2.5\nTest: EMA Acc@1 70.0\n", {"test_ema_acc_1": {1: 70}}),
+        ("step 1 loss 2.5\n[dev] step 1 loss 7.5\n", {"dev_loss": {1: 7.5}}),
+        ("step=1 loss=2.5 split=train\nstep=1 loss=7.5 split=val\n", {"val_loss": {1: 7.5}}),
+        (
+            '{"step": 1, "loss": 2.5, "type": "train"}\n{"step": 1, "loss": 7.5, "type": "eval"}\n',
+            {"eval_loss": {1: 7.5}},
+        ),
+        ("step 1 t_loss 2.5 v_loss 7.5\n", {"v_loss": {1: 7.5}}),
+        ("Namespace(loss_type=1, aux_loss=1, step=5)\nstep 1 loss 2.5\n", {}),
+        ("[run 3fa9c2e1-77b0] step 1 loss 2.5\n", {}),
+    ],
+    ids=range(11),
+)
+def test_other_figures_are_not_mistaken_for_the_loss_or_a_score(text, curves):
+    run = only(text)
+    assert (run.losses, run.curves, run.rates) == ({1: 2.5}, curves, {})
+
+
 def test_a_loss_of_several_parts_has_no_training_loss():
     run = only("step: 0|act_loss: 0.25|cri_loss: 0.5\nstep: 1|act_loss: -0.25|cri_loss: 0.5\n")
     assert (run.losses, run.curves["act_loss"]) == ({}, {0: 0.25, 1: -0.25})
+    assert list(only("epoch,train/box_loss,train/cls_loss\n1,2.5,3.5\n").curves) == ["train_box_loss", "train_cls_loss"]
     assert only("step 1 mse_loss 2.5\n").losses == {1: 2.5}
 
 
@@ -335,9 +378,17 @@ def test_a_loss_of_several_parts_has_no_training_loss():
         ("1300.0 samples/s", "samples_per_sec", 1300),
         ("tok/sec: 1300", "tokens_per_sec", 1300),
         ("tokens/s/gpu=1300", "tokens_per_sec_per_device", 1300),
+        ("1300 tok/s 35.2% MFU", "tokens_per_sec", 1300),
+        ("1300.0 samples/s 0.25 s/step", "samples_per_sec", 1300),
+        ("data 5000 samples/s | train 1300 samples/s", "samples_per_sec", 1300),
+        ("speed: 1300 img/s (per GPU)", "samples_per_sec_per_device", 1300),
+        ("per-GPU tokens/s: 100 total tokens/s: 1300", "tokens_per_sec", 1300),
+        ("250ms/step", "sec_per_step", 0.25),
     ],
 )
 def test_usual_words_for_a_speed(words, metric, value):
     run = only("loaded at 9 images/s\n" + "".join(f"step {step} | loss 2.5 | {words}\n" for step in range(3)))
     assert run.metrics[metric] == approx(value) and len(run.rates) == 3
-    assert ("one device or of all" in " ".join(run.notes)) == (metric in ("samples_per_sec", "tokens_per_sec"))
+    assert ("one device or of all" in " ".join(run.notes)) == (
+        metric in ("samples_per_sec", "tokens_per_sec") and "total" not in words
+    )

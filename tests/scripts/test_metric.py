@@ -42,6 +42,8 @@ def value(name, text, pattern=None):
         ("val loss", "val loss improved from 0.5", None),
         ("val loss", "val loss 1,25", None),
         ("val loss", "val loss 2.5k", None),
+        ("validation", "validation: 5s", None),
+        ("latency", "latency: 12 ms", 12),
         ("validation", "Validation:  40%|████  | 2/5", None),
         ("loss", "loss information follows", None),
     ],
