@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.measuring import row
-from raydp.analysis.trend import Constants, Trend
+from raydp.analysis.trend import Constants, Scaling, Trend
 
 CHOICES = {"drift": (0, 0.01, 0.02, 0.03, 0.04), "carried": (0, 0.05, 0.15, 0.3), "speeding_up": (1, 1.1, 1.25, 1.5, 2)}
 WIDTHS = np.arange(0.01, 0.2, 0.005)
@@ -19,14 +19,15 @@ WIDTHS = np.arange(0.01, 0.2, 0.005)
 @dataclass(frozen=True, kw_only=True)
 class Case:
     group: str
-    mode: str
+    mode: Scaling
     per_node: int
     seen: dict[int, float]
     devices: int
     measured: float
 
-    def error(self, constants: Constants) -> float:
-        return abs(Trend(self.seen, self.per_node, constants).throughput(self.devices)[1] / self.measured - 1)
+    def error(self, constants: Constants, knows_batches: bool = False) -> float:
+        trend = Trend(self.seen, self.per_node, constants, self.mode if knows_batches else None)
+        return abs(trend.throughput(self.devices)[1] / self.measured - 1)
 
     def is_covered(self, constants: Constants) -> bool:
         low, _, high = Trend(self.seen, self.per_node, constants).throughput(self.devices)
@@ -74,6 +75,7 @@ def main(published: Path) -> None:
         errors = [case.error(without[case.group]) for case in chosen]
         line = statistics.median(case.error_of_a_line for case in chosen)
         covered = statistics.fmean(case.is_covered(without[case.group]) for case in chosen)
-        figures = (line, statistics.median(errors), np.quantile(errors, 0.9), covered)
+        informed = statistics.median(case.error(without[case.group], knows_batches=True) for case in chosen)
+        figures = (line, statistics.median(errors), np.quantile(errors, 0.9), covered, informed)
         row(name, mode, len(chosen), *(f"{figure:.1%}" for figure in figures))
     print(f"\nFitted to all sources: {fitted(all_but_one)}\nraydp has: {Constants()}")

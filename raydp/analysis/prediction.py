@@ -2,11 +2,13 @@
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from raydp.analysis.step_model import USUAL_NODES, Bounds, Scenario
 from raydp.analysis.target import dollars
-from raydp.analysis.trend import Trend
+from raydp.analysis.trend import Scaling, Trend
+
+MAX_EFFICIENCY = 1.25  # above this, a mistake is likelier than a gain from caches or memory
 
 
 class Prediction:
@@ -78,18 +80,24 @@ class Forecast:
     unit: str = "samples"  # or tokens, which then stand for the samples in every figure
 
 
-def from_throughputs(rates: Mapping[int, float], scenario: Scenario) -> Forecast:
-    """Returns the forecast from `rates`, which has the samples per second at two or more device counts."""
-    fewest, per_node, held_out = min(rates), scenario.devices_per_node, []
+def from_throughputs(
+    rates: Mapping[int, float], scenario: Scenario, batches: Mapping[int, int] | None = None
+) -> Forecast:
+    """Returns the forecast from `rates`, which has the samples per second at two or more device counts.
+
+    `batches` has the global batch at each of them, if that is known. With no counts to predict, it doubles the largest.
+    """
+    scenario, batches = replace(scenario, counts=scenario.counts or [2 * max(rates)]), batches or {}
+    fewest, per_node, scaling, held_out = min(rates), scenario.devices_per_node, _scaling(batches), []
     for devices in sorted(rates)[1:] if len(rates) > 2 else ():
-        without = Trend({count: rates[count] for count in rates if count != devices}, per_node)
+        without = Trend({count: rates[count] for count in rates if count != devices}, per_node, scaling=scaling)
         held_out.append(HeldOut(devices=devices, measured=rates[devices], predicted=without.throughput(devices)[1]))
-    trend, baseline = Trend(rates, per_node), rates[fewest] / fewest
+    trend, baseline = Trend(rates, per_node, scaling=scaling), rates[fewest] / fewest
     predictions = [
         Prediction(devices, trend.throughput(devices), baseline=baseline, price=scenario.price)
         for devices in scenario.counts
     ]
-    assumptions = list(_assumptions(trend, scenario, fewest, max(rates)))
+    assumptions = [*_doubts(rates), *_assumptions(trend, scenario, fewest, max(rates)), *_on_batches(batches, scenario)]
     return Forecast(
         predictions=predictions,
         baseline_devices=fewest,
@@ -108,6 +116,31 @@ def from_throughputs(rates: Mapping[int, float], scenario: Scenario) -> Forecast
     )
 
 
+def _scaling(batches: Mapping[int, int]) -> Scaling | None:
+    """Returns which of the global batch and the per-device batch stays the same, if either does."""
+    if len(set(batches.values())) == 1:
+        return "strong"
+    return "weak" if len({batch / devices for devices, batch in batches.items()}) == 1 else None
+
+
+def _doubts(rates: Mapping[int, float]) -> Iterator[str]:
+    """Yields a warning for each measurement that may rather be a mix-up of runs or of device counts."""
+    advice = "Check that the runs are of one job, and that each has its right device count."
+    for fewer, more in itertools.pairwise(sorted(rates)):
+        if rates[more] < rates[fewer]:
+            yield f"{more} devices are slower than {fewer}. {advice}"
+        elif (efficiency := rates[more] / more / (rates[fewer] / fewer)) > MAX_EFFICIENCY:
+            yield f"{more} devices are {efficiency:.2f}× as efficient as {fewer}. {advice}"
+
+
+def _on_batches(batches: Mapping[int, int], scenario: Scenario) -> Iterator[str]:
+    """Yields what is known of the global batch, as sentences."""
+    if batches:
+        yield f"The global batch is {', '.join(f'{batch} on {devices}' for devices, batch in batches.items())} devices."
+    if _scaling(batches) == "strong" and (most := max(scenario.counts)) > (batch := max(batches.values())):
+        yield f"{most} devices are more than the {batch} samples of a step, so they would have to split the model."
+
+
 def _assumptions(trend: Trend, scenario: Scenario, fewest: int, most: int) -> Iterator[str]:
     """Yields what a prediction from throughputs takes for granted, as sentences."""
     yield "All throughputs are of one model, hardware and way of setting the batch."
@@ -119,7 +152,7 @@ def _assumptions(trend: Trend, scenario: Scenario, fewest: int, most: int) -> It
     beyond = [count for count in scenario.counts if count > most]
     for share, counts in itertools.groupby(beyond, key=trend.overhead_share):
         yield f"For {', '.join(map(str, counts))} devices, {trends[share]}."
-    if beyond and trend.has_just_left_a_node:
+    if beyond and trend.has_just_left_a_node and not trend.scaling:
         yield "The loss on leaving the first node is paid once. If the global batch is fixed, expect the low end."
     if min(scenario.counts) < fewest:
         yield f"Fewer than {fewest} devices are no less efficient than those, and no faster."

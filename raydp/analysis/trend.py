@@ -6,12 +6,15 @@ It works on the device time of a sample, `n / throughput(n)`, which perfect scal
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
 from raydp.analysis.step_model import USUAL_NODES, Bounds, may_leave_a_node
 
 MIN_LOSS = 0.01  # a doubling that loses less than this fraction shows no trend
+
+Scaling = Literal["weak", "strong"]  # with a fixed per-device batch, or a fixed global one
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,9 +28,16 @@ class Constants:
 
 
 class Trend:
-    """Predicts from `rates`, the samples per second at two or more device counts. `per_node` may be unknown."""
+    """Predicts from `rates`, the samples per second at two or more device counts. The rest may be unknown."""
 
-    def __init__(self, rates: Mapping[int, float], per_node: int | None, constants: Constants | None = None) -> None:
+    def __init__(
+        self,
+        rates: Mapping[int, float],
+        per_node: int | None,
+        constants: Constants | None = None,
+        scaling: Scaling | None = None,
+    ) -> None:
+        self.scaling = scaling
         self._rates, self._per_node, self._constants = rates, per_node, constants or Constants()
         self._counts, self._node = sorted(rates), per_node or USUAL_NODES[-1]
         self._costs = np.array([count / rates[count] for count in self._counts])
@@ -42,6 +52,8 @@ class Trend:
         batch, the losses die down. The loss on leaving the first node is paid once, and what devices lose inside a
         node, each node loses alone. So only two counts that span nodes can show a fixed overhead beyond one.
         """
+        if self.scaling:
+            return float(self.scaling == "strong")
         if self._slopes[-1] <= math.log1p(MIN_LOSS) or self._counts[-2] <= self._node < devices:
             return 0.0
         if len(self._losses) == 1:  # the loss from one device to two may be nothing but the start of communication

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
+from raydp.core.comparable import SpeedOf
 from raydp.core.errors import InputError, StorageError
 from raydp.core.messages import logger, show_messages
 from raydp.driver.resolved_job import ResolvedJob, resolve_job
@@ -23,7 +24,10 @@ Address = Annotated[
     typer.Option(help="A Ray head's HOST:PORT, auto, or slurm. Default: RAY_ADDRESS, or a private Ray."),
 ]
 PatternOption = Annotated[
-    str | None, typer.Option(help="For other logs: a regular expression with the group loss or rate, and perhaps step.")
+    str | None, typer.Option(help="For other logs: a regular expression with groups such as loss, rate and step.")
+]
+SpeedOfOption = Annotated[
+    SpeedOf | None, typer.Option(help="Whether a speed is of one device or of all, where the log does not say.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document, and nothing else, on stdout.")]
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from raydp.cli.common import AsJson, show, working
+from raydp.cli.common import AsJson, SpeedOfOption, show, working
 from raydp.core.errors import InputError
 
 _BYTES_PER_UNIT = {
@@ -24,8 +24,12 @@ def predict(
             help="A sweep or trial id, a job name or a devices,samples_per_sec CSV. Or several logs or imported runs.",
         ),
     ],
-    devices: Annotated[str, typer.Option(help="The device counts to predict, such as 8,16.")],
+    devices: Annotated[
+        str | None,
+        typer.Option(help="The device counts to predict, such as 8,16. Default for logs and a CSV: twice the most."),
+    ] = None,
     ranks: Annotated[str | None, typer.Option(help="The devices that each log ran on, in order, such as 8,16.")] = None,
+    speed_of: SpeedOfOption = None,
     network: Annotated[str | None, typer.Option(help="An allreduce curve: a run's id, or an nccl-tests log.")] = None,
     bandwidth: Annotated[str | None, typer.Option(help="Or a link's bandwidth, such as 25Gbit or 3GB/s.")] = None,
     latency: Annotated[str | None, typer.Option(help="With --bandwidth, one hop's latency. Default: 50us.")] = None,
@@ -40,7 +44,7 @@ def predict(
 ) -> None:
     """Predict throughput, efficiency and cost on device counts that did not run."""
     with working():
-        counts, logged = sorted(set(_counts("--devices", devices))), [] if ranks is None else _counts("--ranks", ranks)
+        counts, logged = sorted(set(_counts("--devices", devices))), _counts("--ranks", ranks)
         if (network and bandwidth) or (latency and not bandwidth):
             raise InputError("Give the network as --network, or as --bandwidth with an optional --latency.")
         if price is not None and not 0 < price <= 1e6:
@@ -60,12 +64,14 @@ def predict(
         scenario = Scenario(
             counts=counts, devices_per_node=devices_per_node, price=price, batch_per_device=batch_per_device
         )
-        forecast = run_predict(sources, logged, scenario, link or network)
+        forecast = run_predict(sources, logged, speed_of, scenario, link or network)
         forecast.assumptions.extend(stated)
     show(as_json, forecast_as_json(forecast), forecast_lines(forecast))
 
 
-def _counts(flag: str, text: str) -> list[int]:
+def _counts(flag: str, text: str | None) -> list[int]:
+    if text is None:
+        return []
     if not re.fullmatch(r"[1-9]\d{0,5}(, ?[1-9]\d{0,5})*", text, re.ASCII):
         raise InputError(f"{flag}: {text!r} is not a list of counts from 1, such as 8,16.")
     return [int(count) for count in text.split(",")]

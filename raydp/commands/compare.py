@@ -153,7 +153,7 @@ class Comparison:
             _UNIT_NOTES[unit] for unit in _UNIT_NOTES if any(each.unit == unit for each in self.speeds.values())
         )
         if self.speeds and len({run.rate_unit for run in self.runs if run.rates}) > 1:
-            yield "To bring speeds to one unit, import the logs with --ranks or --batch-size, and compare their ids."
+            yield "To bring speeds to one unit, import the logs with --ranks, --batch-size or --speed-of."
         if self.unpaired:
             yield f"{self.unpaired} trials have no partner with the same settings."
         for name, side in self.sides.items():

@@ -8,23 +8,29 @@ from pathlib import Path
 from typing import Any
 
 from raydp.commands.loading import read_runs
-from raydp.core.comparable import IMPORT_EXPERIMENT, ComparableRun
+from raydp.core.comparable import IMPORT_EXPERIMENT, ComparableRun, SpeedOf
 from raydp.core.formats import to_json
 from raydp.core.messages import counted
 from raydp.report.plots import curve_files
 
 StoredRun = tuple[str, ComparableRun]  # with its id in MLflow
+_KIND_IN_WORDS = {"loss": "lines of text", "jsonl": "JSON", "csv": "CSV"}
 
 
 def run_import(
-    files: Sequence[Path], pattern: str | None, ranks: int | None, batch_size: int | None, name: str
+    files: Sequence[Path],
+    pattern: str | None,
+    ranks: int | None,
+    batch_size: int | None,
+    speed_of: SpeedOf | None,
+    name: str,
 ) -> tuple[str, str | None, list[StoredRun]]:
     """Stores the runs in `files` in the experiment `name`, and returns the store's URI, a link and the runs.
 
     MLflow's environment variables take the place of the default name alone.
     """
     # All are read first, so that a bad file stores nothing.
-    runs = [run for file in files for run in read_runs(file, pattern, ranks, batch_size)]
+    runs = [run for file in files for run in read_runs(file, pattern, ranks, batch_size, speed_of)]
     from raydp.tracking.comparable_runs import link_to_runs, save_run
     from raydp.tracking.experiments import chosen_experiment, named_experiment
     from raydp.tracking.store import Store
@@ -37,7 +43,8 @@ def run_import(
 
 def run_in_words(run_id: str, run: ComparableRun) -> list[str]:
     """Returns the lines that describe a stored run."""
-    facts: list[object] = [run.facts.get("trainer", run.kind), run.operation, run.ranks and counted(run.ranks, "rank")]
+    source = run.facts.get("trainer") or _KIND_IN_WORDS.get(run.kind, run.kind)
+    facts: list[object] = [source, run.operation, run.ranks and counted(run.ranks, "rank")]
     facts += [run.rows and f"{len(run.rows)} rows", *run.caveats]
     return [
         f"{run.name}: {', '.join(map(str, filter(None, facts)))}. Run {run_id}",

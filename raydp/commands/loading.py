@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from raydp.analysis.bandwidth import fit_curve
-from raydp.core.comparable import ComparableRun
+from raydp.core.comparable import ComparableRun, SpeedOf
 from raydp.core.errors import InputError
 from raydp.core.messages import logger
 from raydp.logs.reading import read_log
@@ -15,11 +15,15 @@ from raydp.report.file_progress import file_progress
 
 
 def read_runs(
-    file: Path, pattern: str | None, ranks: int | None = None, batch_size: int | None = None
+    file: Path,
+    pattern: str | None,
+    ranks: int | None = None,
+    batch_size: int | None = None,
+    speed_of: SpeedOf | None = None,
 ) -> list[ComparableRun]:
     """Returns the runs in a log, and reports which lines were skipped."""
     with file_progress(file) as on_progress:
-        runs, skipped = read_log(file, pattern, ranks, batch_size, on_progress)
+        runs, skipped = read_log(file, pattern, ranks, batch_size, speed_of, on_progress)
     for note in skipped:
         logger.info(f"{file}: {note}")
     return runs

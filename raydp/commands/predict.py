@@ -14,6 +14,7 @@ from raydp.analysis.step_model import Scenario
 from raydp.analysis.sweep_prediction import from_sweep
 from raydp.commands.loading import load_runs
 from raydp.commands.logged_throughputs import logged_throughputs
+from raydp.core.comparable import SpeedOf
 from raydp.core.errors import InputError
 from raydp.core.formats import pick
 from raydp.core.messages import counted
@@ -24,7 +25,11 @@ SURE = 1.5  # a time or a cost is printed as one figure only if the ends of its 
 
 
 def run_predict(
-    sources: Sequence[str], ranks: Sequence[int], scenario: Scenario, network: str | Network | None
+    sources: Sequence[str],
+    ranks: Sequence[int],
+    speed_of: SpeedOf | None,
+    scenario: Scenario,
+    network: str | Network | None,
 ) -> Forecast:
     """Returns the forecast from several logs or imported runs, or from one CSV file, sweep, trial or job's name.
 
@@ -33,10 +38,12 @@ def run_predict(
     source, *others = sources
     if source.lower().endswith((".yaml", ".yml")):
         raise InputError(f"{source}: this is a job file. Give the job's name, or the id of one of its sweeps.")
-    if ranks and not others:
-        raise InputError("--ranks: it gives the devices of logs, and a trend needs two logs or more.")
+    if (ranks or speed_of) and not others:
+        raise InputError("--ranks and --speed-of describe logs, and a trend needs two logs or more.")
     is_file = source.lower().endswith((".csv", ".tsv")) or (os.path.exists(source) and not os.path.isdir(source))
     if not (others or is_file):
+        if not scenario.counts:
+            raise InputError("Give the device counts to predict, as in --devices 8,16.")
         return _from_stored_sweep(source, scenario, network)
     what = "log" if others else "CSV"
     if network:
@@ -45,8 +52,8 @@ def run_predict(
         raise InputError(f"--batch-per-device: a {what} does not say how the batch changes the speed. Give a sweep.")
     if not others:
         return from_throughputs(read_throughputs(Path(source)), scenario)
-    logged = logged_throughputs(sources, ranks)
-    forecast = from_throughputs(logged.rates, scenario)
+    logged = logged_throughputs(sources, ranks, speed_of)
+    forecast = from_throughputs(logged.rates, scenario, logged.batches)
     return dataclasses.replace(forecast, unit=logged.unit, assumptions=[*forecast.assumptions, *logged.notes])
 
 

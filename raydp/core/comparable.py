@@ -1,6 +1,7 @@
 """The runs that `raydp compare` works on, from raydp or another tool. They are stored: see `formats.py`."""
 
 from dataclasses import dataclass, field
+from enum import StrEnum
 from typing import Literal
 
 Points = dict[int, float]  # a value for each step, in the order of the steps
@@ -22,6 +23,7 @@ Operation = Literal[  # the programs of nccl-tests
 IMPORT_EXPERIMENT = "imported"  # where `raydp import` stores runs by default
 
 PER_DEVICE = " per device"  # ends the unit of a rate that is one device's
+AS_PRINTED = " as one rank prints it"  # and of one that each rank prints, which may or may not count the others' work
 RATE_METRICS = {  # the metric that has the steady throughput, by its unit
     "samples/s": "samples_per_sec",
     "tokens/s": "tokens_per_sec",
@@ -29,6 +31,13 @@ RATE_METRICS = {  # the metric that has the steady throughput, by its unit
     f"samples/s{PER_DEVICE}": "samples_per_sec_per_device",
     f"tokens/s{PER_DEVICE}": "tokens_per_sec_per_device",
 }
+
+
+class SpeedOf(StrEnum):
+    """The devices whose work a rate counts."""
+
+    ONE = "one"
+    ALL = "all"
 
 
 @dataclass(frozen=True)
@@ -66,6 +75,7 @@ class ComparableRun:
     rates: Points = field(default_factory=dict)  # the throughput, warm-up included
     rate_weights: Points = field(default_factory=dict)  # the number of steps that each rate covers, if that varies
     rate_unit: str = "samples/s"  # of all devices together, unless it says otherwise
+    unit_is_assumed: bool = False  # the log does not say that its rates are of all devices
     warm: bool = False  # the rates are known to hold no warm-up
     rows: tuple[CollectiveResult, ...] = ()  # of a collective's benchmark
     operation: Operation | None = None

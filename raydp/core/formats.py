@@ -52,7 +52,7 @@ SCHEMAS: dict[type, str] = {
     budget.Amount: "seconds device_seconds",
     budget.Shortfall: "purpose run needs",
     comparable.ComparableRun: """name kind ranks losses epoch_starts rates rate_unit warm rows operation curves metrics
-        facts caveats notes failure axis rate_weights""",
+        facts caveats notes failure axis rate_weights unit_is_assumed""",
     comparable.CollectiveResult: "bytes count type redop out_of_place in_place",
     comparable.CollectiveTiming: "time_us algbw busbw wrong",
     History: """steps progress stretches:timing_windows first_attempt_steps evaluations seats:ranks simulated contended

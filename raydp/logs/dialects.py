@@ -124,6 +124,14 @@ DIALECTS = [
         cue="wps.*num_updates",
         names={"wps": speed(0, Speed("tokens")), "train loss": _EPOCH_MEAN},
     ),
+    Dialect(
+        cue="device/samples_per_sec",  # Lightning's ThroughputMonitor
+        names={
+            "(train )?samples per sec": speed(0, Speed("samples")),
+            "(train )?device samples per sec": speed(1, Speed("samples", "one")),
+        },
+    ),
+    Dialect(cue=r"%\||\d<\d", names={"it s|s it": None}),  # a bar may count micro-batches, or epochs
     # PyTorch's ImageNet example and its many descendants print each value with its mean over the epoch.
     Dialect(
         cue=rf"\[(?P<epoch>\d+)(?:/\d+)?\] ?{_STEP_OF_EPOCH}\](?:.*?\b(?:Time|Batch):? +\d+ \( *(?P<mean>\d+)\))?",

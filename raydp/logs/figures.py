@@ -36,8 +36,9 @@ def speed(choice: int, how: Speed) -> Figure:
     return Figure("speed", "", choice, how)
 
 
-# The choices among losses. A part is the training loss only if the log has no other loss at all.
-PLAIN, DOUBTFUL, PART = 0, 1, 2
+# The choices among losses. A part is the training loss only if the log has no other loss at all. The word before a
+# prefixed one may be a logger's, as in `INFO loss`, or name a part, as in `policy loss`.
+PLAIN, DOUBTFUL, PREFIXED, PART = 0, 1, 2, 3
 
 STEP, EPOCH, RANK, LOSS = Figure("step"), Figure("epoch"), Figure("rank"), Figure("loss", "loss")
 RATE = speed(4, Speed("samples", "unknown"))

@@ -16,11 +16,12 @@ _SPLIT = re.compile(rf"(?<![\w/.-])(train|training|dev(?=\])|(?:{HELD_OUT})(?::?
 _STATED_SPLIT = re.compile(rf"\b(?:split|mode|phase|stage)['\"]?[=:] ?['\"]?({HELD_OUT}|dev)\b", re.I)
 _BATCH_COUNTER = re.compile(r"[^\w\[]*(?:\[\d+(?:/\d+)?\] ?)?\[ *(\d+)/(\d+)\]")
 _MEAN_AFTER = re.compile(r"%? ?\( *(\d+)%?\)")
-_CLOCK_GOES_ON = re.compile(r":\d")  # the first number of `0:01:56` is no value
+_VALUE_GOES_ON = re.compile(r":\d| [kKM](?! ?[\w:=])")  # as in `0:01:56` and `1.2 M`
 _UNIT_AFTER = re.compile(
     r"(?<![\w/])(?<!\d:)(0) ?([a-z]+(?:/[a-z]+){1,2}(?: \(?per \w+\)?)?)(?![\w/]|\s*(?:\(\w+\))?\s*[:=])", re.I
 )
-_ANY_SPEED = re.compile(r"(?i)(?:^|[ _])(?:speed|throughput|perf|train|training|total|global|at)$")
+_ANY_SPEED = re.compile(r"\b(?:(?:speed|throughput|perf)\b(?=(?: per \w+)?$)|(?=(?:train|training|total|global)$)|at$)")
+_NAMES_AFTER = re.compile(r"(?:^|(?<=[|,:;0] ))(?:0 [a-z]\w*(?: +|$|(?=[|,;]))){2,}(?=$|[|,;])", re.I)  # `3 loss 9 acc`
 
 
 class Sentence:
@@ -40,7 +41,10 @@ class Sentence:
     def meanings(self) -> Iterator[Meaning]:
         """Yields what the numbers mean, with their spans. For a number that comes twice, the first is right."""
         yield from self._groups()
-        fields = [each for each in fields_in(self._line) if not _CLOCK_GOES_ON.match(self._line, each.span[1])]
+        fields = [each for each in fields_in(self._line) if not _VALUE_GOES_ON.match(self._line, each.span[1])]
+        for found in _NAMES_AFTER.finditer(self._line):
+            if all(each.span[0] != found.start() for each in fields):
+                fields = [each for each in fields if not found.start() < each.span[0] < found.end()]
         for found in _UNIT_AFTER.finditer(self._line):
             named = next((each for each in fields if each.span == found.span(1)), None)
             if figure := self._speed_before_unit(found, named):
@@ -71,10 +75,12 @@ class Sentence:
 
     def _speed_before_unit(self, found: re.Match[str], field: Field | None) -> Figure | None:
         """Returns the speed in `300 img/s`, unless the number has another name, as in `lr 0.1 img/s 300`."""
-        if self._split_at(found.start()) or (field and not _ANY_SPEED.search(field.name)):
+        before, is_speed = _ANY_SPEED.subn("", vocabulary.in_words(field.name)) if field else ("", 1)
+        if self._split_at(found.start()) or not is_speed:
             return None
-        names = [f"{field.name.split()[-1]} {found[2]}", found[2]] if field else [found[2]]
-        figure = next(iter(vocabulary.listed_meaning(names, [USUAL_NAMES])), None)
+        words = before.split()  # which may say whose speed it is
+        names = [" ".join([*words[start:], found[2]]) for start in range(len(words) + 1)]
+        figure = next(iter(vocabulary.listed_meaning(names, self._names)), None)
         return figure if figure and figure.speed else None
 
     def _meaning(self, field: Field, split: str) -> Figure | None:

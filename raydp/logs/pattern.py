@@ -8,7 +8,8 @@ from raydp.logs import figures
 from raydp.logs.reader import Reader
 from raydp.logs.text import Line, SkipLine
 
-_FIGURES = {"loss": figures.LOSS, "rate": figures.RATE}
+_STEP_MS = figures.speed(1, figures.Speed("steps", seconds=1e-3))
+_FIGURES = {"loss": figures.LOSS, "rate": figures.RATE, "seconds": figures.STEP_SECONDS, "ms": _STEP_MS}
 _GROUPS = {*_FIGURES, "step", "epoch", "rank"}
 
 
@@ -25,7 +26,7 @@ class PatternReader(Reader):
             raise InputError(f"--pattern: not a regular expression: {error}.") from None
         names = self._pattern.groupindex.keys()
         if not names & _FIGURES.keys() or names - _GROUPS:
-            rule = "needs the group loss or rate; step, epoch and rank are the only others"
+            rule = "needs the group loss, rate, seconds or ms; step, epoch and rank are the only others"
             raise InputError(rf"--pattern: {rule}. For example: 'it (?P<step>\d+) L=(?P<loss>\S+)'.")
         self._last_match: dict[str, str] = {}
 

@@ -15,7 +15,6 @@ class Reader(abc.ABC):
     kind: str  # the format's name, which is stored with its runs
     description = ""  # how messages list the format, where `kind` does not say enough
     cues: tuple[str, ...] = ("",)  # to save time, the reader is offered no line until one of these texts is near
-    shows_one_host = False  # its logs may have only one host's share of the devices, and of their throughput
 
     def __init__(self, file_name: str) -> None:
         self.file_name, self.collector = file_name, Collector()

@@ -2,11 +2,14 @@
 
 import math
 import statistics
+from dataclasses import replace
 
-from raydp.core.comparable import Axis, ComparableRun, Points
+from raydp.analysis.bandwidth import fit_curve
+from raydp.analysis.steady import steady_speed
+from raydp.core.comparable import RATE_METRICS, Axis, ComparableRun, Points
 from raydp.logs import figures
 from raydp.logs.collector import Records
-from raydp.logs.figures import PART, Figure
+from raydp.logs.figures import PART, PLAIN, PREFIXED, Figure
 from raydp.logs.speeds import with_speed
 
 _AXES: tuple[Axis, ...] = ("step", "epoch", "report")
@@ -53,6 +56,20 @@ def as_run(records: Records, kind: str) -> ComparableRun:
     return with_speed(run, records)
 
 
+def with_metrics(run: ComparableRun, quietly: bool = False) -> ComparableRun:
+    """Returns `run` with the latency, bandwidth and throughput that it shows, or a note on why one is missing."""
+    metrics, notes = run.metrics | fit_curve(run), run.notes
+    if run.rows and "peak_busbw" not in metrics:
+        notes += ("Its sizes are too small to show a bandwidth.",)
+    if run.rates and (name := RATE_METRICS.get(run.rate_unit)):
+        if steady := steady_speed(run):
+            metrics[name] = steady.rate
+        elif not quietly:
+            notes += (f"Its rates are too few or never settle, so there is no {name}.",)
+    facts = {name: str(value) for name, value in (("ranks", run.ranks), ("operation", run.operation)) if value}
+    return replace(run, metrics=metrics, notes=notes, facts=run.facts | facts)
+
+
 def epoch_times(seconds: Points) -> dict[str, float]:
     """Returns the metrics that the durations of epochs give. The first epoch has the warm-up, so it is no usual one."""
     later = list(seconds.values())[1:]
@@ -70,13 +87,16 @@ def is_stray(records: Records) -> bool:
 def _training_loss(records: Records) -> tuple[Axis, Figure] | None:
     """Returns the best of the run's losses: one with steps, a plain name and many values. Of parts, none is best."""
     losses = [(axis, figure) for axis, figure in records.curves() if _is_loss(records, axis, figure)]
-    whole = [each for each in losses if each[1].choice != PART] or (losses if len(losses) == 1 else [])
+    sizes = {each: len(records.of(*each).sums) * records.of(*each).kept_one_in for each in losses}
+    prefixed = [sizes[each] for each in losses if each[1].choice == PREFIXED]
+
+    def is_part(each: tuple[Axis, Figure]) -> bool:
+        return each[1].choice == PART or (each[1].choice == PREFIXED and prefixed.count(sizes[each]) > 1)
 
     def preference(each: tuple[Axis, Figure]) -> tuple[float, ...]:
-        series = records.of(*each)
-        return _AXES.index(each[0]), -len(series.sums) * series.kept_one_in * 0.1 ** each[1].choice
+        return _AXES.index(each[0]), -sizes[each] * (1 if each[1].choice == PLAIN else 0.1)
 
-    return min(whole, key=preference, default=None)
+    return min((each for each in losses if len(losses) == 1 or not is_part(each)), key=preference, default=None)
 
 
 def _is_loss(records: Records, axis: Axis, figure: Figure) -> bool:

@@ -5,12 +5,12 @@ import math
 from dataclasses import replace
 
 from raydp.analysis.steady import steady_speed
-from raydp.core.comparable import PER_DEVICE, ComparableRun, Points
+from raydp.core.comparable import AS_PRINTED, PER_DEVICE, ComparableRun, Points
 from raydp.logs import figures
 from raydp.logs.collector import Records
 from raydp.logs.figures import Figure, Speed
 
-UNKNOWN_DEVICES = "The log does not say whether its speed is that of one device or of all."
+_MAY_BE_A_COPY = "Its speed is taken as one device's. Some copies of torchvision's script print that of all."
 # A running mean is printed with few digits, so the time between two is precise only if they are this far apart.
 MIN_SHARE_OF_EPOCH = 0.05
 
@@ -28,8 +28,7 @@ def with_speed(run: ComparableRun, records: Records) -> ComparableRun:
         return run
     if figure.speed.counts == "steps":
         return _from_steps(run, records)
-    unit, note = _unit(figure, figure.speed, records)
-    return replace(run, rate_unit=unit, notes=(*run.notes, *filter(None, [note])))
+    return _with_unit(run, figure, figure.speed, records)
 
 
 def _with_rates(run: ComparableRun, speed: Speed, points: Points, records: Records) -> ComparableRun:
@@ -115,14 +114,16 @@ def scaled(run: ComparableRun, factor: float, unit: str) -> ComparableRun:
     return replace(run, rates={step: rate * factor for step, rate in run.rates.items()}, rate_unit=unit)
 
 
-def _unit(figure: Figure, speed: Speed, records: Records) -> tuple[str, str]:
-    """Returns the unit of a rate, and a note if the log leaves open whose it is."""
+def _with_unit(run: ComparableRun, figure: Figure, speed: Speed, records: Records) -> ComparableRun:
+    """Returns `run` with the unit of its rates, which says whose they are as far as the log does."""
     unit = f"{speed.counts}/s"
+    if speed.devices == "unknown":
+        is_from_several = figure in records.counter_of and len(records.counter_of[figure].sources) > 1
+        if is_from_several or records.repeats_steps:
+            return replace(run, rate_unit=unit + AS_PRINTED)
+        return replace(run, rate_unit=unit, unit_is_assumed=True)
     # The copies of torchvision's script that print the epoch's mean also multiply `img/s` by the number of devices.
-    if speed.devices == "one" and figures.MEAN_RATE not in records.totals:
-        return unit + PER_DEVICE, ""
-    if speed.devices != "unknown":
-        return unit, ""
-    if figure in records.counter_of and len(records.counter_of[figure].sources) > 1:
-        return f"{unit} as one rank prints it", UNKNOWN_DEVICES
-    return unit, f"{UNKNOWN_DEVICES} It is taken as that of all."
+    if speed.devices == "all" or figures.MEAN_RATE in records.totals:
+        return replace(run, rate_unit=unit)
+    cannot_tell = records.trainer == "torchvision" and figures.EPOCH_SECONDS not in records.series["epoch"]
+    return replace(run, rate_unit=unit + PER_DEVICE, notes=(*run.notes, *[_MAY_BE_A_COPY] * cannot_tell))

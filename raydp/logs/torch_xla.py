@@ -53,7 +53,6 @@ class TorchXlaReader(Reader):
 
     kind = "torch_xla"
     cues = ("Device=", "[xla:", " train begin", " train end", " test end")
-    shows_one_host = True
 
     def __init__(self, file_name: str) -> None:
         super().__init__(file_name)

@@ -6,7 +6,7 @@ from typing import Literal
 
 from raydp.core.metric import direction_of, stored_name
 from raydp.logs import figures
-from raydp.logs.figures import DOUBTFUL, PART, PLAIN, Figure, Speed, speed
+from raydp.logs.figures import DOUBTFUL, PART, PLAIN, PREFIXED, Figure, Speed, speed
 
 Names = Mapping[str, Figure | None]  # by a pattern for a name in words; None is for a number that is ignored
 
@@ -14,7 +14,11 @@ HELD_OUT = "val|valid|validate|validation|validating|eval|evaluation|evaluating|
 
 STEP, ITER, BATCH = Figure("step", "step", 2), Figure("step", "iter", 3), Figure("step", "batch", 4)
 
-_A_SECOND, _A_DEVICE, _A_STEP = "(per )?s(ec|econd)?", "(per )?(gpu|device|rank)", "(per )?(step|iter|iteration|batch)"
+_A_SECOND, _A_DEVICE, _A_STEP = (
+    "(per )?s(ec|econd)?",
+    "(per )?(gpu|device|rank)",
+    "(per )?(step|it|iter|iteration|batch)",
+)
 _STEP_TIME = f"(step|iter|iteration|batch) time|time {_A_STEP}|dt"
 _WHOSE = "((trainer|train|training|micro|local|current|cur|optimizer) )?"
 
@@ -29,7 +33,7 @@ def _rates(things: str, counts: Literal["samples", "tokens"]) -> Names:
             3, Speed(counts, "one")
         ),
         rate: speed(4, Speed(counts, "unknown")),
-        f"(data|loader|dataloader|loading) {rate}": None,
+        f"(data|loader|dataloader|loading|peak|max|min|best|per node|per host|k|m|thousand|million) {rate}": None,
     }
 
 
@@ -38,6 +42,7 @@ USUAL_NAMES: Names = {
     **_rates("tok(en)?s?", "tokens"),
     f"ms {_A_STEP}|({_STEP_TIME}) ms|step ms": speed(5, Speed("steps", seconds=1e-3)),
     f"s(ec)? {_A_STEP}|({_STEP_TIME}) (s|sec|seconds)": speed(5, Speed("steps", seconds=1)),
+    f"(step|it|iter|iteration)s? {_A_SECOND}": speed(5, Speed("steps")),
     "(per|best|max|total|warmup|start) (step|iter|iteration|batch|epoch)": None,
     rf"{_WHOSE}global step|(\w+ )?num updates": Figure("step", "global step", 1),
     f"{_WHOSE}step": STEP,
@@ -48,9 +53,9 @@ USUAL_NAMES: Names = {
 
 _HAS_HELD_OUT = re.compile(rf"\b({HELD_OUT}|dev|v(?= loss))\b")
 _NO_SCORE = re.compile(  # settings, timings and records so far
-    r"\b(scale|scaler|weights?|coeff?|factor|lambda|threshold|window|min|max|best|lowest|highest|prev|previous|target|std"
-    r"|runtime|time|seconds?|sec|ms|steps|iters|epochs|samples|size|len|num|n|batch|batches|interval|every|freq|split"
-    r"|ratio|lr|wps|wpb|bsz|throughput|memory|type)\b"
+    r"\b(scale|scaler|weights?|coeff?|factor|lambda|threshold|window|min|max|best|lowest|highest|prev|previous|target"
+    r"|std|runtime|time|seconds?|sec|ms|steps|iters|epochs|samples|size|len|num|n|batch(?! loss)|batches|interval"
+    r"|every|freq|split|ratio|lr|wps|wpb|bsz|throughput|memory|type)\b"
 )
 _PLAIN_LOSS = re.compile(r"((train|training|total|lm) )*loss( train| step| value)*")
 _EPOCH_LOSS = re.compile(r"((train|training|epoch|avg|average|mean|running) )*loss( train| epoch| avg)*")
@@ -98,5 +103,5 @@ def training_loss(name: str, word_before: str = "") -> Figure | None:
     if _EPOCH_LOSS.fullmatch(whole) or _PLAIN_LOSS.fullmatch(whole):
         return Figure("loss", stored_name(whole), PLAIN if _PLAIN_LOSS.fullmatch(whole) else DOUBTFUL)
     if _PLAIN_LOSS.fullmatch(words) or _EPOCH_LOSS.fullmatch(words):
-        return Figure("loss", stored_name(whole), DOUBTFUL)
+        return Figure("loss", stored_name(whole), PREFIXED)
     return Figure("loss", stored_name(words), PART)

@@ -20,6 +20,9 @@ def logs(tmp_path):
         "titan8": "".join(samples.torchtitan_line(step, 9 / step, 10_000) for step in range(1, 20)),
         "titan16": "".join(samples.torchtitan_line(step, 9 / step, 9000) for step in range(50, 70)),
         "steps": "".join(f"iter {step}: loss 2.5, time 250.00ms, mfu 1.00%\n" for step in range(20)),
+        "own8": "".join(f"step {step} loss 2.5 img/s 300\n" for step in range(20)),
+        "own16": "".join(f"step {step} loss 2.5 img/s 270\n" for step in range(20)),
+        "weak16": samples.megatron(1000, steps=9, ranks=16).replace(" 128 ", " 256 "),
         "losses": "".join(f"step {step} loss {10 / step}\n" for step in range(1, 10)),
         "epochs": "".join(f"epoch {epoch} loss {10 / epoch}\n" for epoch in range(1, 10)),
     }
@@ -48,6 +51,36 @@ def test_two_logs_give_a_scaling_table(run_command):
     assert "16 144,000 1.80× 0.90" in " ".join(text.split()) and "predicted tokens/s" in text
 
 
+def test_the_user_says_whose_speed_a_log_has_when_importing_or_when_predicting(run_command):
+    def ids(*options):
+        return [
+            run_command("import", f"own{n}.log", "--ranks", n, *options, "--json")["runs"][0]["run_id"] for n in (8, 16)
+        ]
+
+    for words in (["own8.log", "own16.log", "--ranks", "8,16"], ids()):
+        assert run_command("predict", *words, "--speed-of", "one", "--json")["measured"][1]["speedup"] == pytest.approx(
+            1.8
+        )
+    result = run_command("predict", *ids("--speed-of", "one"), "--json")
+    assert result["measured"][1]["samples_per_sec"] == pytest.approx(16 * 270)
+    assert [each["devices"] for each in result["predictions"]] == [32]
+
+
+def test_the_batches_in_the_logs_decide_how_the_losses_grow(run_command):
+    strong, weak = (run_command("predict", "8.log", log, "--devices", 256) for log in ("16.log", "weak16.log"))
+    assert "the losses grow" in strong and "256 devices are more than the 128 samples of a step" in strong
+    assert "the losses die down" in weak and "expect the low end" not in weak
+
+
+def test_a_table_that_is_hard_to_believe_says_so(run_command, tmp_path):
+    assert "Check" not in run_command("predict", "titan8.log", "titan16.log", "--ranks", "8,16")
+    assert "16 devices are slower than 8. Check" in run_command(
+        "predict", "own8.log", "own16.log", "--ranks", "8,16", "--speed-of", "all"
+    )
+    (tmp_path / "rates.csv").write_text("devices,samples_per_sec\n8,100\n16,400\n")
+    assert "16 devices are 2.00× as efficient as 8. Check" in run_command("predict", "rates.csv")
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
@@ -57,6 +90,8 @@ def test_two_logs_give_a_scaling_table(run_command):
         ("8.log titan16.log --ranks 8,16", "different units"),
         ("8.log steps.log --ranks 8,16", "raydp import --batch-size"),
         ("8.log losses.log", "losses.log has no throughput"),
+        ("own8.log own16.log --ranks 8,16", "Is the speed in own8.log, own16.log that of one device, or of all?"),
+        ("8.log --speed-of one", "two logs or more"),
         ("titan8.log titan16.log --ranks 8,8", "two device counts or more"),
         ("8.log", "If it is a log, give two or more"),
     ],

@@ -206,7 +206,7 @@ def test_a_pattern():
     assert only("it 3 L=0.5 r=9\n", pattern=r"it (?P<step>\d+) L=(?P<loss>\S+)").losses == {3: 0.5}
     for pattern, message in (
         ("(", "not a regular"),
-        (r"(?P<step>\d)", "needs the group loss or rate"),
+        (r"(?P<step>\d)", "needs the group loss, rate"),
         ("(?P<step>x)(?P<loss>y)", "matches no line"),
     ):
         with pytest.raises(InputError, match=message):
@@ -226,7 +226,7 @@ def test_nothing_to_read(content):
         ("tick,cost\n1,2.5\n", "columns are tick, cost, and none"),
         ('{"tick": 1, "cost": 2.5}\n', "columns are tick, cost, and none"),
         ("The final loss: 2.5\n", "one loss or metric, with no step or epoch"),
-        ("hello\n", "No line has a name with a number.* give a --pattern"),
+        ("hello\n", "No usable line has a name with a number.* give a --pattern"),
         ("Wall time,Step,Value\n1.5,0,2.5\n", "TensorBoard's export.* Rename it"),
         ('{"version":2,"start_time":"2031-01-02 03:04:05","env":["KEY=sesame"]}', "with -J. Give the table"),
     ],

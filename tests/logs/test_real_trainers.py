@@ -5,6 +5,7 @@ import statistics
 import subprocess
 import sys
 
+import pandas
 import pytest
 
 from raydp.logs.reading import read_log
@@ -14,11 +15,16 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
-def written(tmp_path_factory):
+def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("trainers")
     with (folder / "console.log").open("w") as console:
         command = [sys.executable, SCRIPTS / "three_trainers.py"]
         subprocess.run(command, cwd=folder, stdout=console, stderr=subprocess.STDOUT, check=True)
+    return folder
+
+
+@pytest.fixture
+def written(folder):
     return lambda name: read_log(folder / name)[0], json.loads((folder / "truth.json").read_text())
 
 
@@ -31,11 +37,13 @@ def test_the_trainer(written, name):
     assert run.metrics["mean_train_loss"] == pytest.approx(statistics.fmean(truth["trainer"]), rel=1e-3)
 
 
-def test_lightning(written):
+def test_lightning(written, folder):
     (run,), truth = written[0]("metrics.csv"), written[1]
     assert run.losses == pytest.approx({step: truth["lightning"][step] for step in range(2, 24, 3)})
     assert run.curves.keys() == {"train_loss_epoch", "val_acc_epoch"}
     assert run.curves["val_acc_epoch"] == {11: 0.25, 23: 0.25}
+    column = pandas.read_csv(folder / "metrics.csv", index_col="step")["train/device/samples_per_sec"]
+    assert run.rates == pytest.approx(column.dropna().to_dict()) and run.rate_unit == "samples/s per device"
 
 
 def test_timm(written):

@@ -232,6 +232,7 @@ def test_torchvisions_rate_is_one_devices_and_gets_the_wait_for_data():
     assert run.losses == dict.fromkeys(range(0, 200, 10), 2.5) and run.curves["test_acc_1"] == {90: 50, 190: 51}
     expected = {"samples_per_sec_per_device": 700, "samples_per_sec": 5600, "sec_per_epoch": 250, "train_seconds": 550}
     assert run.metrics == approx(expected | {"test_acc_1": 51, "test_acc_5": 90})
+    assert "Some copies" in only(text[: text.index("Epoch: [0] Total")]).notes[0] and len(run.notes) == 1
     assert only(text + "Epoch: [1] Avg img/s: 690.0\n", ranks=8).metrics["samples_per_sec"] == approx(700)
 
 
@@ -310,85 +311,9 @@ def test_fairseqs_mean_over_an_epoch_is_no_steps_loss():
     assert (run.losses, run.metrics) == ({100: 2.5, 200: 2.5}, approx({"valid_loss": 7.5, "tokens_per_sec": 9000}))
 
 
-@pytest.mark.parametrize(
-    ("text", "axis", "losses"),
-    [
-        ("Epoch 3, Loss: 2.5\nEpoch 4, Loss: 2.0\n", "epoch", {3: 2.5, 4: 2}),
-        ("Epoch [3/9] train loss: 2.5\nEpoch [4/9] train loss: 2.0\nBest loss: 0.5\n", "epoch", {3: 2.5, 4: 2}),
-        ("[rank0]:epoch 3 loss 2.0\n[rank1]:epoch 3 loss 3.0\n[rank0]:epoch 4 loss 2.0\n", "epoch", {3: 2.5, 4: 2}),
-        ("loss: 2.5  [   64/60000]\nloss: 2.0  [ 6464/60000]\n", "report", {1: 2.5, 2: 2}),
-        ("Train Epoch: 1 [0/600 (0%)]\tLoss: 2.5\nTrain Epoch: 1 [64/600 (1%)]\tLoss: 2.0\n", "report", {1: 2.5, 2: 2}),
-        ("100: loss 2.5\n200: loss 2.0\n", "report", {1: 2.5, 2: 2}),
-        ("loss,val_loss\n2.5,7\n2.0,7\n", "report", {1: 2.5, 2: 2}),
-        ("[1,  2000] loss: 2.5\n[2,  2000] loss: 2.0\n", "step", {2000: 2.5, 4000: 2}),
-        ("Epoch [1/5], Step [100/600], Loss: 2.5\nEpoch 1 average loss: 9.0\n", "step", {100: 2.5}),
-        ("Train: [1/9][101/510] Data 0.002 (0.949) Batch 0.236 (3.178) loss: 2.5\n", "step", {101: 2.5}),
-        ("Tracking: loss, val_loss\niter100: loss 2.5, lr 0.1\n", "step", {100: 2.5}),
-        ("step 1 loss 9.0\niter 1 loss 2.5\niter 2 loss 2.0\n", "step", {1: 2.5, 2: 2}),
-        ("step 1,000 loss -2.5e-1\nstep 2,000 loss .5\n", "step", {1000: -0.25, 2000: 0.5}),
-    ],
-    ids=range(13),
-)
-def test_lines_that_people_print_themselves(text, axis, losses):
-    run = only(text)
-    assert (run.axis, run.losses) == (axis, losses)
-
-
-@pytest.mark.parametrize(
-    ("text", "curves"),
-    [
-        ("step 1 loss 2.5 img/s (avg): 4096\n", {}),
-        ("step 1 loss 2.5\nstep 1 train/val loss: 2.0/4.0\nval acc 2.5/5.5\n", {}),
-        ("step 1 loss 2.5\nval Acc: 0.7\nBest val Acc: 0.9\n", {"val_acc": {1: 0.7}}),
-        (
-            "step 1 loss 2.5\nTest set: Average loss: 7.5, Accuracy: 98/100 (98%)\n",
-            {"test_loss": {1: 7.5}, "test_accuracy": {1: 0.98}},
-        ),
-        ("step 1 loss 2.5\nTest: EMA Acc@1 70.0\n", {"test_ema_acc_1": {1: 70}}),
-        ("step 1 loss 2.5\n[dev] step 1 loss 7.5\n", {"dev_loss": {1: 7.5}}),
-        ("step=1 loss=2.5 split=train\nstep=1 loss=7.5 split=val\n", {"val_loss": {1: 7.5}}),
-        (
-            '{"step": 1, "loss": 2.5, "type": "train"}\n{"step": 1, "loss": 7.5, "type": "eval"}\n',
-            {"eval_loss": {1: 7.5}},
-        ),
-        ("step 1 t_loss 2.5 v_loss 7.5\n", {"v_loss": {1: 7.5}}),
-        ("Namespace(loss_type=1, aux_loss=1, step=5)\nstep 1 loss 2.5\n", {}),
-        ("[run 3fa9c2e1-77b0] step 1 loss 2.5\n", {}),
-    ],
-    ids=range(11),
-)
-def test_other_figures_are_not_mistaken_for_the_loss_or_a_score(text, curves):
-    run = only(text)
-    assert (run.losses, run.curves, run.rates) == ({1: 2.5}, curves, {})
-
-
-def test_a_loss_of_several_parts_has_no_training_loss():
-    run = only("step: 0|act_loss: 0.25|cri_loss: 0.5\nstep: 1|act_loss: -0.25|cri_loss: 0.5\n")
-    assert (run.losses, run.curves["act_loss"]) == ({}, {0: 0.25, 1: -0.25})
-    assert list(only("epoch,train/box_loss,train/cls_loss\n1,2.5,3.5\n").curves) == ["train_box_loss", "train_cls_loss"]
-    assert only("step 1 mse_loss 2.5\n").losses == {1: 2.5}
-
-
-@pytest.mark.parametrize(
-    ("words", "metric", "value"),
-    [
-        ("ms/batch 250.00", "sec_per_step", 0.25),
-        ("step time: 0.25 s", "sec_per_step", 0.25),
-        ("lr 0.1 img/s 1,300", "samples_per_sec", 1300),
-        ("1300.0 samples/s", "samples_per_sec", 1300),
-        ("tok/sec: 1300", "tokens_per_sec", 1300),
-        ("tokens/s/gpu=1300", "tokens_per_sec_per_device", 1300),
-        ("1300 tok/s 35.2% MFU", "tokens_per_sec", 1300),
-        ("1300.0 samples/s 0.25 s/step", "samples_per_sec", 1300),
-        ("data 5000 samples/s | train 1300 samples/s", "samples_per_sec", 1300),
-        ("speed: 1300 img/s (per GPU)", "samples_per_sec_per_device", 1300),
-        ("per-GPU tokens/s: 100 total tokens/s: 1300", "tokens_per_sec", 1300),
-        ("250ms/step", "sec_per_step", 0.25),
-    ],
-)
-def test_usual_words_for_a_speed(words, metric, value):
-    run = only("loaded at 9 images/s\n" + "".join(f"step {step} | loss 2.5 | {words}\n" for step in range(3)))
-    assert run.metrics[metric] == approx(value) and len(run.rates) == 3
-    assert ("one device or of all" in " ".join(run.notes)) == (
-        metric in ("samples_per_sec", "tokens_per_sec") and "total" not in words
-    )
+def test_lightnings_throughput_monitor_names_both_speeds():
+    rows = "".join(f"{step},100,9,800\n" for step in range(5))
+    run = only(f"step,train/device/samples_per_sec,validate/samples_per_sec,train/samples_per_sec\n{rows}")
+    assert (run.metrics, run.notes) == ({"samples_per_sec": approx(800)}, ("The log has no training loss.",))
+    alone = only(f"step,train/device/samples_per_sec,validate/samples_per_sec,other\n{rows}")
+    assert alone.metrics == {"samples_per_sec_per_device": approx(100)}

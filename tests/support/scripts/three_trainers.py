@@ -12,6 +12,7 @@ import timm.utils
 import torch
 import torch.nn.functional as F
 import transformers
+from lightning.pytorch.callbacks import LearningRateMonitor, ThroughputMonitor
 from lightning.pytorch.loggers import CSVLogger
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -66,7 +67,8 @@ class Module(lightning.LightningModule):
 def with_lightning():
     loader = DataLoader(TensorDataset(IMAGES, LABELS), 8)
     quiet = {"enable_progress_bar": False, "enable_model_summary": False, "enable_checkpointing": False}
-    logger, callbacks = CSVLogger(".", name="", version=""), [lightning.pytorch.callbacks.LearningRateMonitor()]
+    logger = CSVLogger(".", name="", version="")
+    callbacks = [LearningRateMonitor(), ThroughputMonitor(lambda batch: len(batch[1]), window_size=2)]
     trainer = lightning.Trainer(
         accelerator="cpu", max_epochs=2, log_every_n_steps=3, logger=logger, callbacks=callbacks, **quiet
     )
