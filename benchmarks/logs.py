@@ -15,11 +15,21 @@ from benchmarks.measuring import row
 from tests.support import log_samples as samples
 
 MB = 10**6
+# A process inherits its parent's peak memory, so the command is started by a small one.
+_MEASURE = """import resource, subprocess, sys
+subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"""
 
 
 def _trainer_record(step: int, loss: float) -> str:
     record = {"epoch": step / 7000, "grad_norm": loss / 3, "learning_rate": 1 / step, "loss": round(loss, 4)}
     return json.dumps(record | {"step": step}, indent=2) + ",\n"
+
+
+def _trainer_console(step: int, loss: float) -> str:
+    bar = f"\r {step // 10**5}%|██▌       | {step}/9000000 [10:02<1:19:30,  {loss:.2f}it/s]"
+    record = {"loss": round(loss, 4), "grad_norm": loss / 3, "learning_rate": 1 / step, "epoch": round(step / 7e3, 2)}
+    return bar + f"\n{record}\n" * (step % 10 == 0)
 
 
 def _xla_line(step: int, loss: float) -> str:
@@ -33,6 +43,9 @@ KINDS: dict[str, tuple[str, Callable[[int, float], str], str]] = {  # the start,
     "nanoGPT": ("", lambda step, loss: f"iter {step}: loss {loss:.4f}, time {220 + loss:.2f}ms, mfu 37.02%\n", ""),
     "torch_xla": ("", _xla_line, ""),
     "`step 1 loss 2.3 lr 0.001`": ("", lambda step, loss: f"step {step} loss {loss:.4f} lr 0.001\n", ""),
+    "the same from 8 ranks": ("", lambda line, loss: f"[rank{line % 8}]:step {line // 8} loss {loss:.4f}\n", ""),
+    "the same without steps": ("", lambda _, loss: f"loss {loss:.4f} lr 0.001\n", ""),
+    "the Trainer's console": ("", _trainer_console, ""),
     "`trainer_state.json`": ('{\n"log_history": [\n', _trainer_record, '{"step": 0}\n]\n}'),
     "JSON Lines": ("", lambda step, loss: json.dumps({"step": step, "loss": loss, "lr": 1e-3}) + "\n", ""),
     "Lightning's CSV": ("epoch,step,train_loss,val_loss\n", lambda step, loss: f"{step // 9000},{step},{loss},\n", ""),
@@ -42,26 +55,24 @@ KINDS: dict[str, tuple[str, Callable[[int, float], str], str]] = {  # the start,
 def write_log(path: Path, kind: str, size: int) -> int:
     """Writes a log of about `size` bytes, and returns its number of lines."""
     (start, text_of, end), draw, lines, written = KINDS[kind], random.Random(0), 0, 0
-    with path.open("w") as file:
-        file.write(start)
+    with path.open("wb") as file:
+        file.write(start.encode())
         for step in itertools.count(1):
-            written += file.write(text := text_of(step, draw.uniform(2, 3)))
-            lines += text.count("\n")
+            written += file.write(text := text_of(step, draw.uniform(2, 3)).encode())
+            lines += text.count(b"\n") + text.count(b"\r")
             if written >= size:
                 break
-        file.write(end)
+        file.write(end.encode())
     return lines
 
 
 def import_log(path: Path) -> tuple[float, float]:
     """Returns the seconds and the peak megabytes of the whole command, into a store that exists."""
     variables = os.environ | {"RAYDP_HOME": str(path.parent / "home"), "MLFLOW_TRACKING_URI": ""}
-    began, command = time.perf_counter(), [sys.executable, "-m", "raydp", "import", path]
-    process = subprocess.Popen(command, env=variables, stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise SystemExit(f"raydp import failed on {path}.")
-    return time.perf_counter() - began, usage.ru_maxrss * 1024 / MB
+    command = [sys.executable, "-c", _MEASURE, sys.executable, "-m", "raydp", "import", path]
+    began = time.perf_counter()
+    kilobytes = int(subprocess.run(command, env=variables, stdout=subprocess.PIPE, check=True).stdout)
+    return time.perf_counter() - began, kilobytes * 1024 / MB
 
 
 def main() -> None:

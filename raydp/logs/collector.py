@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from raydp.core.comparable import Axis, Points
 from raydp.core.errors import InputError
@@ -11,7 +12,9 @@ from raydp.logs.figures import Figure
 from raydp.logs.text import SkipLine
 
 MAX_STEPS = 200_000  # in a series that is kept whole; a file's series may have three times as many together
-MAX_SAMPLED_STEPS = 50_000  # in one that is longer
+MAX_VALUES = 300_000  # in such a series, if several devices print each step
+MAX_SAMPLED_VALUES = 50_000  # in one that is longer
+ENOUGH_STEPS = 10_000  # a series with no more than this is not sampled further, however many devices print
 MAX_RUNS = 1000
 MAX_SOURCES = 100_000
 MAX_FIGURES = 300  # in one run
@@ -23,37 +26,49 @@ Values = Mapping[Figure, float]
 class Series:
     """One figure's values by position. Those that several devices print for the same position are averaged."""
 
-    __slots__ = ("count", "kept_one_in", "last", "sums")
+    __slots__ = ("count", "kept_one_in", "last", "sums", "values")
 
     def __init__(self) -> None:
         self.sums: dict[int, tuple[float, int]] = {}  # the sum and the number of the values
+        self.values = 0  # how many those are together
         self.kept_one_in = 1
         self.count = 0  # of the values that are numbered in order
         self.last: dict[str, float] = {}  # by device, the step of its last evaluation, or failing that the last epoch
 
     def add(self, position: int, value: float) -> None:
         """Records a value, unless its position is one that a long series drops."""
-        if _hash(position) % self.kept_one_in == 0:
+        if is_kept(position, self.kept_one_in):
             total, count = self.sums.get(position, (0.0, 0))
             self.sums[position] = total + value, count + 1
+            self.values += 1
 
     def is_too_long(self) -> bool:
-        """Returns whether the series has more positions than may be kept."""
-        return len(self.sums) > (MAX_STEPS if self.kept_one_in == 1 else MAX_SAMPLED_STEPS)
+        """Returns whether the series has more positions than may be kept, or more values than are worth reading."""
+        most_values = MAX_VALUES if self.kept_one_in == 1 else MAX_SAMPLED_VALUES
+        return len(self.sums) > (ENOUGH_STEPS if self.values > most_values else MAX_STEPS)
 
     def downsample(self) -> None:
         """Drops about half of the positions that are kept, both now and from here on."""
         self.kept_one_in *= 2
-        self.sums = {at: sums for at, sums in self.sums.items() if _hash(at) % self.kept_one_in == 0}
+        self.sums = {at: sums for at, sums in self.sums.items() if is_kept(at, self.kept_one_in)}
+        self.values = sum(count for _, count in self.sums.values())
 
     def points(self) -> Points:
         """Returns the mean at each position."""
         return {position: total / count for position, (total, count) in sorted(self.sums.items())}
 
 
-def _hash(position: int) -> int:
-    """Scatters the positions, so that two long logs keep the same steps however often they print."""
-    return position * 0x9E3779B97F4A7C15 >> 32
+def is_kept(position: int, one_in: int) -> bool:
+    """Returns whether a sample has a position. They are scattered, so that two long logs keep the same steps."""
+    return (position * 0x9E3779B97F4A7C15 >> 32) % one_in == 0
+
+
+class Sampling(NamedTuple):
+    """How the series that a value went to is sampled."""
+
+    step: int  # as it was printed
+    offset: int  # what is added to that to get the position
+    kept_one_in: int
 
 
 class StepCounter:
@@ -139,7 +154,8 @@ class Collector:
         self.in_order = True
         self.settings: dict[Figure, float] = {}  # for the next run that starts
         self._current: dict[str, Records] = {}
-        self._unchecked = 0
+        self.value_count = self._checked_count = 0
+        self.samplings: list[Sampling] | None = None  # if there is a list, it gets an entry for each value of a step
 
     def add(
         self,
@@ -179,28 +195,10 @@ class Collector:
             if (series := by_step.get(figure)) is None:
                 series, run.counter_of[figure] = run.of("step", figure), count
             series.add(step, value)
+            if self.samplings is not None:
+                self.samplings.append(Sampling(now[1], offset, series.kept_one_in))
         self._count_values(len(values))
         return run
-
-    def passes_over(self, step: int, epoch: float | None, source: str, name: str, counter: str, figure: Figure) -> bool:
-        """Returns whether a long log drops `figure` at a step that simply follows the last, and if so notes the step.
-
-        That holds for most lines of such a log, and saves reading their values.
-        """
-        run = self._current.get(name)
-        if run is None or (series := run.series["step"].get(figure)) is None or series.kept_one_in == 1:
-            return False
-        count = run.counters[counter]
-        last = count.sources.get(source)
-        if last is None or not last[1] < step < 2**62 or (epoch is not None and epoch // 1 != last[0]):
-            return False
-        position = step + count.offsets[last[0]]
-        if _hash(position) % series.kept_one_in == 0:
-            return False
-        count.sources[source], run.step, run.epoch = (last[0], step), position, epoch
-        if position > count.highest:
-            count.highest, count.stride = position, position - count.highest
-        return True
 
     def add_evaluation(
         self,
@@ -277,10 +275,10 @@ class Collector:
 
     def _count_values(self, count: int) -> None:
         """Counts values that were added. Now and then, it halves the longest series until all are within the limits."""
-        self._unchecked += count
-        if self._unchecked < _CHECK_EVERY:
+        self.value_count += count
+        if self.value_count < self._checked_count + _CHECK_EVERY:
             return
-        self._unchecked = 0
+        self._checked_count = self.value_count
         every = [series for run in self.runs for by_figure in run.series.values() for series in by_figure.values()]
         while True:
             sizes = [len(each.sums) for each in every]

@@ -14,6 +14,8 @@ from raydp.logs.text import Line, SkipLine
 
 MAX_LENGTH = 10_000  # no trainer's report is longer, and each new kind of line costs time and memory
 SAMPLED_LINES = 200
+_BAR = "a progress bar without a step, which repeats old values"
+_MAY_HAVE_A_STEP = re.compile(r"step|iter|batch|update|\{'")
 
 
 class FieldLineReader(Reader):
@@ -29,23 +31,19 @@ class FieldLineReader(Reader):
         """Reads a line that measures anything."""
         if len(line.text) > MAX_LENGTH:
             return False
+        if "%|" in line.text and not _MAY_HAVE_A_STEP.search(line.text.lower()):  # as are most lines of many logs
+            raise SkipLine(_BAR)
         parts = split_numbers(line.text)
         if (layout := layout_of(tuple(parts[::2]))) is None:
             self._unread[line.number % SAMPLED_LINES] = line.text
             return False
         if layout.is_progress_bar:
-            raise SkipLine("a progress bar without a step, which repeats old values")
+            raise SkipLine(_BAR)
         parts += layout.constants
         source = line.source if layout.rank is None else parts[layout.rank]
         try:
             step = None if layout.step is None else int(parts[layout.step])
             epoch = None if layout.epoch is None else float(parts[layout.epoch])
-            if (
-                step
-                and layout.main
-                and self.collector.passes_over(step, epoch, source, "", layout.counter, layout.main)
-            ):
-                return True
             values = {figure: float(parts[index]) for figure, index in layout.training}
         except ValueError:
             step, epoch, values = _with_grouped_digits(layout, parts)

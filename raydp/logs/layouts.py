@@ -44,7 +44,6 @@ class Layout:
     rank: int | None
     training: list[tuple[Figure, int]]  # the losses and speeds, and the details of their step
     others: list[Slot]
-    main: Figure | None  # its first loss or speed, if the line has nothing that a long log keeps at every step
     negative_loss_is_none: bool
     batches: tuple[int, ...]  # the evaluation's batches that are done and that there are, if the line counts them
     is_progress_bar: bool
@@ -88,7 +87,6 @@ def _layout(texts: tuple[str, ...]) -> Layout | None:
         rank=slots[figures.RANK][0] if figures.RANK in slots else None,
         training=training,
         others=others,
-        main=training[0][0] if training and not others else None,
         negative_loss_is_none=any(dialect.negative_loss_is_none for dialect, _ in dialects),
         batches=(*places.indices(counter.span(1)), *places.indices(counter.span(2))) if counter else (),
         is_progress_bar="%|" in line and not step,

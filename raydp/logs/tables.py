@@ -38,13 +38,10 @@ class _TableReader(Reader):
         split = "" if columns.split is None else str(row[columns.split])
         for name, found in columns.training.items():
             name = f"{prefix} {name}".strip() if prefix else name
-            main = found[0][0] if row[found[0][1]] != "" else _first_filled(found, row)
             if split and vocabulary.is_held_out(split):
                 self._add_others(
                     columns, _as_held_out(_values(found, row, delimiter), split), step, epoch, source, name
                 )
-            elif main is None or (step and self.collector.passes_over(step, epoch, source, name, "", main)):
-                continue
             elif values := _values(found, row, delimiter):
                 run = self.collector.add(step, values, epoch, source, name)
                 run.trainer, run.is_sure = run.trainer or columns.trainer, True
@@ -93,10 +90,6 @@ def _number_or_none(cell: Any, delimiter: str) -> float | None:
         return _number(cell, delimiter)
     except SkipLine:
         return None
-
-
-def _first_filled(found: list[tuple[Figure, int]], row: Sequence[Any]) -> Figure | None:
-    return next((figure for figure, index in found if row[index] != ""), None)
 
 
 def _values(found: list[tuple[Figure, int]], row: Sequence[Any], delimiter: str) -> dict[Figure, float]:

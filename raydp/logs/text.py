@@ -20,8 +20,8 @@ NUMBER = r"[-+]?(?:(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?|(?i:nan|inf(?:inity)
 _BLOCK_BYTES = 2**16
 _TO_ASCII = {"\xa0": " ", "\u2007": " ", "\u202f": " ", "\u2212": "-", "\ufeff": "", "\u200b": ""}
 _TIMESTAMP = r"\d{4}-\d\d-\d\dT[\d:.]+Z "  # from kubectl and CI services
-_PROCESS = r"\[\d+,\d+\]<std\w+>:|\[(?:rank|default)\d+\]:?|\(\w+ pid=\d+[^)]*\) | *\d+: (?=.*[^\d\s.])"
-_PREFIX = re.compile(rf"(?:{_TIMESTAMP})?({_PROCESS}|)")
+_PROCESS = r"\[\d+,\d+\]<std\w+>:|\[(?:rank|default)\d+\]:?|\(\w+ pid=\d+[^)\n]*\) | *\d+: (?=.*[^\d\s.])"
+_PREFIX_AND_REST = re.compile(rf"^(?:{_TIMESTAMP})?({_PROCESS}|)(.*)", re.MULTILINE)
 _MAY_BE_ADDED = re.compile(r"\n(?:[\[(|]| *+[0-9]++(?:: |-))")  # at the start of a line
 _LAST_NUMBER = re.compile(r"(\d*)(\.?\d*(?:[eE][-+]?\d*)?)$")
 
@@ -119,16 +119,13 @@ def _cleaned(text: str) -> str:
 
 def _lines(text: str, first_number: int) -> list[Line]:
     """Returns the lines of `text` that are not blank, without what launchers and web pages have added."""
-    numbered = enumerate([raw.rstrip("\0\x1a ") for raw in text.split("\n")], first_number)
+    lines = [raw.rstrip("\0\x1a ") for raw in text.split("\n")]
     if not _MAY_BE_ADDED.search(f"\n{text}"):
-        return [Line(number, "", line) for number, line in numbered if line and not line.isspace()]
-    lines = []
-    for number, line in numbered:
-        if line.startswith("|") and line.endswith("|"):  # copied from a table on a web page
-            line = line.strip("| ")
-        if (prefix := _PREFIX.match(line)) and (rest := line[prefix.end() :]) and not rest.isspace():
-            lines.append(Line(number, prefix[1].strip(), rest))
-    return lines
+        return [Line(number, "", line) for number, line in enumerate(lines, first_number) if line.strip()]
+    if "|" in text:  # a line may be copied from a table on a web page
+        lines = [line.strip("| ") if line.startswith("|") and line.endswith("|") else line for line in lines]
+    numbered = enumerate(_PREFIX_AND_REST.findall("\n".join(lines)), first_number)
+    return [Line(number, prefix.strip(), rest) for number, (prefix, rest) in numbered if rest.strip()]
 
 
 def _looks_cut(text: str, previous: str) -> bool:

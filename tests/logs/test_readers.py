@@ -248,7 +248,6 @@ def test_cut_gzip_keeps_what_came_before():
 
 def test_long_logs_are_thinned_to_the_same_steps(monkeypatch):
     monkeypatch.setattr(collector, "MAX_STEPS", 2000)
-    monkeypatch.setattr(collector, "MAX_SAMPLED_STEPS", 2000)
     one, other = (
         only("".join(json.dumps({"step": step, "loss": 1}) + "\n" for step in range(0, 300_000, stride)))
         for stride in (10, 20)
@@ -280,7 +279,6 @@ def test_thinning_keeps_restarts_epochs_and_rare_figures(monkeypatch):
     logs = "".join(lines) * 2, "step,train_loss_epoch,train_loss_step\n" + "".join(rows)
     whole = [run for log in logs for run in read(log)[0]]
     monkeypatch.setattr(collector, "MAX_STEPS", 2000)
-    monkeypatch.setattr(collector, "MAX_SAMPLED_STEPS", 2000)
     for thinned, run in zip((run for log in logs for run in read(log)[0]), whole, strict=True):
         assert 500 < len(thinned.losses) < len(run.losses) / 2 and thinned.losses.items() <= run.losses.items()
         assert (thinned.curves, thinned.epoch_starts) == (run.curves, run.epoch_starts) and run.curves
