@@ -12,7 +12,7 @@ from raydp.logs.reader import Reader
 from raydp.logs.runs import with_metrics
 from raydp.logs.skimming import Skimmer
 from raydp.logs.stated import with_batch, with_ranks, with_speed_of
-from raydp.logs.text import Line, SkipLine, SkippedLines, read_blocks
+from raydp.logs.text import SkipLine, SkippedLines, read_blocks
 
 # Each line goes to the first reader that accepts it, so specific formats come before general ones.
 READERS: list[type[Reader]] = [
@@ -62,27 +62,25 @@ def _has_training_steps(run: ComparableRun) -> bool:
 
 def _feed(readers: list[Reader], path: Path, on_progress: Callable[[int], object]) -> tuple[list[str], str]:
     """Offers each line to the readers. Returns notes on the lines that none could use, and how the file begins."""
-    skipped, cued, reads, start = SkippedLines(), set[Reader](), list[Callable[[Line], bool]](), ""
-
-    def read_line(line: Line) -> None:
-        try:
-            for read in reads:
-                if read(line):
-                    return
-            skipped.add(line.number, "no measurement")
-        except SkipLine as reason:
-            skipped.add(line.number, str(reason))
-        except InputError as error:
-            raise InputError(f"line {line.number}: {error}") from None
-        except (ValueError, OverflowError):
-            skipped.add(line.number, "a number is out of range")
-
-    skimmer = Skimmer(read_line, [reader.collector for reader in readers])
-    for text, lines in read_blocks(path, skipped, on_progress):
-        start = start or text.strip()
-        cued |= {reader for reader in readers if reader not in cued and any(cue in text for cue in reader.cues)}
-        reads[:] = [reader.read for reader in readers if reader in cued]
-        skimmer.skim(lines)
+    skipped, cued, start = SkippedLines(), set[Reader](), ""
+    skimmer = Skimmer([reader.collector for reader in readers])
+    for block in read_blocks(path, skipped, on_progress):
+        start = start or block.text.strip()
+        cued |= {each for each in readers if each not in cued and any(cue in block.text for cue in each.cues)}
+        reads = [reader.read for reader in readers if reader in cued]
+        for line in skimmer.lines_to_read(block):
+            try:
+                for read in reads:
+                    if read(line):
+                        break
+                else:
+                    skipped.add(line.number, "no measurement")
+            except SkipLine as reason:
+                skipped.add(line.number, str(reason))
+            except InputError as error:
+                raise InputError(f"line {line.number}: {error}") from None
+            except (ValueError, OverflowError):
+                skipped.add(line.number, "a number is out of range")
     return skipped.notes(), start
 
 

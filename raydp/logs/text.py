@@ -2,9 +2,10 @@
 
 import gzip
 import io
+import itertools
 import re
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import cast
 
@@ -35,6 +36,30 @@ class Line:
         self.number, self.source, self.text = number, source, text
 
 
+class Block:
+    """Some whole lines of a log. `raw_lines` has those that are not empty, still with their prefixes."""
+
+    def __init__(self, text: str, first_number: int) -> None:
+        self.text, every = text, text.split("\n")
+        self.raw_lines = list(filter(None, every))
+        self._numbers = list(itertools.compress(itertools.count(first_number), every))
+
+    def lines(self, indices: Sequence[int]) -> list[Line]:
+        """Returns those of `raw_lines`, without what launchers and web pages have added, unless that leaves nothing."""
+        texts = [self.raw_lines[index].rstrip("\0\x1a ") for index in indices]
+        numbers = [self._numbers[index] for index in indices]
+        if not _MAY_BE_ADDED.search("\n".join(["", *texts])):
+            return [Line(number, "", text) for number, text in zip(numbers, texts, strict=True) if text.strip()]
+        # A line may be copied from a table on a web page.
+        texts = [text.strip("| ") if text.startswith("|") and text.endswith("|") else text for text in texts]
+        parts = zip(numbers, _PREFIX_AND_REST.findall("\n".join(texts)), strict=True)
+        return [Line(number, prefix.strip(), rest) for number, (prefix, rest) in parts if rest.strip()]
+
+    def last_line(self) -> Line | None:
+        """Returns the last line that is not blank."""
+        return next((line for index in reversed(range(len(self.raw_lines))) for line in self.lines([index])), None)
+
+
 class SkipLine(Exception):
     """A line is in a known format, but cannot be used. The message is the reason that the user is given."""
 
@@ -58,10 +83,8 @@ class SkippedLines:
         ]
 
 
-def read_blocks(
-    path: Path, skipped: SkippedLines, on_progress: Callable[[int], object]
-) -> Iterator[tuple[str, list[Line]]]:
-    """Yields a file's text in blocks, each with its lines that are not blank.
+def read_blocks(path: Path, skipped: SkippedLines, on_progress: Callable[[int], object]) -> Iterator[Block]:
+    """Yields a file's text in blocks.
 
     Lines that cannot be trusted are added to `skipped` instead. One that is longer than `MAX_LINE` may lose its middle
     on the way, so that memory stays bounded.
@@ -76,19 +99,18 @@ def read_blocks(
                     if len(raw) >= MAX_LINE:
                         skipped.add(count + index + 1, f"over {MAX_LINE:,} characters long")
                         raw_lines[index] = ""
-                text = _cleaned("\n".join(raw_lines))
-                lines = _lines(text, count + 1)
-                count, previous = count + len(raw_lines), lines[-1].text if lines else previous
-                yield text, lines
+                block = Block(_cleaned("\n".join(raw_lines)), count + 1)
+                count, previous = count + len(raw_lines), last.text if (last := block.last_line()) else previous
+                yield block
     except DamagedArray:
         skipped.add(count + 1, "the JSON ends or is damaged there, so all after it is lost")
     except OSError as error:
         raise InputError(f"cannot be read: {error.strerror or error}.") from None
     if len(rest) >= MAX_LINE:
         skipped.add(count + 1, f"over {MAX_LINE:,} characters long")
-    elif last := _lines(rest := _cleaned(rest), count + 1):
-        if rest.endswith("|") or not _looks_cut(last[0].text, previous):
-            yield rest, last
+    elif last := (block := Block(_cleaned(rest), count + 1)).last_line():
+        if block.text.endswith("|") or not _looks_cut(last.text, previous):
+            yield block
         else:
             skipped.add(count + 1, "it ends the file, and looks cut off")
 
@@ -115,17 +137,6 @@ def _cleaned(text: str) -> str:
     for fancy, plain in () if text.isascii() else _TO_ASCII.items():
         text = text.replace(fancy, plain)
     return text
-
-
-def _lines(text: str, first_number: int) -> list[Line]:
-    """Returns the lines of `text` that are not blank, without what launchers and web pages have added."""
-    lines = [raw.rstrip("\0\x1a ") for raw in text.split("\n")]
-    if not _MAY_BE_ADDED.search(f"\n{text}"):
-        return [Line(number, "", line) for number, line in enumerate(lines, first_number) if line.strip()]
-    if "|" in text:  # a line may be copied from a table on a web page
-        lines = [line.strip("| ") if line.startswith("|") and line.endswith("|") else line for line in lines]
-    numbered = enumerate(_PREFIX_AND_REST.findall("\n".join(lines)), first_number)
-    return [Line(number, prefix.strip(), rest) for number, (prefix, rest) in numbered if rest.strip()]
 
 
 def _looks_cut(text: str, previous: str) -> bool:
