@@ -76,9 +76,7 @@ class Skimmer:
                     yield from block.lines(chosen)
                     chosen, sampling = [], (yield from self._probe(block, index))
                     samplings[shape] = sampling if sampling and sampling.step == steps[index] else None
-                elif not (sampling := samplings[shape]) or is_kept(
-                    steps[index] + sampling.offset, sampling.kept_one_in
-                ):
+                elif not (known := samplings[shape]) or is_kept(steps[index] + known.offset, known.kept_one_in):
                     chosen.append(index)
             chosen += range(near_end, end)
         yield from block.lines(chosen)

@@ -61,3 +61,8 @@ def test_a_log_from_many_ranks_is_sampled_sooner_but_keeps_enough_steps():
     assert only(log(200)).losses == dict.fromkeys(range(200), 4)
     run = only(log(800))
     assert 90 < len(run.losses) <= 200 and set(run.losses.values()) == {4}
+
+
+def test_an_evaluation_on_a_steps_line_is_never_skimmed():
+    lines = [f"step {step} loss 2.5{' val_loss 7' * (step >= 3200)}\n" for step in range(4000)]
+    assert only("".join(lines)).curves["val_loss"] == dict.fromkeys(range(3200, 4000), 7)
