@@ -65,7 +65,7 @@ def _one_run(reference: str, ranks: int | None, speed_of: SpeedOf | None) -> Com
         remedy = f"Choose one, as in {reference}#1." if os.path.exists(reference) else "Give a sweep by itself."
         raise InputError(f"{reference} holds {len(others) + 1} runs. {remedy}")
     try:
-        return with_ranks(with_speed_of(run, speed_of) if is_of_unknown_devices(run) else run, ranks)
+        return with_ranks(with_speed_of(run, speed_of), ranks)
     except InputError as error:
         raise InputError(f"{reference}: {error}") from None
 

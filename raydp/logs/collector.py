@@ -195,7 +195,7 @@ class Collector:
             if (series := by_step.get(figure)) is None:
                 series, run.counter_of[figure] = run.of("step", figure), count
             series.add(step, value)
-            if self.samplings is not None:
+            if self.samplings is not None and not name:  # a line like this one could be of another run
                 self.samplings.append(Sampling(now[1], offset, series.kept_one_in))
         self._count_values(len(values))
         return run

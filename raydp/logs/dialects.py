@@ -97,13 +97,13 @@ DIALECTS = [
         trainer="torchvision",
         cue=rf"Epoch: \[(?P<epoch>\d+)\] +{_STEP_OF_EPOCH}\] +eta:",
         names={
-            "(img|clips) s": speed(0, Speed("samples", "one", leaves_out_data=True)),
+            "(img|clips) per s": speed(0, Speed("samples", "one", leaves_out_data=True)),
             "time": figures.STEP_SECONDS,
             "data": figures.DATA_SECONDS,
         },
     ),
     Dialect(cue=r"Epoch: \[(?P<epoch>\d+)\] Total time: (?P<duration>\d+:\d+:\d+)"),
-    Dialect(cue=r"Epoch: \[\d+\] Avg img/s", names={"avg img s": figures.MEAN_RATE}),
+    Dialect(cue=r"Epoch: \[\d+\] Avg img/s", names={"avg img per s": figures.MEAN_RATE}),
     Dialect(cue=r"Averaged stats:|^Namespace\(", names={".*": None}),
     Dialect(cue=r"^ ?\* +Acc@1 ", held_out="test"),
     Dialect(cue=r"^Namespace\((?!.*multiprocessing_distributed)(?=.*\bdistributed=True).*\bworld_size=(?P<ranks>\d+)"),
@@ -131,7 +131,8 @@ DIALECTS = [
             "(train )?device samples per sec": speed(1, Speed("samples", "one")),
         },
     ),
-    Dialect(cue=r"%\||\d<\d", names={"it s|s it": None}),  # a bar may count micro-batches, or epochs
+    # A progress bar may count micro-batches, or epochs.
+    Dialect(cue=r"%\||\d<\d|\[\d+:\d+,|━", names={f"{vocabulary.STEP_RATE}|s (it|step|batch)": None}),
     # PyTorch's ImageNet example and its many descendants print each value with its mean over the epoch.
     Dialect(
         cue=rf"\[(?P<epoch>\d+)(?:/\d+)?\] ?{_STEP_OF_EPOCH}\](?:.*?\b(?:Time|Batch):? +\d+ \( *(?P<mean>\d+)\))?",

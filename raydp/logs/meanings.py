@@ -16,12 +16,16 @@ _SPLIT = re.compile(rf"(?<![\w/.-])(train|training|dev(?=\])|(?:{HELD_OUT})(?::?
 _STATED_SPLIT = re.compile(rf"\b(?:split|mode|phase|stage)['\"]?[=:] ?['\"]?({HELD_OUT}|dev)\b", re.I)
 _BATCH_COUNTER = re.compile(r"[^\w\[]*(?:\[\d+(?:/\d+)?\] ?)?\[ *(\d+)/(\d+)\]")
 _MEAN_AFTER = re.compile(r"%? ?\( *(\d+)%?\)")
-_VALUE_GOES_ON = re.compile(r":\d| [kKM](?! ?[\w:=])")  # as in `0:01:56` and `1.2 M`
+_CLOCK_GOES_ON = re.compile(r":\d")  # the first number of `0:01:56` is no value
+_SCALE_AFTER = re.compile(r" (?:[kKM]|thousand|million)\b(?!\s*[:=]|\s+\d)")
+_WHOSE_AFTER = re.compile(r" \(?(per \w+|(?:total|global|overall)(?=\)|\s*(?:$|[|,;])))", re.I)
 _UNIT_AFTER = re.compile(
     r"(?<![\w/])(?<!\d:)(0) ?([a-z]+(?:/[a-z]+){1,2}(?: \(?per \w+\)?)?)(?![\w/]|\s*(?:\(\w+\))?\s*[:=])", re.I
 )
 _ANY_SPEED = re.compile(r"\b(?:(?:speed|throughput|perf)\b(?=(?: per \w+)?$)|(?=(?:train|training|total|global)$)|at$)")
-_NAMES_AFTER = re.compile(r"(?:^|(?<=[|,:;0] ))(?:0 [a-z]\w*(?: +|$|(?=[|,;]))){2,}(?=$|[|,;])", re.I)  # `3 loss 9 acc`
+_NAMES_AFTER = re.compile(  # as in `3.0 loss 0.9 acc`
+    r"(?:^|(?<=[|,:;0] ))(?!0 (?:step|iter|epoch|batch))(?:0%? (?!(?:s|ms|sec)\b)[a-z][\w/@]*+ *+){2,}+(?![:=0])", re.I
+)
 
 
 class Sentence:
@@ -41,7 +45,7 @@ class Sentence:
     def meanings(self) -> Iterator[Meaning]:
         """Yields what the numbers mean, with their spans. For a number that comes twice, the first is right."""
         yield from self._groups()
-        fields = [each for each in fields_in(self._line) if not _VALUE_GOES_ON.match(self._line, each.span[1])]
+        fields = [each for each in fields_in(self._line) if not _CLOCK_GOES_ON.match(self._line, each.span[1])]
         for found in _NAMES_AFTER.finditer(self._line):
             if all(each.span[0] != found.start() for each in fields):
                 fields = [each for each in fields if not found.start() < each.span[0] < found.end()]
@@ -81,7 +85,7 @@ class Sentence:
         words = before.split()  # which may say whose speed it is
         names = [" ".join([*words[start:], found[2]]) for start in range(len(words) + 1)]
         figure = next(iter(vocabulary.listed_meaning(names, self._names)), None)
-        return figure if figure and figure.speed else None
+        return self._with_whose(figure, found.end()) if figure and figure.speed else None
 
     def _meaning(self, field: Field, split: str) -> Figure | None:
         """Returns what a field means. `split` is the held-out split that the line speaks of there, if any."""
@@ -91,7 +95,13 @@ class Sentence:
         held_out = bool(split) or is_held_out(" ".join(words[-2:]))
         endings = [" ".join([*words[start:], field.unit]) for start in range(len(words))]
         for listed in vocabulary.listed_meaning(endings, self._names):
-            return None if listed and listed.speed and held_out else listed
+            if not (listed and listed.speed):
+                return listed
+            is_time = field.unit or field.aside in ("s", "sec")  # so that `images: 2.5 s` is not `images/s`
+            is_scaled = re.search(r"\d", field.aside) or _SCALE_AFTER.match(self._line, field.span[1])
+            if held_out or is_scaled or (is_time and not listed.speed.seconds):
+                return None
+            return self._with_whose(listed, field.span[1])
         if field.unit:
             return None
         if held_out:
@@ -99,6 +109,12 @@ class Sentence:
         if len(words) > 1 and words[-1].lower() in ("train", "value"):  # as in `loss train: 2.3`
             words[-2:] = [" ".join(words[-2:])]
         return vocabulary.training_loss(words[-1], "".join(words[-2:-1]))
+
+    def _with_whose(self, figure: Figure, end: int) -> Figure | None:
+        """Returns a speed as the words after it define it, as in `img/s 300 per GPU`."""
+        if figure.speed and figure.speed.devices == "unknown" and (whose := _WHOSE_AFTER.match(self._line, end)):
+            return next(iter(vocabulary.listed_meaning([f"{figure.speed.counts}/s {whose[1]}"], [USUAL_NAMES])), None)
+        return figure
 
     def _score_spans(self, field: Field) -> list[Span]:
         """Returns where a score is. It may be a fraction, or the mean that follows the value of the last batch."""

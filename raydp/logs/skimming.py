@@ -14,7 +14,8 @@ from raydp.logs.text import Block, Line
 
 MAX_SHAPES = 16
 _MAX_SHAPE_LENGTH = 2000
-_DIGITS_OR_SPACES = re.compile(r"([0-9]+| +)")
+# The digits of a name, such as `loss_2`, are part of the shape.
+_DIGITS_OR_SPACES = re.compile(r"((?:(?<![a-z_@0-9])|(?<=rank|step|iter)|(?<=default))[0-9]+| +)")
 _NO_STEP = -1
 
 

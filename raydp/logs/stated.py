@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from raydp.core.comparable import AS_PRINTED, PER_DEVICE, ComparableRun, SpeedOf
+from raydp.core.comparable import AS_PRINTED, PER_DEVICE, RATE_METRICS, ComparableRun, SpeedOf
 from raydp.core.errors import InputError
 from raydp.logs.runs import with_metrics
 from raydp.logs.speeds import scaled
@@ -17,7 +17,8 @@ def is_of_unknown_devices(run: ComparableRun) -> bool:
 def with_speed_of(run: ComparableRun, speed_of: SpeedOf | None) -> ComparableRun:
     """Returns `run` with the user's word on whose rates it has, or without that, with a note if they are in doubt."""
     if not is_of_unknown_devices(run):
-        shown = SpeedOf.ONE if run.rate_unit.endswith(PER_DEVICE) else SpeedOf.ALL
+        was_multiplied = RATE_METRICS.get(run.rate_unit + PER_DEVICE) in run.metrics  # by `with_ranks`
+        shown = SpeedOf.ONE if run.rate_unit.endswith(PER_DEVICE) or was_multiplied else SpeedOf.ALL
         if speed_of not in (None, shown) and run.rates and run.rate_unit != "steps/s":
             whose = "one device" if shown == SpeedOf.ONE else "all devices"
             raise InputError(f"shows the speed of {whose}, which does not fit --speed-of {speed_of}.")

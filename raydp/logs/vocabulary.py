@@ -33,16 +33,25 @@ def _rates(things: str, counts: Literal["samples", "tokens"]) -> Names:
             3, Speed(counts, "one")
         ),
         rate: speed(4, Speed(counts, "unknown")),
-        f"(data|loader|dataloader|loading|peak|max|min|best|per node|per host|k|m|thousand|million) {rate}": None,
     }
 
 
-USUAL_NAMES: Names = {
+STEP_RATE = "(step|it|iter|iteration)s? per s(ec|econd)?"  # without `per`, it could be a step's time
+_SPEEDS: Names = {
     **_rates("samples|images|imgs?|examples", "samples"),
     **_rates("tok(en)?s?", "tokens"),
     f"ms {_A_STEP}|({_STEP_TIME}) ms|step ms": speed(5, Speed("steps", seconds=1e-3)),
     f"s(ec)? {_A_STEP}|({_STEP_TIME}) (s|sec|seconds)": speed(5, Speed("steps", seconds=1)),
-    f"(step|it|iter|iteration)s? {_A_SECOND}": speed(5, Speed("steps")),
+    STEP_RATE: speed(5, Speed("steps")),
+}
+_NOT_THE_SPEED = (  # words before one that make it a part's, an extreme, a node's, or one in other units
+    "data|loader|dataloader|loading|micro|opt|optim|optimizer|fwd|forward|bwd|backward|comm|allreduce"
+    "|peak|max|min|best|per node|per host|k|m|thousand|million"
+)
+
+USUAL_NAMES: Names = {
+    **_SPEEDS,
+    f"({_NOT_THE_SPEED}) ({'|'.join(_SPEEDS)})": None,
     "(per|best|max|total|warmup|start) (step|iter|iteration|batch|epoch)": None,
     rf"{_WHOSE}global step|(\w+ )?num updates": Figure("step", "global step", 1),
     f"{_WHOSE}step": STEP,
@@ -51,6 +60,7 @@ USUAL_NAMES: Names = {
     "rank": figures.RANK,
 }
 
+_PER_SECOND = re.compile(r"(?i)/(?=s(?:ec|econd)?\b)")
 _HAS_HELD_OUT = re.compile(rf"\b({HELD_OUT}|dev|v(?= loss))\b")
 _NO_SCORE = re.compile(  # settings, timings and records so far
     r"\b(scale|scaler|weights?|coeff?|factor|lambda|threshold|window|min|max|best|lowest|highest|prev|previous|target"
@@ -69,7 +79,7 @@ def in_words(name: str) -> str:
 
 def listed_meaning(names: Iterable[str], tables: Iterable[Names]) -> list[Figure | None]:
     """Returns the first entry of `tables` for one of the alternative `names`, or an empty list if there is none."""
-    words = [in_words(name) for name in names]
+    words = [in_words(_PER_SECOND.sub(" per ", name)) for name in names]
     for table in tables:
         for each in words:
             if found := [figure for pattern, figure in table.items() if re.fullmatch(pattern, each)]:

@@ -61,7 +61,7 @@ def test_the_user_says_whose_speed_a_log_has_when_importing_or_when_predicting(r
         assert run_command("predict", *words, "--speed-of", "one", "--json")["measured"][1]["speedup"] == pytest.approx(
             1.8
         )
-    result = run_command("predict", *ids("--speed-of", "one"), "--json")
+    result = run_command("predict", *ids("--speed-of", "one"), "--speed-of", "one", "--json")
     assert result["measured"][1]["samples_per_sec"] == pytest.approx(16 * 270)
     assert [each["devices"] for each in result["predictions"]] == [32]
 
@@ -91,6 +91,7 @@ def test_a_table_that_is_hard_to_believe_says_so(run_command, tmp_path):
         ("8.log steps.log --ranks 8,16", "raydp import --batch-size"),
         ("8.log losses.log", "losses.log has no throughput"),
         ("own8.log own16.log --ranks 8,16", "Is the speed in own8.log, own16.log that of one device, or of all?"),
+        ("titan8.log titan16.log --ranks 8,16 --speed-of all", "does not fit --speed-of all"),
         ("8.log --speed-of one", "two logs or more"),
         ("titan8.log titan16.log --ranks 8,8", "two device counts or more"),
         ("8.log", "If it is a log, give two or more"),

@@ -89,6 +89,14 @@ def test_a_loss_of_several_parts_has_no_training_loss():
         ("per-GPU throughput: 1300 samples/s", "samples_per_sec_per_device", 1300),
         ("throughput per GPU: 1300 samples/s", "samples_per_sec_per_device", 1300),
         ("1300 samples/s per GPU", "samples_per_sec_per_device", 1300),
+        ("img/s: 1300 per GPU", "samples_per_sec_per_device", 1300),
+        ("img/s 1300 (per device)", "samples_per_sec_per_device", 1300),
+        ("1300 img/s (total)", "samples_per_sec", 1300),
+        ("img/s 1300 total | lr 0.1", "samples_per_sec", 1300),
+        ("iter/s: 4", "sec_per_step", 0.25),
+        ("opt step: 0.01s | data time/it: 0.01s | data it/s 400 | step time: 0.25 s", "sec_per_step", 0.25),
+        ("data ms/it: 10 | step ms/it: 250", "sec_per_step", 0.25),
+        ("micro steps/s: 32 | steps/s: 4", "sec_per_step", 0.25),
         ("total throughput: 1300 samples/s", "samples_per_sec", 1300),
     ],
 )
@@ -124,6 +132,9 @@ def test_the_user_cannot_overrule_a_log_that_says_whose_speed_it_has():
     "words",
     [
         *("tokens/s (k): 40.9", "40.9k tokens/s", "K tok/s 40.9", "tokens/s: 1.2 M"),
+        *("tokens/s: 12.5 k lr: 0.001", "tokens/s: 1.2 million", "tokens/s (x1000): 12.5", "img/s 300 per node"),
+        *("iter: 0.25s", "iter (s): 0.25", "step_s=0.25", "time per 100 steps: 25.0 s", "loaded images: 2.5s"),
+        *("12it [00:12, 32.00it/s]", "━━━ 5/100 0:00:10 • 0:00:10 32.00it/s", "5%|▌| 5/99 [00:12<01:00, 4.00step/s]"),
         *("per-node throughput: 300 samples/s", "peak img/s 300", "50%|█| 5/10 [00:01<00:01, 4.00it/s]"),
     ],
 )
@@ -131,9 +142,11 @@ def test_a_rate_in_thousands_or_of_something_else_is_not_read(words):
     assert only("".join(f"step {step} loss 2.5 {words}\n" for step in range(3))).rates == {}
 
 
-@pytest.mark.parametrize("line", ["step 1 | 3.0 loss 0.9 acc", "step 1 3.0 loss 0.9 acc 0.1 lr", "step 1k loss 2.5"])
-def test_a_line_that_would_be_misread_gives_no_loss_at_a_step(line):
-    assert only(f"step 0 loss 9.0\n{line}\n").losses == {0: 9}
+@pytest.mark.parametrize(
+    "words", ["| 3.0 loss 0.9 acc", "3.0 loss 0.9 acc 0.1 lr", "| 3.0 loss 90% acc (3s)", "| 3.0 loss 300 img/s"]
+)
+def test_a_number_that_belongs_to_the_name_after_it_is_no_loss(words):
+    assert only(f"12.5 step 0 loss 9.0 time 0.25 s\nstep 1 {words}\nstep 1k loss 2.5\n").losses == {0: 9}
 
 
 def test_two_losses_with_a_word_each_are_parts():

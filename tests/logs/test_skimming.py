@@ -66,3 +66,12 @@ def test_a_log_from_many_ranks_is_sampled_sooner_but_keeps_enough_steps():
 def test_an_evaluation_on_a_steps_line_is_never_skimmed():
     lines = [f"step {step} loss 2.5{' val_loss 7' * (step >= 3200)}\n" for step in range(4000)]
     assert only("".join(lines)).curves["val_loss"] == dict.fromkeys(range(3200, 4000), 7)
+
+
+@pytest.mark.parametrize(
+    "line", ['{{"run": {number}, "step": {step}, "loss": 2.5}}\n', "step {step} loss_{number} 2.5\n"]
+)
+def test_a_rare_series_whose_name_differs_only_in_a_digit_is_kept_whole(line):
+    numbered = [(step, number) for step in range(4000) for number in (1, 2) if number == 1 or step % 50 == 0]
+    run = read("".join(line.format(step=step, number=number) for step, number in numbered))[0][-1]
+    assert list(run.losses or run.curves["loss_2"]) == list(range(0, 4000, 50))
