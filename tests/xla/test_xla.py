@@ -5,7 +5,8 @@ import dataclasses
 import pytest
 import torch
 
-from raydp.commands.compare import compare, load_sides
+from raydp.commands.compare import compare
+from raydp.commands.loading import load_sides
 from tests.support.helpers import history
 from tests.training import contract, test_own_loss, test_streams
 from tests.training.groups import on_replicas
