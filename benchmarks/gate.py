@@ -37,7 +37,8 @@ def build(side: str, turn: int):
 
 
 def main() -> None:
-    from raydp.commands.compare import compare, load_sides
+    from raydp.commands.compare import compare
+    from raydp.commands.loading import load_sides
 
     turns = [{"side": side, "turn": turn} for turn in range(COMPARISONS * REPEATS) for side in ("one", "same", "slow")]
     with tempfile.TemporaryDirectory() as folder:
