@@ -56,12 +56,20 @@ def test_warm_up_is_found_and_left_out():
     assert (result.verdict, result.warmup_steps) == ("same", (0, 4))
 
 
+def test_a_few_rates_give_a_verdict_only_if_they_have_settled_and_lie_far_apart():
+    def run(level, rates=(1.01, 0.98, 1.02, 0.99, 1.0, 0.97)):
+        return ComparableRun("", "loss", rates={step: level * rate for step, rate in enumerate(rates)})
+
+    for level, verdict in ((0.5, "slower"), (0.85, "inconclusive"), (1.94, "faster")):
+        few = compare_speeds([run(1)], [run(level)], 0.02)
+        assert (few.verdict, few.interval) == (verdict, None)
+    still_rising = run(0.5, (0.9, 0.92, 0.94, 0.96, 0.98, 1.0))
+    assert compare_speeds([run(1)], [still_rising], 0.02).verdict == "inconclusive"
+
+
 def test_too_little_or_too_noisy():
     noise = np.random.default_rng(1)
     assert compare_speeds([series(noise, points=6)], [series(noise, 0.9, points=6)], 0.02).verdict == "inconclusive"
-    for level, verdict in ((0.5, "slower"), (1.94, "faster")):
-        few = compare_speeds([series(noise, points=6)], [series(noise, level, points=6)], 0.02)
-        assert (few.verdict, few.interval) == (verdict, None)
     assert compare_speeds([series(noise, spread=0.2)], [series(noise, spread=0.2)], 0.02).verdict == "inconclusive"
 
 

@@ -23,7 +23,8 @@ def missing(expected, found):
 def test_flags():
     lines = surface.flags()
     made_optional = [line.replace("default=None", "required") for line in lines]  # which breaks no caller
-    assert missing(EXPECTED["flags"], [*lines, *made_optional]) == []
+    takes_several = [line.replace("nargs=-1", "nargs=1") for line in lines]  # and so still takes one
+    assert missing(EXPECTED["flags"], [*lines, *made_optional, *takes_several]) == []
 
 
 def test_python_api():
