@@ -1,8 +1,8 @@
 """The runs that `raydp compare` works on, from raydp or another tool. They are stored: see `formats.py`."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
-from typing import Literal
+from typing import Literal, Self
 
 Points = dict[int, float]  # a value for each step, in the order of the steps
 Axis = Literal["step", "epoch", "report"]  # what the positions of a curve count; reports are numbered from 1
@@ -85,3 +85,7 @@ class ComparableRun:
     caveats: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     failure: str | None = None  # why the run's own validation failed, if it did
+
+    def with_note(self, note: str) -> Self:
+        """Returns this run with one more note."""
+        return replace(self, notes=(*self.notes, note))

@@ -38,7 +38,8 @@ def _with_rates(run: ComparableRun, speed: Speed, points: Points, records: Recor
             at for figure, each in records.series["step"].items() if figure.role == "held_out" for at in each.sums
         }
         points = {step: value for step, value in points.items() if step not in evaluated}
-    run = replace(run, notes=(*run.notes, *filter(None, [speed.note])))
+    if speed.note:
+        run = run.with_note(speed.note)
     if speed.covers == "run so far":
         return _from_clock(run, {step: value * speed.seconds for step, value in points.items()})
     rates = {at: 1 / value / speed.seconds if speed.seconds else value for at, value in points.items() if value}
@@ -54,7 +55,7 @@ def _with_data_wait(run: ComparableRun, rates: Points, records: Records) -> Comp
     times, waits = (records.points("step", each) for each in (figures.STEP_SECONDS, figures.DATA_SECONDS))
     known = [step for step in rates if 0 <= waits.get(step, -1) < times.get(step, 0)]
     if not known:
-        return replace(run, rates=rates, notes=(*run.notes, "Its speed leaves out the wait for data."))
+        return replace(run, rates=rates).with_note("Its speed leaves out the wait for data.")
     return replace(run, rates={step: rates[step] * (1 - waits[step] / times[step]) for step in known})
 
 
@@ -125,5 +126,6 @@ def _with_unit(run: ComparableRun, figure: Figure, speed: Speed, records: Record
     # The copies of torchvision's script that print the epoch's mean also multiply `img/s` by the number of devices.
     if speed.devices == "all" or figures.MEAN_RATE in records.totals:
         return replace(run, rate_unit=unit)
-    cannot_tell = records.trainer == "torchvision" and figures.EPOCH_SECONDS not in records.series["epoch"]
-    return replace(run, rate_unit=unit + PER_DEVICE, notes=(*run.notes, *[_MAY_BE_A_COPY] * cannot_tell))
+    if records.trainer == "torchvision" and figures.EPOCH_SECONDS not in records.series["epoch"]:
+        run = run.with_note(_MAY_BE_A_COPY)
+    return replace(run, rate_unit=unit + PER_DEVICE)
